@@ -1,0 +1,47 @@
+"""What the commands share: the error for misuse, and output in which users' text stays text."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Iterable, Sequence
+
+from rich import box
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from xattn.conformance._text import one_line
+
+__all__ = ["UsageError", "make_console", "make_table", "one_line"]
+
+_PIPE_WIDTH = 1000  # A pipe has no width, and a wrapped line defeats grep.
+
+
+class UsageError(Exception):
+    """The command was misused: `main` prints the message as one line and exits with 2."""
+
+
+def make_console(*, stderr: bool = False) -> Console:
+    """A console that reads no markup, with colour on a terminal and plain text in a pipe."""
+    stream = sys.stderr if stderr else sys.stdout
+    width = None if stream.isatty() else _PIPE_WIDTH
+    return Console(stderr=stderr, width=width, markup=False, emoji=False, highlight=False)
+
+
+def make_table(
+    console: Console,
+    headers: Sequence[str],
+    rows: Iterable[Sequence[str | Text]],
+    *,
+    numeric: Iterable[int] = (),
+) -> Table:
+    """A table that is ruled on a terminal and Markdown in a pipe. `numeric` columns align right."""
+    style = box.SIMPLE_HEAD if console.is_terminal else box.MARKDOWN
+    table = Table(box=style, show_edge=False, pad_edge=False)
+    right = set(numeric)
+    for index, header in enumerate(headers):
+        justify = "right" if index in right else "left"
+        table.add_column(Text(one_line(header)), justify=justify, overflow="fold")  # type: ignore[arg-type]
+    for row in rows:
+        table.add_row(*(cell if isinstance(cell, Text) else Text(one_line(cell)) for cell in row))
+    return table

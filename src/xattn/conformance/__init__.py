@@ -1,0 +1,1 @@
+"""Test any attention function, and say what is wrong with it."""

@@ -1,0 +1,197 @@
+"""NumPy, PyTorch and JAX behind one small interface, loaded by name."""
+
+from __future__ import annotations
+
+import contextlib
+import importlib
+import importlib.util
+import platform
+import re
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from xattn.conformance._text import describe_error
+
+BACKENDS = ("numpy", "torch", "jax")
+DTYPES = ("float64", "float32", "float16", "bfloat16")
+
+
+class UnavailableError(RuntimeError):
+    """A backend, device or dtype that was asked for is not on this machine."""
+
+
+def installed() -> tuple[str, ...]:
+    """The backends that are installed, found without importing them."""
+    return tuple(name for name in BACKENDS if importlib.util.find_spec(name) is not None)
+
+
+def load(backend: str, device: object = None) -> Framework:
+    """`load("torch", "cuda:1")` is that backend on that device, or an error that says why not."""
+    if backend not in BACKENDS:
+        raise ValueError(f"backend must be 'numpy', 'torch' or 'jax', got {backend!r}")
+    match = re.fullmatch(r"(cpu|cuda|gpu)(?::(\d+))?", "cpu" if device is None else str(device))
+    if match is None:
+        raise ValueError(f"device must be 'cpu', 'cuda' or 'cuda:N', got {device!r}")
+    try:
+        module = importlib.import_module(backend)
+    except ImportError as error:
+        raise UnavailableError(
+            f"the {backend} backend is missing ({describe_error(error)}): "
+            f"install it with pip install 'xattn[{backend}]'"
+        ) from error
+    kind = {"numpy": Framework, "torch": _Torch, "jax": _Jax}[backend]
+    return kind(module, gpu=match[1] != "cpu", index=int(match[2] or 0))
+
+
+class Framework:
+    """NumPy on the CPU. The subclasses override what their framework does differently."""
+
+    name = "numpy"
+    differentiable = False
+
+    def __init__(self, module: Any, *, gpu: bool = False, index: int = 0) -> None:
+        self.module = module
+        self.version = str(module.__version__)
+        self.gpu = gpu
+        self.device = f"cuda:{index}" if gpu else "cpu"
+        self.hardware = self._find_gpu(index) if gpu else platform.machine() + " CPU"
+
+    def _find_gpu(self, index: int) -> str:
+        raise UnavailableError("NumPy runs on the CPU only: choose the torch or jax backend")
+
+    @property
+    def dtypes(self) -> tuple[str, ...]:
+        """The dtypes that this backend has. NumPy gets bfloat16 from `ml_dtypes`."""
+        has_bfloat16 = self.name != "numpy" or importlib.util.find_spec("ml_dtypes") is not None
+        return DTYPES if has_bfloat16 else DTYPES[:-1]
+
+    def require(self, dtype: str) -> None:
+        """Raise unless arrays of this dtype can be made."""
+        if dtype not in DTYPES:
+            raise ValueError(f"dtype must be one of {', '.join(DTYPES)}, got {dtype!r}")
+        if dtype not in self.dtypes:
+            raise UnavailableError("NumPy has no bfloat16: add it with pip install ml_dtypes")
+
+    def context(self, dtype: str) -> contextlib.AbstractContextManager[Any]:
+        """The settings under which arrays of this dtype are made and used."""
+        return contextlib.nullcontext()
+
+    def array(self, values: np.ndarray, dtype: str) -> Any:
+        """A fresh, contiguous copy of `values` on the device."""
+        self.require(dtype)
+        target = importlib.import_module("ml_dtypes").bfloat16 if dtype == "bfloat16" else dtype
+        return np.array(values, dtype=target, order="C")
+
+    def is_array(self, value: object) -> bool:
+        return isinstance(value, np.ndarray)
+
+    def dtype_of(self, array: Any) -> str:
+        return str(array.dtype).rpartition(".")[2]
+
+    def device_of(self, array: Any) -> str:
+        return "cpu"
+
+    def to_numpy(self, array: Any) -> np.ndarray:
+        """A float64 copy on the host."""
+        return np.asarray(array).astype(np.float64)
+
+    def synchronize(self, result: Any = None) -> None:
+        """Wait until the device has computed `result`."""
+
+    def gradients(self, fn: Callable[..., Any], inputs: Sequence[Any], d_out: Any) -> Sequence[Any]:
+        """The gradient of `sum(fn(*inputs) * d_out)` for each input; None where there is none."""
+        raise NotImplementedError(f"{self.name} has no automatic differentiation")
+
+
+class _Torch(Framework):
+    name = "torch"
+    differentiable = True
+
+    def _find_gpu(self, index: int) -> str:
+        cuda = self.module.cuda
+        count = cuda.device_count() if cuda.is_available() else 0
+        if index >= count:
+            raise UnavailableError(
+                f"{self.device} is missing: PyTorch {self.version} sees {count} CUDA devices. "
+                "It needs an NVIDIA GPU, its driver and a CUDA build of PyTorch"
+            )
+        return str(cuda.get_device_name(index))
+
+    def array(self, values: np.ndarray, dtype: str) -> Any:
+        self.require(dtype)
+        host = self.module.from_numpy(np.array(values, order="C"))
+        return host.to(getattr(self.module, dtype)).to(self.device)
+
+    def is_array(self, value: object) -> bool:
+        return isinstance(value, self.module.Tensor)
+
+    def device_of(self, array: Any) -> str:
+        return str(array.device)
+
+    def to_numpy(self, array: Any) -> np.ndarray:
+        return np.array(array.detach().cpu().double().numpy())
+
+    def synchronize(self, result: Any = None) -> None:
+        if self.gpu:
+            self.module.cuda.synchronize(self.device)
+
+    def gradients(self, fn: Callable[..., Any], inputs: Sequence[Any], d_out: Any) -> Sequence[Any]:
+        leaves = [x.detach().requires_grad_() for x in inputs]
+        with self.module.enable_grad():
+            out = fn(*leaves)
+            if not out.requires_grad:
+                return [None] * len(leaves)
+            grads: Sequence[Any] = self.module.autograd.grad(
+                out, leaves, d_out.to(out.dtype), allow_unused=True
+            )
+        return grads
+
+
+class _Jax(Framework):
+    name = "jax"
+    differentiable = True
+
+    def __init__(self, module: Any, *, gpu: bool = False, index: int = 0) -> None:
+        super().__init__(module, gpu=gpu, index=index)
+        self._device = module.devices("cuda")[index] if gpu else module.devices("cpu")[0]
+
+    def _find_gpu(self, index: int) -> str:
+        try:
+            devices = self.module.devices("cuda")
+        except RuntimeError:
+            devices = []
+        if index >= len(devices):
+            raise UnavailableError(
+                f"{self.device} is missing: JAX {self.version} sees {len(devices)} CUDA devices. "
+                "It needs an NVIDIA GPU, its driver and pip install 'jax[cuda13]'"
+            )
+        return str(devices[index].device_kind)
+
+    def context(self, dtype: str) -> contextlib.AbstractContextManager[Any]:
+        stack = contextlib.ExitStack()
+        stack.enter_context(self.module.default_device(self._device))
+        if dtype == "float64":
+            stack.enter_context(self.module.enable_x64(True))
+        return stack
+
+    def array(self, values: np.ndarray, dtype: str) -> Any:
+        return self.module.device_put(super().array(values, dtype), self._device)
+
+    def is_array(self, value: object) -> bool:
+        return isinstance(value, self.module.Array)
+
+    def device_of(self, array: Any) -> str:
+        (device, *_) = array.devices()
+        if device.platform == "cpu":
+            return "cpu"
+        return f"cuda:{self.module.devices('cuda').index(device)}"
+
+    def synchronize(self, result: Any = None) -> None:
+        self.module.block_until_ready(result)
+
+    def gradients(self, fn: Callable[..., Any], inputs: Sequence[Any], d_out: Any) -> Sequence[Any]:
+        out, pullback = self.module.vjp(fn, *inputs)
+        grads: Sequence[Any] = pullback(d_out.astype(out.dtype))
+        return grads
