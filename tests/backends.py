@@ -1,0 +1,249 @@
+"""The test matrix: backend x dtype x implementation. `conftest.py` turns it into fixtures.
+
+Tests hold their data in NumPy and hand it to a cell:
+
+    def test_causal(cell):
+        q, k, v = cell.normal((2, 3, 7, 4), (2, 3, 9, 4), (2, 3, 9, 4))
+        out = cell.attention(q, k, v, causal=True)  # NumPy float64; type, dtype, device checked
+        cell.check(q, k, v, causal=True)            # against the float64 reference
+"""
+
+import contextlib
+import dataclasses
+import functools
+import importlib
+import os
+
+import ml_dtypes
+import numpy as np
+import pytest
+from array_api_compat import array_namespace, device, is_array_api_obj
+
+import xattn
+from xattn.conformance._reference import reference_attention
+
+TOLERANCE = {"float64": 1e-12, "float32": 1e-5, "float16": 2e-3, "bfloat16": 2e-2}
+DTYPES = tuple(TOLERANCE)
+IMPLEMENTATIONS = ("tiled", "dense", "fused", "auto")
+TORCH = ("torch", "torch-cuda")
+JAX = ("jax", "jax-jit", "jax-gpu")
+BACKENDS = ("numpy", "strict", *TORCH, *JAX)
+SMALL_TILES = (4, 8)
+
+_forced = []  # the tile sizes in force: a jitted function is only reused under the same ones
+
+
+def need(module):
+    """Import a CPU framework. Its absence skips the test, but fails it in CI."""
+    if os.environ.get("CI", "").lower() == "true":
+        return importlib.import_module(module)
+    return pytest.importorskip(module)
+
+
+def has_dtype(backend, dtype):
+    return backend != "strict" or dtype in ("float64", "float32")
+
+
+def numpy_dtype(name):
+    return np.dtype(ml_dtypes.bfloat16 if name == "bfloat16" else name)
+
+
+def rounded(x, dtype):
+    """Return x in float64, holding only numbers that `dtype` can."""
+    return np.asarray(x, np.float64).astype(numpy_dtype(dtype)).astype(np.float64)
+
+
+def normal(*shapes, dtype="float32", seed=0):
+    """Return one standard-normal float64 array a shape, rounded to `dtype`."""
+    rng = np.random.default_rng(seed)
+    return [rounded(rng.standard_normal(shape), dtype) for shape in shapes]
+
+
+def assert_close(actual, expected, dtype, factor=1):
+    """Compare shapes and values, within the contract's tolerance. NaN never matches."""
+    actual, expected = np.asarray(actual, np.float64), np.asarray(expected, np.float64)
+    assert actual.shape == expected.shape
+    tolerance = factor * TOLERANCE[dtype]
+    np.testing.assert_allclose(actual, expected, rtol=tolerance, atol=tolerance, equal_nan=False)
+
+
+@contextlib.contextmanager
+def tiles(queries, keys):
+    """Force a tile size, so that tiny inputs span several tiles."""
+    from xattn._tiling import forced_tiles
+
+    _forced.append((queries, keys))
+    try:
+        with forced_tiles(queries, keys):
+            yield
+    finally:
+        _forced.pop()
+
+
+def map_leaves(function, tree):
+    if isinstance(tree, dict):
+        return {name: map_leaves(function, value) for name, value in tree.items()}
+    if isinstance(tree, tuple | list):
+        return type(tree)(map_leaves(function, value) for value in tree)
+    return function(tree)
+
+
+class Backend:
+    """An array library on one device: makes arrays, calls functions, reads results."""
+
+    def __init__(self, name):
+        self.name = name
+        self.framework = name.partition("-")[0]
+        self.on_gpu = name.endswith(("cuda", "gpu"))
+        self.module = need("array_api_strict" if name == "strict" else self.framework)
+        self.device = self._find_device()
+        self._jitted = {}
+
+    def __repr__(self):
+        return self.name
+
+    def _find_device(self):
+        if self.framework == "strict":
+            return self.module.Device("device1")
+        if self.framework == "torch":
+            if self.on_gpu and not self.module.cuda.is_available():
+                pytest.skip("PyTorch sees no CUDA device")
+            return self.module.device("cuda:0" if self.on_gpu else "cpu")
+        if self.framework == "jax":
+            if self.on_gpu and self.module.default_backend() != "gpu":
+                pytest.skip("JAX sees no GPU")
+            return self.module.devices("gpu" if self.on_gpu else "cpu")[0]
+        return "cpu"
+
+    def array(self, x, dtype=None):
+        """Copy x to this backend. `dtype` (float32 by default) applies to floats only."""
+        x = np.array(x)
+        if x.dtype.kind not in "biuc":
+            x = x.astype(numpy_dtype(dtype or "float32"))
+        if self.framework == "numpy":
+            x.flags.writeable = False
+            return x
+        if self.framework == "jax":
+            return self.module.device_put(x, self.device)
+        if x.dtype == ml_dtypes.bfloat16:
+            return self.module.tensor(x.astype(np.float32), device=self.device).bfloat16()
+        return self.module.asarray(x, device=self.device)
+
+    def arrays(self, tree, dtype=None):
+        """Copy every NumPy array in nested tuples, lists and dicts to this backend."""
+        return map_leaves(lambda x: self.array(x, dtype) if isinstance(x, np.ndarray) else x, tree)
+
+    def numpy(self, x):
+        """Copy x back to NumPy; floats become float64, which loses nothing."""
+        if self.framework == "torch":
+            x = (x.double() if x.is_floating_point() else x).detach().cpu()
+        elif self.framework == "strict":
+            x = np.from_dlpack(x.to_device(self.module.Device("CPU_DEVICE")))
+        x = np.asarray(x)
+        return x.astype(x.dtype if x.dtype.kind in "biu" else np.float64)
+
+    def call(self, function, *args, **kwargs):
+        """Call a function on this backend's arrays; "jax-jit" jits it and traces them all."""
+        if self.name != "jax-jit":
+            return function(*args, **kwargs)
+        jax = self.module
+        leaves, tree = jax.tree.flatten((args, kwargs))
+        traced = [x if isinstance(x, jax.Array) else None for x in leaves]
+        fixed = [None if isinstance(x, jax.Array) else x for x in leaves]
+
+        def staged(traced):
+            leaves = [b if a is None else a for a, b in zip(traced, fixed, strict=True)]
+            args, kwargs = jax.tree.unflatten(tree, leaves)
+            return function(*args, **kwargs)
+
+        constants = tuple(repr(np.asarray(x).tolist()) for x in fixed)
+        key = (function, tree, constants, tuple(_forced))
+        return self._jitted.setdefault(key, jax.jit(staged))(traced)
+
+    def read(self, x, dtype):
+        """Check a result's array type, device and dtype, and return it in NumPy."""
+        like = self.array(np.zeros(1), dtype)
+        assert is_array_api_obj(x) and not isinstance(x, np.generic)
+        assert array_namespace(x) is array_namespace(like)
+        assert device(x) == device(like)
+        assert x.dtype == like.dtype
+        return self.numpy(x)
+
+
+class Refused(Exception):
+    """`"fused"` declined a call, as it may. Uncaught, this ends a test as passed."""
+
+
+@dataclasses.dataclass
+class Cell:
+    """One cell of the matrix. Its methods take NumPy arrays and return NumPy float64 arrays."""
+
+    backend: Backend
+    dtype: str
+    implementation: str
+
+    @property
+    def wide_dtype(self):
+        """The dtype of lse."""
+        return "float64" if self.dtype == "float64" else "float32"
+
+    def normal(self, *shapes, seed=0):
+        return normal(*shapes, dtype=self.dtype, seed=seed)
+
+    def assert_close(self, actual, expected, factor=1):
+        assert_close(actual, expected, self.dtype, factor)
+
+    def call(self, function, *args, **options):
+        """Call `function(*args, implementation=..., **options)`; the result stays native."""
+        args, options = self.backend.arrays((args, options), self.dtype)
+        try:
+            return self.backend.call(function, *args, implementation=self.implementation, **options)
+        except ValueError as error:
+            if self.implementation != "fused" or "fused" not in str(error):
+                raise
+            self._assert_fair_refusal(str(error), args, options)
+            raise Refused(str(error)) from error
+
+    def _assert_fair_refusal(self, message, args, options):
+        if self.backend.name != "torch":
+            return  # no fused kernel here, or one whose limits depend on the GPU
+        if len({x.shape[-1] for x in args}) > 1 or any(0 in x.shape for x in args):
+            return  # the shapes may be the cause
+        causes = set(options) - {"causal", "window", "scale", "layout"}
+        assert any(name in message for name in causes), f"no cause among {causes}: {message}"
+
+    def attention(self, q, k, v, **options):
+        result = self.call(xattn.attention, q, k, v, **options)
+        if not options.get("return_lse"):
+            return self.backend.read(result, self.dtype)
+        out, lse = result
+        return self.backend.read(out, self.dtype), self.backend.read(lse, self.wide_dtype)
+
+    def weights(self, q, k, **options):
+        """Call `attention_weights`, which has one implementation."""
+        (q, k), options = self.backend.arrays(((q, k), options), self.dtype)
+        weights = self.backend.call(xattn.attention_weights, q, k, **options)
+        return self.backend.read(weights, self.dtype)
+
+    def vjp(self, q, k, v, d_out, **options):
+        """Return `(out, dq, dk, dv)` by `attention_vjp`."""
+        results = self.call(_out_and_gradients, q, k, v, d_out, **options)
+        return tuple(self.backend.read(x, self.dtype) for x in results)
+
+    def check(self, q, k, v, keep=None, **options):
+        """Assert that attention, and lse if asked for, agree with the float64 reference."""
+        as_held = functools.partial(map_leaves, self._as_held)
+        out, lse = reference_attention(*as_held((q, k, v)), keep=keep, **as_held(options))
+        result = self.attention(q, k, v, **options)
+        if options.get("return_lse"):
+            result, actual_lse = result
+            self.assert_close(actual_lse, lse)
+        self.assert_close(result, out)
+
+    def _as_held(self, x):
+        return rounded(x, self.dtype) if isinstance(x, np.ndarray) and x.dtype.kind == "f" else x
+
+
+def _out_and_gradients(q, k, v, d_out, **options):
+    out, pullback = xattn.attention_vjp(q, k, v, **options)
+    return (out, *pullback(d_out))
