@@ -1,0 +1,226 @@
+"""The report of `xattn cost`: built once as JSON data, and printed from that."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import asdict
+from typing import Any
+
+from rich.console import Console
+
+from xattn.cli._console import make_table, one_line
+from xattn.conformance._frameworks import Framework
+from xattn.cost._config import Model
+from xattn.cost._count import Layer, Stack, stack_cost, stack_crossover, unmasked
+from xattn.cost._measure import Sweep
+
+Json = dict[str, Any]
+
+_ITEMSIZE = {"float64": 8, "float32": 4, "float16": 2, "bfloat16": 2}
+_LENGTHS = (128, 512, 1024, 2048, 4096, 8192)
+_LONGEST = 2**20
+_STOPS = {
+    "budget": "the time ran out (raise --budget)",
+    "memory": "the next length needs more memory (see --memory)",
+    "lengths": "that is the last of --lengths",
+}
+
+
+def counted(
+    source: str, model: Model, stack: Stack, lengths: Sequence[int] | None, dtype: str
+) -> Json:
+    """The counts for `stack`, which is `model` under the chosen mask."""
+    crossover = stack_crossover(stack)
+    if not lengths:
+        lengths = list(_LENGTHS)
+        while lengths[-1] < min(crossover or 0, _LONGEST):
+            lengths.append(2 * lengths[-1])
+    return {
+        "source": source,
+        "model_type": model.model_type,
+        "max_length": model.max_length,
+        "defaults": dict(model.defaults),
+        "layers": [_layer(layer, count) for layer, count in stack.items()],
+        "dtype": dtype,
+        "rows": [_row(stack, length, _ITEMSIZE[dtype]) for length in lengths],
+        "crossover": crossover,
+        "crossover_full": stack_crossover(unmasked(stack)),
+        "crossover_own_mask": stack_crossover(model.stack),
+        "measured": None,
+    }
+
+
+def measured(sweep: Sweep, framework: Framework, dtype: str) -> Json:
+    return {
+        "backend": framework.name,
+        "version": framework.version,
+        "device": framework.device,
+        "hardware": framework.hardware,
+        "dtype": dtype,
+        "rows": [
+            {"seq_len": s.length, "quadratic_seconds": s.quadratic, "ffn_seconds": s.ffn}
+            for s in sweep.samples
+        ],
+        "crossover": sweep.crossover,
+        "between": sweep.bracket and [sample.length for sample in sweep.bracket],
+        "stopped": sweep.stopped,
+    }
+
+
+def _layer(layer: Layer, count: int) -> Json:
+    """`count`, and the keywords of `layer_flops` for this layer."""
+    sizes = asdict(layer)
+    left, right = sizes.pop("left"), sizes.pop("right")
+    window = None if left is None else [left, right]
+    return {"count": count, **sizes, "causal": right == 0, "window": window}
+
+
+def _row(stack: Stack, length: int, itemsize: int) -> Json:
+    cost, layers = stack_cost(stack, length, itemsize), sum(stack.values())
+    per_layer = ("attention", "projections", "quadratic", "ffn", "kv_cache_bytes")
+    return {
+        "seq_len": length,
+        **{name: getattr(cost, name) // layers for name in per_layer},
+        "quadratic_share": cost.quadratic_share,
+        "score_bytes": cost.score_bytes,
+        "model_kv_cache_bytes": cost.kv_cache_bytes,
+    }
+
+
+def show(console: Console, report: Json) -> None:
+    """Print the sizes, the table, the crossover and any measurement."""
+    of_type = f" ({report['model_type']})" if report["model_type"] else ""
+    console.print(one_line(report["source"] + of_type), style="bold")
+    for label, text in _sizes(report):
+        console.print(f"  {label:<13}{text}")
+    headers = (
+        "T",
+        "attention GFLOP",
+        "feed-forward GFLOP",
+        "quadratic share",
+        "KV cache",
+        "scores",
+    )
+    rows = [
+        (
+            str(row["seq_len"]),
+            _giga(row["attention"]),
+            _giga(row["ffn"]),
+            f"{row['quadratic_share']:.1%}",
+            _bytes(row["model_kv_cache_bytes"]),
+            _bytes(row["score_bytes"]),
+        )
+        for row in report["rows"]
+    ]
+    console.print("", make_table(console, headers, rows, numeric=range(6)), "")
+    layer = "the mean layer" if len(report["layers"]) > 1 else "one layer"
+    console.print(
+        f"FLOPs and scores are for {layer}, the KV cache for all; bytes in {report['dtype']}.\n",
+        style="dim",
+    )
+    _show_crossover(console, report)
+    if report["measured"]:
+        _show_measured(console, report["measured"], report["crossover"])
+
+
+def mask_words(layers: Sequence[Json]) -> str:
+    """Which pairs are counted, as in "a causal window of 4096"."""
+    return _by_kind(layers, _mask)
+
+
+def _sizes(report: Json) -> list[tuple[str, str]]:
+    layers = report["layers"]
+    first, count = layers[0], sum(layer["count"] for layer in layers)
+    context = f", made for {report['max_length']} tokens" if report["max_length"] else ""
+    lines = [
+        ("layers", f"{count} of width {first['model_dim']}{context}"),
+        ("heads", f"{first['heads']} of {first['head_dim']}, {first['kv_heads']} for keys"),
+        ("feed-forward", _by_kind(layers, _feed_forward)),
+        ("counting", mask_words(layers)),
+    ]
+    if report["defaults"]:
+        values = ", ".join(f"{key}={value}" for key, value in report["defaults"].items())
+        lines.append(("not in file", f"{values} (transformers' defaults for this type)"))
+    return lines
+
+
+def _by_kind(layers: Sequence[Json], describe: Callable[[Json], str]) -> str:
+    kinds: Counter[str] = Counter()
+    for layer in layers:
+        kinds[describe(layer)] += layer["count"]
+    if len(kinds) == 1:
+        return next(iter(kinds))
+    return "; ".join(f"{words} ({n} layer{'s' * (n > 1)})" for words, n in kinds.items())
+
+
+def _mask(layer: Json) -> str:
+    if layer["window"] is None:
+        return "causal pairs" if layer["causal"] else "every query-key pair"
+    left, right = layer["window"]
+    return f"a causal window of {left + 1}" if layer["causal"] else f"{right} tokens to each side"
+
+
+def _feed_forward(layer: Json) -> str:
+    words = f"{layer['ffn_dim']} wide"
+    if layer["active_experts"] > 1:
+        words = f"{layer['active_experts']} active experts, each {words}"
+    if layer["shared_ffn_dim"]:
+        words += f", and a shared one {layer['shared_ffn_dim']} wide"
+    return words + (", gated" if layer["gated"] else ", not gated")
+
+
+def _show_crossover(console: Console, report: Json) -> None:
+    crossover = report["crossover"]
+    if crossover is None:
+        line = "Crossover: never. The window keeps the quadratic term below the feed-forward."
+    else:
+        line = f"Crossover: the quadratic term reaches the feed-forward at {crossover} tokens."
+    console.print(line, style="bold")
+    for key, words in (
+        ("crossover_own_mask", "Under the model's own mask"),
+        ("crossover_full", "Counting every pair"),
+    ):
+        if report[key] != crossover:
+            console.print(f"{words}: {_tokens(report[key])}.")
+
+
+def _show_measured(console: Console, measured: Json, counted: int | None) -> None:
+    where = "{backend} {version}, {device} ({hardware}), {dtype}".format_map(measured)
+    console.print(f"\nMeasured per layer on {one_line(where)}", style="bold")
+    rows = [
+        (
+            str(row["seq_len"]),
+            f"{1e3 * row['quadratic_seconds']:.3f}",
+            f"{1e3 * row['ffn_seconds']:.3f}",
+            f"{row['quadratic_seconds'] / row['ffn_seconds']:.2f}",
+        )
+        for row in measured["rows"]
+    ]
+    headers = ("T", "xattn.attention ms", "feed-forward ms", "ratio")
+    console.print("", make_table(console, headers, rows, numeric=range(4)), "")
+    first, last = measured["rows"][0], measured["rows"][-1]
+    if measured["crossover"]:
+        found = "about {} tokens (between {} and {})".format(
+            measured["crossover"], *measured["between"]
+        )
+    elif last["quadratic_seconds"] >= last["ffn_seconds"]:
+        found = f"attention is already the slower at {first['seq_len']} tokens"
+    else:
+        found = f"not reached by {last['seq_len']} tokens, and {_STOPS[measured['stopped']]}"
+    console.print(f"Measured crossover: {found}.", style="bold")
+    console.print(f"Counted crossover, same mask: {_tokens(counted)}.")
+
+
+def _tokens(crossover: int | None) -> str:
+    return "never" if crossover is None else f"{crossover} tokens"
+
+
+def _giga(flops: int) -> str:
+    return f"{flops / 1e9:.2f}" if flops >= 1e8 else f"{flops / 1e9:.2g}"
+
+
+def _bytes(count: int) -> str:
+    units = ("B", "KiB", "MiB", "GiB", "TiB", "PiB")
+    power = min(max(count.bit_length() - 1, 0) // 10, len(units) - 1)
+    return f"{count / 1024**power:.1f} {units[power]}"

@@ -1,0 +1,216 @@
+"""Turn a Hugging Face config into layers to count, or say why it cannot be done."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from reprlib import repr as brief
+from typing import Any
+
+from xattn.cost._count import Layer, Stack
+from xattn.cost._families import FAMILIES, MISFITS, SPELLINGS, TEXT_TYPES, UNKNOWN, Family
+from xattn.cost._files import ConfigError
+
+MAX_SIZE = 2**40
+MAX_LAYERS = 10_000
+_MAX_DEPTH = 4
+_NESTS = ("text_config", "llm_config", "thinker_config")
+_MAY_BE_ZERO = ("experts", "shared_ffn_dim", "max_window_layers")
+_FLAGS = ("layers", "heads", "head_dim", "kv_heads", "model_dim", "ffn_dim", "active_experts")
+
+
+@dataclass(frozen=True)
+class Model:
+    """A model's layers, under its own mask. `defaults` are the sizes that its file left out."""
+
+    stack: Stack
+    model_type: str | None = None
+    max_length: int | None = None
+    defaults: Mapping[str, int] = field(default_factory=dict)
+
+
+def read(
+    config: Mapping[str, Any], given: Mapping[str, int] | None = None, gated: bool | None = None
+) -> Model:
+    """The model that `config` describes. Sizes in `given`, and `gated`, override the file's."""
+    text, model_type = _language_model(config)
+    family = FAMILIES.get(model_type or "", UNKNOWN)
+    sizes = _Sizes(text, family, given or {}, nested=text is not config)
+
+    heads, model_dim, count = sizes.need("heads"), sizes.need("model_dim"), sizes.need("layers")
+    if count > MAX_LAYERS:
+        raise ConfigError(f"{count:,} layers are more than the {MAX_LAYERS:,} that are counted")
+    masks = _masks(sizes, count)
+    if family is UNKNOWN:
+        _check_unknown(text, model_type, gated)
+    head_dim = sizes.get("head_dim")
+    if head_dim is None and model_dim % heads:
+        raise ConfigError(
+            f"a width of {model_dim} does not divide into {heads} heads, and there is no "
+            "head_dim: pass --head-dim"
+        )
+    kv_heads = _kv_heads(sizes, heads)
+    if heads % kv_heads:
+        raise ConfigError(f"{heads} heads are not a multiple of {kv_heads} key heads")
+    layers = (
+        Layer(
+            heads=heads,
+            head_dim=head_dim or model_dim // heads,
+            kv_heads=kv_heads,
+            model_dim=model_dim,
+            gated=family.gated if gated is None else gated,
+            **_feed_forward(sizes, index),
+            left=left,
+            right=right,
+        )
+        for index, (left, right) in enumerate(masks)
+    )
+    return Model(Counter(layers), model_type, sizes.get("max_length"), sizes.defaulted)
+
+
+def _language_model(config: Mapping[str, Any]) -> tuple[Mapping[str, Any], str | None]:
+    """The innermost text config and its type, once every level is known to fit the formula."""
+    model_type = None
+    for _ in range(_MAX_DEPTH):
+        for reason, keys in MISFITS.items():
+            for key in filter(config.get, keys):
+                raise _misfit(f"{reason} ({key})")
+        model_type = config.get("model_type") or TEXT_TYPES.get(model_type or "")
+        if not isinstance(model_type, str | None):
+            raise ConfigError(f"model_type must be a name, got {brief(model_type)}")
+        nest = next(filter(config.get, _NESTS), None)
+        if nest is None:
+            # Only GPT-2 and its copies spell the width this way.
+            return config, model_type or ("gpt2" if "n_embd" in config else None)
+        if not isinstance(config[nest], dict):
+            raise ConfigError(f"{nest} must be an object of sizes, got {brief(config[nest])}")
+        config = config[nest]
+    raise ConfigError("text_config is nested too deeply to be a model's")
+
+
+def _misfit(reason: str) -> ConfigError:
+    return ConfigError(f"the formula does not fit this architecture: {reason}")
+
+
+def _check_unknown(config: Mapping[str, Any], model_type: str | None, gated: bool | None) -> None:
+    """A model of no known family counts as a plain decoder, if the user says which kind."""
+    name = f"model_type {brief(model_type)} is unknown" if model_type else "model_type is missing"
+    for key in config:
+        if ("expert" in key or "moe" in key) and config[key]:
+            raise ConfigError(
+                f"{name}, so its experts ({brief(key)}) cannot be read: "
+                "give the sizes as flags instead of a config"
+            )
+    if gated is None:
+        raise ConfigError(
+            f"{name}, and a config does not say whether its feed-forward is gated. If each layer "
+            "is one attention and one feed-forward, pass --gated (three matrices, as in Llama) "
+            "or --no-gated (two, as in GPT-2)"
+        )
+
+
+class _Sizes:
+    """Looks a size up in the user's flags, then in the file, then in the family's defaults."""
+
+    def __init__(
+        self, config: Mapping[str, Any], family: Family, given: Mapping[str, int], *, nested: bool
+    ) -> None:
+        self.config, self.family, self.given = config, family, given
+        self._defaults = {**family.defaults, **(family.nested_defaults if nested else {})}
+        self.defaulted: dict[str, int] = {}
+
+    def get(self, name: str) -> int | None:
+        if name in self.given:
+            return self.given[name]
+        keys = [key for key in SPELLINGS[name] if key in self.config]
+        if not keys and name in self._defaults:
+            return self.defaulted.setdefault(SPELLINGS[name][0], self._defaults[name])
+        # An explicit null means "none" or "derive it", never the default.
+        key = next((key for key in keys if self.config[key] is not None), None)
+        if key is None:
+            return None
+        value, least = self.config[key], 0 if name in _MAY_BE_ZERO else 1
+        if isinstance(value, list):
+            raise _misfit(f"{key} differs from layer to layer")
+        if type(value) not in (int, float) or not least <= value <= MAX_SIZE or value % 1:
+            raise ConfigError(
+                f"{key} must be a whole number from {least} to 2**40, got {brief(value)}"
+            )
+        return int(value)
+
+    def need(self, name: str) -> int:
+        value = self.get(name)
+        if value is None:
+            first, *others = SPELLINGS[name]
+            also = f" (or {', '.join(others)})" if others else ""
+            flag = f", or pass --{name.replace('_', '-')}" if name in _FLAGS else ""
+            raise ConfigError(f"{first}{also} is missing: add it to the config{flag}")
+        return value
+
+    def flag(self, key: str, default: bool = False) -> bool:
+        value = self.config.get(key)
+        if not isinstance(value, bool | None):
+            raise ConfigError(f"{key} must be true or false, got {brief(value)}")
+        return default if value is None else value
+
+
+def _kv_heads(sizes: _Sizes, heads: int) -> int:
+    single = sizes.flag("multi_query", sizes.family.multi_query)
+    if single and not sizes.flag("new_decoder_architecture") and "kv_heads" not in sizes.given:
+        return 1
+    return sizes.get("kv_heads") or heads
+
+
+def _feed_forward(sizes: _Sizes, index: int) -> dict[str, int]:
+    """The feed-forward sizes of layer `index`, which may be dense in a model with experts."""
+    dense_layers = sizes.config.get("mlp_only_layers") or []
+    if not isinstance(dense_layers, list) or len(dense_layers) > MAX_LAYERS:
+        raise ConfigError(f"mlp_only_layers must be a list of layers, got {brief(dense_layers)}")
+    step = sizes.get("sparse_step") or 1
+    if sizes.get("experts") and (index + 1) % step == 0 and index not in dense_layers:
+        active, experts = sizes.need("active_experts"), sizes.need("experts")
+        if active > experts:
+            raise ConfigError(f"{active} experts are active, but there are only {experts}")
+        width = sizes.given.get("ffn_dim") or sizes.get("expert_dim") or sizes.need("ffn_dim")
+        shared = sizes.get("shared_ffn_dim") or 0
+        return {"ffn_dim": width, "active_experts": active, "shared_ffn_dim": shared}
+    if sizes.family.four_wide and sizes.get("ffn_dim") is None:
+        width = 4 * sizes.need("model_dim")
+    else:
+        width = sizes.need("ffn_dim")
+    what_if = 1 if sizes.get("experts") else sizes.given.get("active_experts", 1)
+    return {"ffn_dim": width, "active_experts": what_if}
+
+
+def _masks(sizes: _Sizes, count: int) -> list[tuple[int | None, int | None]]:
+    """Each layer's `(left, right)`."""
+    causal = sizes.family.causal or sizes.flag("is_decoder")
+    causal = causal and not sizes.flag("use_bidirectional_attention")
+    full = (None, 0 if causal else None)
+    sliding = _sliding_layers(sizes, count)
+    if not any(sliding):
+        return [full] * count
+    window = sizes.need("window")
+    local = (window - 1, 0) if causal else (window // 2, window // 2)
+    return [local if slides else full for slides in sliding]
+
+
+def _sliding_layers(sizes: _Sizes, count: int) -> list[bool]:
+    family, kinds = sizes.family, sizes.config.get("layer_types")
+    if kinds is not None:
+        if not isinstance(kinds, list) or len(kinds) != count:
+            raise ConfigError(f"layer_types must list {count} layers, got {brief(kinds)}")
+        for kind in kinds:
+            if kind not in ("full_attention", "sliding_attention"):
+                raise _misfit(f"layer_types has {brief(kind)}")
+        return [kind == "sliding_attention" for kind in kinds]
+    if family.switched:
+        enabled = sizes.flag("use_sliding_window", default=family is UNKNOWN)
+    else:
+        enabled = family.slides is not None
+    if not enabled or sizes.get("window") is None:
+        return [False] * count
+    if family.slides is None:
+        raise ConfigError("there is a sliding_window, but no layer_types to say which layers slide")
+    return [family.slides(index, sizes.need) for index in range(count)]

@@ -1,0 +1,51 @@
+"""Get a Hugging Face `config.json` from a disk or from the Hub, as a dict."""
+
+from __future__ import annotations
+
+import json
+from pathlib import Path
+from typing import Any
+
+MAX_BYTES = 10_000_000
+
+
+class ConfigError(ValueError):
+    """A config cannot be read or counted. The message names the cause."""
+
+
+def load(path: Path) -> dict[str, Any]:
+    """Parse the file at `path`, or the `config.json` in that folder."""
+    try:
+        with (path / "config.json" if path.is_dir() else path).open("rb") as file:
+            data = file.read(MAX_BYTES + 1)
+    except OSError as error:
+        raise ConfigError(f"cannot read the config: {error.strerror}") from error
+    if len(data) > MAX_BYTES:
+        raise ConfigError("the file is over 10 MB, and a config.json is a few kB")
+    try:
+        config = json.loads(data)  # Given bytes, it reads a BOM, UTF-16 and UTF-32.
+    except RecursionError as error:
+        raise ConfigError("the JSON is nested too deeply to be a config.json") from error
+    except ValueError as error:
+        raise ConfigError(f"the file is not valid JSON: {error}") from error
+    if not isinstance(config, dict):
+        raise ConfigError("the JSON is not an object of sizes, as a config.json is")
+    return config
+
+
+def download(name: str) -> Path:
+    """Fetch only the `config.json` of a Hub model, into the Hub's cache."""
+    try:
+        from huggingface_hub import hf_hub_download
+    except ImportError as error:
+        raise ConfigError(
+            "--model needs huggingface_hub: pip install 'xattn[hub]', or pass --config FILE"
+        ) from error
+    try:
+        return Path(hf_hub_download(name, "config.json"))
+    except Exception as error:  # Its errors, and its HTTP client's, share no narrower base.
+        reason = " ".join(str(error).split()) or type(error).__name__
+        raise ConfigError(
+            f"cannot get config.json from the Hub: {reason} "
+            "(check the name; a gated model needs `hf auth login`; a local file is --config FILE)"
+        ) from error
