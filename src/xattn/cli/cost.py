@@ -192,7 +192,7 @@ def _measure(
     columns = TextColumn("{task.description}"), BarColumn(), TimeElapsedColumn()
     with Progress(
         *columns,
-        TextColumn(f"of at most {budget:g} s"),
+        TextColumn(f"of a budget of {budget:g} s"),
         console=console,
         transient=True,
         refresh_per_second=2,  # Drawing takes the GIL from the code being timed.
@@ -218,7 +218,7 @@ def _measure(
 def _save_plot(path: Path, stack: Stack, report: dict[str, Any], measured: Sweep | None) -> None:
     from xattn.cost._plot import draw
 
-    title = one_line(f"{report['source']}, counting {_cost_report.mask_words(report['layers'])}")
+    title = f"{one_line(report['source'])}\ncounting {_cost_report.mask_words(report['layers'])}"
     figure = draw(stack, [row["seq_len"] for row in report["rows"]], title, measured)
     picture = io.BytesIO()  # Drawn first, so that a failure leaves an older picture whole.
     figure.savefig(picture, format=path.suffix[1:].lower())

@@ -18,7 +18,7 @@ def draw(stack: Stack, lengths: Sequence[int], title: str, sweep: Sweep | None =
     panels = 1 if sweep is None else 2
     # A bare Figure needs no display, and leaves pyplot's global state alone.
     figure = Figure(figsize=(6.8 * panels, 4.4), dpi=130, layout="constrained")
-    figure.suptitle(title, parse_math=False, wrap=True)
+    figure.suptitle(title, parse_math=False, fontsize=11)
     counted, *measured = figure.subplots(1, panels, squeeze=False)[0]
 
     crossover = stack_crossover(stack)
