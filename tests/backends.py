@@ -28,6 +28,7 @@ IMPLEMENTATIONS = ("tiled", "dense", "fused", "auto")
 TORCH = ("torch", "torch-cuda")
 JAX = ("jax", "jax-jit", "jax-gpu")
 BACKENDS = ("numpy", "strict", *TORCH, *JAX)
+UNJITTED = tuple(name for name in BACKENDS if name != "jax-jit")
 SMALL_TILES = (4, 8)
 
 _forced = []  # the tile sizes in force: a jitted function is only reused under the same ones
@@ -193,6 +194,10 @@ class Cell:
     def assert_close(self, actual, expected, factor=1):
         assert_close(actual, expected, self.dtype, factor)
 
+    def need_the_nan_guard(self):
+        if self.backend.on_gpu and self.implementation == "auto":
+            pytest.skip('on a GPU, "auto" may pick a fused kernel that lets hidden NaN through')
+
     def call(self, function, *args, **options):
         """Call `function(*args, implementation=..., **options)`; the result stays native."""
         args, options = self.backend.arrays((args, options), self.dtype)
@@ -207,9 +212,11 @@ class Cell:
     def _assert_fair_refusal(self, message, args, options):
         if self.backend.name != "torch":
             return  # no fused kernel here, or one whose limits depend on the GPU
-        if len({x.shape[-1] for x in args}) > 1 or any(0 in x.shape for x in args):
+        inputs = args[0] if isinstance(args[0], dict) else dict(zip("qkv", args, strict=False))
+        shapes = [inputs[name].shape for name in "qkv" if name in inputs]
+        if len({shape[-1] for shape in shapes}) > 1 or any(0 in shape for shape in shapes):
             return  # the shapes may be the cause
-        causes = set(options) - {"causal", "window", "scale", "layout"}
+        causes = {*inputs, *options} - {*"qkv", "causal", "window", "scale", "layout"}
         assert any(name in message for name in causes), f"no cause among {causes}: {message}"
 
     def attention(self, q, k, v, **options):

@@ -53,10 +53,12 @@ def _in_matrix(item):
     params = item.callspec.params if hasattr(item, "callspec") else {}
     if "dtype" in params and not backends.has_dtype(params.get("backend"), params["dtype"]):
         return False
+    only = {}
+    for mark in item.iter_markers("only"):  # a test's own mark comes first, and wins
+        only = mark.kwargs | only
     return all(
         params[axis] in ([kept] if isinstance(kept, str) else kept)
-        for mark in item.iter_markers("only")
-        for axis, kept in mark.kwargs.items()
+        for axis, kept in only.items()
         if axis in params
     )
 

@@ -1,0 +1,41 @@
+"""Every Python block of the README and the docs runs, and their links lead somewhere."""
+
+import re
+import sys
+import types
+
+import pytest
+from backends import need
+from scripts import ROOT
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+BLOCK = re.compile(r"^```(\w*)\n(.*?)^```", re.DOTALL | re.MULTILINE)
+OPTIONAL = re.compile(r"^(?:import|from) (torch|jax|flax|transformers|matplotlib)\b", re.MULTILINE)
+
+
+def python_blocks(page):
+    """Yield each block, padded so that a traceback gives the page's own line numbers."""
+    text = page.read_text(encoding="utf-8")
+    for block in BLOCK.finditer(text):
+        if block[1] == "python":
+            yield "\n" * text.count("\n", 0, block.start(2)) + block[2]
+
+
+@pytest.mark.parametrize(
+    "page", [page for page in PAGES if any(python_blocks(page))], ids=lambda page: page.name
+)
+def test_python_blocks_run(page, tmp_path, monkeypatch):
+    module = types.ModuleType(f"docs_{page.stem}")
+    monkeypatch.setitem(sys.modules, module.__name__, module)  # dataclasses look their module up
+    monkeypatch.chdir(tmp_path)
+    for code in python_blocks(page):
+        for package in OPTIONAL.findall(code):
+            need(package)
+        exec(compile(code, str(page), "exec"), vars(module))
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_relative_links_exist(page):
+    prose = BLOCK.sub("", page.read_text(encoding="utf-8"))
+    targets = re.findall(r"\]\((?!\w+:)([^)#\s]+)", prose)
+    assert not [target for target in targets if not (page.parent / target).exists()]
