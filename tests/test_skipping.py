@@ -1,0 +1,86 @@
+"""Tiles that no query sees cost nothing. The tests count scores computed, not seconds."""
+
+import math
+
+import numpy as np
+import pytest
+from backends import tiles
+
+import xattn
+from xattn._core import scores
+
+LENGTH = 256
+PLACES = np.arange(LENGTH)
+# options, and the largest share of the L x S scores that tiles of 16 x 16 need
+SPARSE = {
+    "causal": ({"causal": True}, 0.55),
+    "window": ({"window": (15, 0)}, 0.15),
+    "offset": ({"causal": True, "q_offset": np.array([-128])}, 0.16),
+    "kv_lengths": ({"kv_lengths": np.array([60])}, 0.26),
+    "documents": ({"segment_ids": np.array([7, 2, 9, 4])[PLACES // 64]}, 0.26),
+    "mask": ({"mask": PLACES[:, None] // 64 == PLACES // 64}, 0.26),
+    "left-padding": ({"mask": PLACES >= 192}, 0.26),
+}
+
+
+@pytest.fixture
+def computed(backend, monkeypatch):
+    """A list that gains the size of each tile of scores, at the moment that it is computed."""
+    sizes, matmul = [], scores.grouped_matmul
+
+    def counting(*args):
+        product = matmul(*args)
+        size = math.prod(product.shape)
+        if backend.framework == "jax":
+            backend.module.debug.callback(lambda: sizes.append(size))
+        else:
+            sizes.append(size)
+        return product
+
+    monkeypatch.setattr(scores, "grouped_matmul", counting)
+    return sizes
+
+
+def shares(cell, computed, options):
+    """Return the share of all scores that the forward pass computes, and the backward pass."""
+    # No other test has this depth, so JAX shares no compiled program with one.
+    (x,), options = cell.backend.arrays((cell.normal((1, 1, LENGTH, 11)), options))
+
+    def share_after(result):
+        cell.backend.numpy(result)
+        if cell.backend.framework == "jax":
+            cell.backend.module.effects_barrier()
+        share = sum(computed) / LENGTH**2
+        computed.clear()
+        return share
+
+    with tiles(16, 16):
+        out, pullback = xattn.attention_vjp(x, x, x, implementation=cell.implementation, **options)
+        return share_after(out), share_after(pullback(x)[0])
+
+
+@pytest.mark.only(
+    backend=("numpy", "strict", "torch", "jax"), dtype="float32", implementation="tiled"
+)
+@pytest.mark.parametrize("case", [*SPARSE, "nothing-hidden"])
+def test_hidden_tiles_are_skipped_forward_and_backward(cell, computed, case):
+    options, most = SPARSE.get(case, ({}, 1))
+    for share in shares(cell, computed, options):
+        assert most / 2 < share <= most
+
+
+@pytest.mark.only(backend="torch", dtype="float32", implementation="auto")
+@pytest.mark.parametrize(
+    "options",
+    [{"window": (127, 0)}, {"segment_ids": np.arange(4096) // 512}, {"kv_lengths": [500]}],
+    ids=["window", "documents", "kv_lengths"],
+)
+def test_pytorchs_kernel_is_given_only_keys_in_sight(cell, computed, options):
+    (x,), options = cell.backend.arrays((cell.normal((1, 1, 4096, 8)), options))
+    with cell.backend.module.autograd.profiler.profile(record_shapes=True) as profile:
+        xattn.attention(x, x, x, **options)
+    for event in profile.function_events:
+        if event.name == "aten::_scaled_dot_product_flash_attention_for_cpu":
+            q, k = event.input_shapes[:2]
+            computed.append(math.prod(q[:-1]) * k[-2])
+    assert 0 < sum(computed) < 4096**2 / 4
