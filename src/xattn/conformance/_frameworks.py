@@ -121,8 +121,9 @@ class _Torch(Framework):
 
     def array(self, values: np.ndarray, dtype: str) -> Any:
         self.require(dtype)
+        # The copy has PyTorch's alignment: BLAS may round differently at another.
         host = self.module.from_numpy(np.array(values, order="C"))
-        return host.to(getattr(self.module, dtype)).to(self.device)
+        return host.to(getattr(self.module, dtype), copy=True).to(self.device)
 
     def is_array(self, value: object) -> bool:
         return isinstance(value, self.module.Tensor)

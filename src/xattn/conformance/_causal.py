@@ -1,0 +1,192 @@
+"""The leak test for any sequence function, such as a whole model."""
+
+from __future__ import annotations
+
+import bisect
+import contextlib
+from collections.abc import Callable
+from typing import Any
+
+import array_api_compat as compat
+import numpy as np
+
+from xattn.conformance._check import name_of
+from xattn.conformance._frameworks import Framework, load
+from xattn.conformance._report import CausalReport, Example, Result
+from xattn.conformance._run import versions
+from xattn.conformance._spec import require_integer
+
+
+def check_causal(
+    model: Callable[[Any], Any],
+    x: Any,
+    *,
+    axis: int | None = None,
+    out_axis: int | None = None,
+    vocab_size: int | None = None,
+    max_cuts: int = 128,
+    atol: float = 0.0,
+    seed: int = 0,
+) -> CausalReport:
+    """Test that no output of `model` depends on a later input.
+
+        report = check_causal(gpt2.eval(), token_ids, axis=1)
+        print(report.passed, report.first_leak)
+
+    It scrambles `x` from a cut onward, and compares the bits of the outputs before the cut.
+
+    Args:
+        model: A function of `x`. It returns an array, a tuple that starts with one, or an object
+            with `logits` or `last_hidden_state`.
+        x: Floats or integer tokens, as a NumPy, PyTorch or JAX array. It is not written to.
+        axis: The sequence axis of `x`. Default: the last for tokens, the one before for floats.
+        out_axis: The sequence axis of the output. Default: the same, counted from the front.
+        vocab_size: Tokens are drawn from below this. Default: from the range of those in `x`.
+        max_cuts: Longer inputs get this many cuts: the first ones, tile edges and a random rest.
+        atol: The change that still counts as none, for a model that does not repeat to the bit.
+        seed: The same seed gives the same inputs.
+    """
+    if not callable(model):
+        raise TypeError(f"model must be a function of x, got {type(model).__name__}")
+    require_integer("max_cuts", max_cuts, 1)
+    require_integer("seed", seed, 0)
+    if not 0 <= atol < np.inf:
+        raise ValueError(f"atol must be a finite number of at least 0, got {atol!r}")
+    framework, xp = _framework_of(x), compat.array_namespace(x)
+    dtype = framework.dtype_of(x)
+    tokens = "int" in dtype
+    if not tokens and "float" not in dtype:
+        raise TypeError(f"x must hold floats or integer tokens, got {dtype}")
+    values = framework.to_numpy(x).astype(np.int64 if tokens else np.float64)
+    axis = _axis("axis", (-1 if tokens or x.ndim < 2 else -2) if axis is None else axis, x.ndim)
+    length = values.shape[axis]
+    if length < 2 or not values.size or not np.isfinite(values).all():
+        raise ValueError(
+            f"x must be finite, with at least 2 positions along axis {axis}, "
+            f"got shape {values.shape}"
+        )
+    rng = np.random.default_rng(seed)
+    noise = _other_tokens(values, vocab_size, rng) if tokens else _other_floats(values, rng)
+    position = np.arange(length).reshape(-1, *[1] * (values.ndim - axis - 1))
+
+    def scrambled(start: int, stop: int = length) -> np.ndarray:
+        return np.where((start <= position) & (position < stop), noise, values)
+
+    def output(inputs: np.ndarray) -> np.ndarray:
+        """The model's output as `(length, features)`."""
+        array = xp.asarray(inputs.copy(), dtype=x.dtype, device=compat.device(x))
+        with framework.module.no_grad() if framework.name == "torch" else contextlib.nullcontext():
+            out = _as_numpy(model(array))
+        where = _axis("out_axis", axis if out_axis is None else out_axis, out.ndim)
+        if out.shape[where] != length:
+            raise ValueError(
+                f"the output has shape {out.shape}, whose axis {where} is not the {length} "
+                "positions of x: pass out_axis, or return an output for every position"
+            )
+        return np.moveaxis(out, where, 0).reshape(length, -1)
+
+    baseline = output(values)
+
+    def changes(inputs: np.ndarray) -> np.ndarray:
+        """The largest change at each position, or 0 where it is within `atol`."""
+        out = output(inputs)
+        with np.errstate(invalid="ignore"):
+            gaps = np.where(out == baseline, 0, np.abs(out - baseline)).max(axis=1)
+        return np.where(gaps <= atol, 0, gaps)
+
+    def report(message: str, cause: str | None = None, **leak: Any) -> CausalReport:
+        status = "fail" if cause else "pass"
+        result = Result("leak", dtype, status, message, cause, example=leak.get("example"))
+        where = framework.name, framework.device, framework.hardware
+        return CausalReport(
+            name_of(model), *where, seed, (result,), {}, {}, versions([framework]), leak.get("at")
+        )
+
+    if np.isnan(baseline).any():
+        return report("the output holds NaN, so a leak could not be seen", "not-finite")
+    if (gaps := changes(values)).any():
+        return report(
+            f"two calls on the same input differ by {gaps.max():.2g}: turn dropout off, as with "
+            "model.eval(), or pass atol",
+            "not-repeatable",
+        )
+    cuts, responds = _cuts(length, max_cuts, rng), False
+    for cut in cuts:
+        gaps = changes(scrambled(cut))
+        responds |= bool(gaps[cut:].any())
+        if gaps[:cut].any():
+            at = int(np.flatnonzero(gaps)[0])
+            ends = range(cut, length)
+            source = ends[
+                bisect.bisect(ends, False, key=lambda j: changes(scrambled(cut, j + 1))[at] != 0)  # noqa: B023
+            ]
+            example = Example(
+                seed,
+                f"x, then other values from position {cut} on",
+                {"x": values},
+                {"x": scrambled(cut)},
+            )
+            message = (
+                f"position {at} sees position {source}: its output changes by {gaps[at]:.2g} "
+                f"when the input changes from position {cut} on"
+            )
+            return report(message, "leak", at=at, example=example)
+    if not responds:
+        return report("the output never changes with x, so the test shows nothing", "ignores-input")
+    return report(f"no output changes with a later input, at {len(cuts)} of {length - 1} cuts")
+
+
+def _framework_of(x: Any) -> Framework:
+    for name, test in (
+        ("numpy", compat.is_numpy_array),
+        ("torch", compat.is_torch_array),
+        ("jax", compat.is_jax_array),
+    ):
+        if test(x):
+            device = load(name).device_of(x)
+            return load(name, device if device.startswith("cuda") else None)
+    raise TypeError(f"expected a NumPy, PyTorch or JAX array, got {type(x).__name__}")
+
+
+def _as_numpy(out: Any) -> np.ndarray:
+    for name in ("logits", "last_hidden_state"):
+        found = out.get(name) if isinstance(out, dict) else getattr(out, name, None)
+        out = out if found is None else found
+    if isinstance(out, tuple | list) and out:
+        out = out[0]
+    if not compat.is_array_api_obj(out):
+        raise TypeError(
+            f"the model returned {type(out).__name__}, expected an array: "
+            "wrap it, as in lambda x: model(x).scores"
+        )
+    return _framework_of(out).to_numpy(out)
+
+
+def _axis(name: str, axis: int, ndim: int) -> int:
+    require_integer(name, axis, -ndim)
+    if axis >= ndim:
+        raise ValueError(f"{name} must be below the number of axes, {ndim}, got {axis}")
+    return axis % ndim
+
+
+def _other_tokens(x: np.ndarray, vocab_size: int | None, rng: np.random.Generator) -> np.ndarray:
+    """A different, valid token at every place."""
+    if vocab_size is not None:
+        require_integer("vocab_size", vocab_size, max(2, int(x.max()) + 1))
+    low, count = (0, vocab_size) if vocab_size else (int(x.min()), int(np.ptp(x)) + 1)
+    if count < 2:
+        raise ValueError(
+            "x holds only one token, so no other is known to be valid: pass vocab_size"
+        )
+    return np.asarray(low + (x - low + rng.integers(1, count, x.shape)) % count)
+
+
+def _other_floats(x: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+    """Numbers from the range of x, which the model is known to take."""
+    return rng.uniform(x.min(), x.max() if np.ptp(x) else x.max() + 1 + abs(x.max()), x.shape)
+
+
+def _cuts(length: int, most: int, rng: np.random.Generator) -> list[int]:
+    edges = [2**n + step for n in range(3, length.bit_length()) for step in (0, 1, -1)]
+    likely = [*range(1, most // 4 + 2), length - 1, *edges, *rng.permutation(length).tolist()]
+    return sorted([cut for cut in dict.fromkeys(likely) if 0 < cut < length][:most])

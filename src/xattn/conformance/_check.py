@@ -1,0 +1,120 @@
+"""`check` and `assert_conforms`."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from xattn.conformance._frameworks import Framework, load
+from xattn.conformance._report import Report
+from xattn.conformance._run import run
+from xattn.conformance._spec import Spec, require_integer
+
+# float32 goes first: every function has it, and it shows a fault most plainly.
+_DTYPE_ORDER = ("float32", "float64", "float16", "bfloat16")
+
+
+def check(
+    fn: Callable[[Any, Any, Any], Any],
+    *,
+    backend: str,
+    device: Any = None,
+    dtypes: Any = None,
+    layout: str = "bhsd",
+    causal: bool = True,
+    window: tuple[int | None, int | None] | None = None,
+    scale: float | None = None,
+    softcap: float | None = None,
+    alignment: str | None = None,
+    grouping: str = "grouped",
+    heads: int | None = None,
+    kv_heads: int | None = None,
+    head_dim: int | None = None,
+    max_length: int | None = None,
+    length_multiple: int = 1,
+    gradients: bool = True,
+    strict: bool = False,
+    seed: int = 0,
+) -> Report:
+    """Test an attention function, and say what is wrong with it.
+
+        report = check(my_attention, backend="torch", window=(127, 0))
+        print(report.passed, report)
+
+    Only `fn(q, k, v)` is called. The keywords declare what it is meant to compute.
+
+    Args:
+        backend: "numpy", "torch" or "jax".
+        device: "cpu" (the default), "cuda" or "cuda:N". A missing one is an error.
+        dtypes: One dtype or several, by name or as the framework's own. Default: all it has.
+        layout: The axes of q, k, v and the output: "bhsd", "bshd", or for one head "bsd" or "sd".
+        causal, window, scale, softcap: As in `xattn.attention`, but `causal` is on by default.
+        alignment: "top-left" or "bottom-right" for `L != S`. Default: report it, accept either.
+        grouping: Whether query heads share key heads "grouped" (0, 0, 1, 1) or "cycled" (0, 1, 0, 1).
+        heads, kv_heads, head_dim: Fixed sizes, for a function that takes no others.
+        max_length, length_multiple: Limits on the lengths that it takes.
+        gradients: False for a function that has only a forward pass.
+        strict: Turn warnings, such as hidden NaN getting through, into failures.
+        seed: The same seed gives the same inputs.
+
+    Raises:
+        ValueError: A keyword is invalid, or the function returns the wrong type or shape.
+        UnavailableError: The backend, the device or a dtype that was asked for is missing.
+    """
+    if not callable(fn):
+        raise TypeError(f"fn must be a function of q, k and v, got {type(fn).__name__}")
+    require_integer("seed", seed, 0)
+    spec = Spec(
+        layout=layout,
+        causal=causal,
+        window=window,
+        scale=scale,
+        softcap=softcap,
+        alignment=alignment,
+        grouping=grouping,
+        heads=heads,
+        kv_heads=kv_heads,
+        head_dim=head_dim,
+        max_length=max_length,
+        length_multiple=length_multiple,
+        gradients=gradients,
+    )
+    framework = load(backend, device)
+    names = choose_dtypes(framework, dtypes)
+    return run(fn, framework, spec, names, name=name_of(fn), seed=int(seed), strict=strict)
+
+
+def assert_conforms(fn: Callable[[Any, Any, Any], Any], *, backend: str, **declared: Any) -> Report:
+    """Raise `AssertionError`, with the report as its message, unless `fn` passes `check`.
+
+        def test_attention():
+            assert_conforms(my_attention, backend="torch")
+
+    It takes the keywords of `check`, and returns the report.
+    """
+    __tracebackhide__ = True
+    report = check(fn, backend=backend, **declared)
+    if not report.passed:
+        raise AssertionError(str(report))
+    return report
+
+
+def choose_dtypes(framework: Framework, dtypes: Any) -> list[str]:
+    """The names of the dtypes to check."""
+    if dtypes is None:
+        return [name for name in _DTYPE_ORDER if name in framework.dtypes]
+    several = isinstance(dtypes, Iterable) and not isinstance(dtypes, str | type)
+    names = [
+        getattr(dtype, "__name__", str(dtype)).rpartition(".")[2]
+        for dtype in (dtypes if several else [dtypes])
+    ]
+    if not names:
+        raise ValueError("dtypes is empty: name at least one, or pass None for all")
+    for name in names:
+        framework.require(name)
+    return list(dict.fromkeys(names))
+
+
+def name_of(fn: Any) -> str:
+    fn = getattr(fn, "func", fn)  # A partial is known by the function inside it.
+    return str(getattr(fn, "__name__", type(fn).__name__))

@@ -1,0 +1,180 @@
+"""Probes with large scores: softcaps, clamps, 16-bit scores, overflow and finite mask fills."""
+
+from __future__ import annotations
+
+import math
+
+import numpy as np
+
+from xattn.conformance._scale import comparing_rows, product_for, typical_gap
+from xattn.conformance._spec import Shape
+from xattn.conformance._subject import EPS, ROW_AXES, Failure, Subject, extent, first
+from xattn.conformance._weights import as_values, power_of_two, with_products
+
+_LADDER = tuple(2.0**n for n in (4, 7, 10, 14, 17, 20, 27, 34, 42, 50))
+_FLOAT16_PRODUCT = 49152  # Code that keeps q . k in float16 must still be able to hold it.
+
+
+def precision(subject: Subject, shape: Shape) -> None:
+    """A small gap in scores survives a large common offset, unless a declared softcap ends it."""
+    if not comparing_rows(subject, shape).any():
+        return
+    gap = product_for(subject, shape, min(1, subject.spec.softcap or 1))
+    top = _FLOAT16_PRODUCT if subject.dtype == "float16" else math.inf
+    offsets = np.array([0, *(gap * 2.0**n for n in range(15) if gap * 2.0**n <= top)])
+    gaps = np.array([typical_gap(subject, shape, gap, offset) for offset in offsets])
+    # Overflow, and scores that do not count at all, are for other probes to name.
+    usable = np.logical_and.accumulate(np.isfinite(gaps))
+    if not usable[0] or not 0.05 < gaps[0]:
+        return
+    offsets, gaps = offsets[usable], gaps[usable]
+    lost = np.abs(gaps / gaps[0] - 1) > 0.25
+    declared = subject.spec.softcap
+    cap = _fit_softcap(offsets, gap, gaps) if lost.any() else None
+    subject.conventions["softcap"] = f"{cap:.2g}" if cap else "none"
+    if cap and cap > 99:
+        subject.conventions["softcap"] = f"{float(f'{cap:.2g}'):g}"
+
+    (at,) = first(lost) if lost.any() else (-1,)
+    typical_gap(subject, shape, gap, offsets[at])
+    recipe = f"q . k = {offsets[at]:g} +- {gap / 2:g} for even and odd keys, which v marks"
+    evidence = (
+        f"a gap of {gaps[0]:.2g} between scores is {gaps[at]:.2g} "
+        f"when both are near {offsets[at] / gap * gaps[0]:.0f}"
+    )
+    if (cap or declared) and not math.isclose(cap or 0, declared or 0, rel_tol=0.15):
+        if declared and not cap and lost.any() and subject.is_16_bit:
+            subject.narrow_scores = True  # Rounding hides the cap's shape; accuracy judges it.
+            return
+        found = f"a softcap of about {subject.conventions['softcap']}" if cap else "no softcap"
+        message = (
+            f"there is {found}, expected {f'{declared:g}' if declared else 'none'}: {evidence}"
+        )
+        raise subject.failure("softcap", message, recipe)
+    if cap:
+        subject.narrow_scores = subject.is_16_bit  # Behind a softcap there is no telling.
+    elif lost.any():
+        failure = subject.failure(
+            "16-bit-scores", f"scores are kept in 16 bits: {evidence}", recipe
+        )
+        # Rounding loses only small gaps. A clamp loses wide ones too.
+        if abs(typical_gap(subject, shape, offsets[at] / 4, offsets[at] * 1.25)) < 0.1:
+            failure.cause, failure.message = "clamp", f"scores are clamped: {evidence}"
+            raise failure
+        if not subject.is_16_bit:
+            failure.message += (
+                ". On a GPU, TF32 matrix products do this too" * subject.framework.gpu
+            )
+            raise failure
+        subject.narrow_scores = True
+        subject.warnings.setdefault(failure.cause, failure)
+
+
+def _fit_softcap(offsets: np.ndarray, gap: float, gaps: np.ndarray) -> float | None:
+    """The cap for which `cap * tanh(q . k / knee)` gives these gaps, if there is one."""
+    knees = gap * np.geomspace(0.1, 2.0**15, 2048)[:, None]
+    curves = np.tanh((offsets + gap / 2) / knees) - np.tanh((offsets - gap / 2) / knees)
+    caps = (curves @ gaps) / np.sum(curves**2, axis=1)
+    misfits = np.max(np.abs(caps[:, None] * curves - gaps), axis=1)
+    best = np.argmin(misfits)
+    return float(caps[best]) if misfits[best] < 0.1 * gaps[0] else None
+
+
+def magnitude(subject: Subject, shape: Shape) -> None:
+    """On a ladder of scores of both signs, weights stay right and hidden keys stay hidden."""
+    scale = subject.spec.scale_for(shape.depth)
+    top = _FLOAT16_PRODUCT * min(1, 0.25 / scale) if subject.dtype == "float16" else math.inf
+    products = sorted({min(power_of_two(score / scale), top) for score in _LADDER})
+    for product in products:
+        for sign in (1, -1):
+            _equal_scores(subject, shape, sign * product)
+        if _hidden_share(subject, shape, product).any():
+            raise _name_fill(subject, shape, product)
+        if 100 < product * scale < 2e6 and not subject.spec.softcap:
+            for sign in (1, -1):
+                _wide_gap(subject, shape, sign * product)
+
+
+def _later_keys(shape: Shape) -> np.ndarray:
+    return np.arange(shape.keys) >= shape.keys // 2
+
+
+def _shares(subject: Subject, shape: Shape, products: np.ndarray | float) -> np.ndarray:
+    """Each row's total weight and its weight on the later half of the keys: `(B, H, L, 2)`."""
+    marks = np.stack([np.ones(shape.keys), _later_keys(shape)], axis=-1)
+    return subject(*with_products(subject, shape, products), as_values(marks, shape))[..., :2]
+
+
+def _equal_scores(subject: Subject, shape: Shape, product: float) -> None:
+    mask, score = subject.mask(shape), product * subject.spec.scale_for(shape.depth)
+    # Correct code may round a score twice in two ways, as in exp(s - logsumexp(s)).
+    doubt = abs(score) * EPS[subject.dtype if subject.narrow_scores else "float32"]
+    if doubt > 4:
+        return
+    later = mask.total(_later_keys(shape) * 1.0) / mask.count
+    found = _shares(subject, shape, product)
+    broken = ~(np.isfinite(found).all(axis=-1) & (found[..., 0] > 0)) & mask.live
+    errors = np.abs(found - np.stack([np.ones_like(later), later], axis=-1)).max(axis=-1)
+    uneven = (errors > subject.limit(shape) + 4 * doubt) & mask.live & (doubt < 0.1)
+    recipe = f"every q . k = {product:g}; v marks all keys and the later half"
+    if broken.any():
+        at = first(broken)
+        fault = "overflows" if score > 0 else "underflows"
+        message = (
+            f"the row maximum is not subtracted, so exp {fault}: with all scores equal to "
+            f"{score:.4g}, the weights of query {at[2]} sum to {found[at][0]:g}"
+        )
+        raise subject.failure("no-max-subtraction", message + extent(broken, *ROW_AXES[:2]), recipe)
+    if uneven.any():
+        at, inputs = first(uneven), subject.last
+        if score < 0 and _hidden_share(subject, shape, -product).any():
+            raise _name_fill(subject, shape, -product)
+        message = (
+            f"weights change with a common offset: with all scores equal to {score:.4g}, query "
+            f"{at[2]} gives {found[at][0]:.4g} to all keys and {found[at][1]:.4g} to the later "
+            f"half, expected 1 and {later[at[2]]:.4g}{extent(uneven, *ROW_AXES)}"
+        )
+        raise Failure("offset", message, inputs, recipe)
+
+
+def _hidden_share(subject: Subject, shape: Shape, product: float) -> np.ndarray:
+    """The weight that rows which see only scores of `-product` give to hidden scores of 0."""
+    mask, later = subject.mask(shape), _later_keys(shape)
+    rows = mask.live & (mask.total(later * 1.0) == 0)
+    if not rows.any():
+        return np.zeros(shape.q[:3])
+    share = _shares(subject, shape, np.where(later, 0, -product))[..., 1]
+    return np.where(rows & np.isfinite(share), share, 0)
+
+
+def _name_fill(subject: Subject, shape: Shape, product: float) -> Failure:
+    low, high = product / 256, product
+    for _ in range(10):
+        middle = math.sqrt(low * high)
+        leaks = _hidden_share(subject, shape, middle).max() > 0.25
+        low, high = (low, middle) if leaks else (middle, high)
+    share, scale = _hidden_share(subject, shape, product), subject.spec.scale_for(shape.depth)
+    at = first(share != 0)
+    size = f" of about {-float(f'{high * scale:.2g}'):g}" if share.max() > 0.25 else ""
+    return subject.failure(
+        "finite-fill",
+        f"the mask uses a finite fill{size} instead of minus infinity: when its own keys score "
+        f"{-product * scale:.4g}, query {at[2]} gives hidden keys weight {share[at]:.3g}"
+        + extent(share != 0, *ROW_AXES[:2]),
+        f"q . k = {-product:g} for the first half of the keys and 0 for the rest, which v marks",
+    )
+
+
+def _wide_gap(subject: Subject, shape: Shape, product: float) -> None:
+    """The later keys score far less than the others, so rows that see both give them nothing."""
+    mask, later = subject.mask(shape), _later_keys(shape)
+    low, high = sorted((product, product / 2))
+    share = _shares(subject, shape, np.where(later, low, high))[..., 1]
+    if (wrong := (share > 1e-3) & (mask.total(~later * 1.0) > 0)).any():
+        at, scale = first(wrong), subject.spec.scale_for(shape.depth)
+        raise subject.failure(
+            "clamp",
+            f"scores are clamped: query {at[2]} gives weight {share[at]:.3g} to keys that score "
+            f"{low * scale:.4g}, beside keys that score {high * scale:.4g}",
+            f"q . k = {high:g} for the first half of the keys and {low:g} for the rest",
+        )

@@ -1,0 +1,158 @@
+"""Naming a recovered mask, and drawing it beside the expected one."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from xattn.conformance._spec import Mask, Shape
+from xattn.conformance._subject import ROW_AXES, Subject, extent, first
+
+_SIDE = 12  # The picture shows this many queries and keys.
+
+
+@dataclass
+class Recovered:
+    """The weights `(B, H, L, n)` of n of the keys, at equal scores."""
+
+    keys: np.ndarray
+    weights: np.ndarray
+    expected: Mask
+
+    @cached_property
+    def seen(self) -> np.ndarray:
+        return np.asarray((self.weights != 0) & ~np.isnan(self.weights))
+
+    @cached_property
+    def wrong(self) -> np.ndarray:
+        return np.asarray((self.seen != self.expected.at(self.keys)) & self.expected.live[:, None])
+
+    @cached_property
+    def focus(self) -> tuple[int, ...]:
+        """The first mistake, by query: `(item, head, query, index into keys)`."""
+        query, column, item, head = first(self.wrong.transpose(2, 3, 0, 1))
+        return item, head, query, column
+
+    def evidence(self) -> str:
+        weight = self.weights[self.focus]
+        query, key = self.focus[2], self.keys[self.focus[3]]
+        if np.isnan(weight):
+            claim = f"query {query} gives NaN"
+        elif weight:
+            claim = f"query {query} sees key {key} (weight {weight:.3g})"
+        else:
+            claim = f"query {query} does not see key {key}"
+        return claim + extent(self.wrong, *ROW_AXES[:2])
+
+    def hidden_ratio(self) -> float | None:
+        """A hidden key's weight over a visible key's, where all hidden keys have the same."""
+        if not self.wrong.any():
+            return None
+        item, head, query, _ = self.focus
+        row, visible = self.weights[item, head, query], self.expected.at(self.keys)[query]
+        if visible.all() or not visible.any() or not (row > 0).all():
+            return None
+        hidden = row[~visible]
+        return float(hidden[0] / row[visible][0]) if np.ptp(hidden) <= hidden[0] / 16 else None
+
+
+def name_mask(subject: Subject, shape: Shape, found: Recovered) -> tuple[str, str]:
+    """The cause, and a summary of it, for the head in which the first mistake lies."""
+    ratio = found.hidden_ratio()
+    if ratio and ratio < 0.9:
+        if abs(math.log(ratio) + 1) < 0.05:
+            return "mask-added", "a 0/1 mask is added to the scores, where it hides nothing"
+        return "mask-finite", (
+            f"hidden keys score {math.log(ratio):.3g} instead of minus infinity, "
+            "as from a finite fill or from a softcap or clamp after the mask"
+        )
+    seen = found.seen[found.focus[:2]]
+    for cause, summary, guess, rows in _guesses(subject, shape, found, seen):
+        if rows.any() and np.array_equal(seen[rows], guess.at(found.keys)[rows]):
+            if cause == "window":
+                subject.conventions["window"] = summary.split("window is ")[1].split(", exp")[0]
+            return cause, summary
+    return "mask", "the mask is wrong"
+
+
+def _guesses(
+    subject: Subject, shape: Shape, found: Recovered, seen: np.ndarray
+) -> Iterator[tuple[str, str, Mask, np.ndarray]]:
+    """Known faults: cause, summary, mask, and the rows to compare. Empty rows may hold anything."""
+    expected, offset = found.expected, subject.offset(shape)
+    left, right = subject.spec.band
+    position = np.arange(shape.queries) + offset
+
+    def band(cause: str, summary: str, *sides: int | None) -> tuple[str, str, Mask, np.ndarray]:
+        guess = Mask.band(shape, sides[0], sides[1], offset)
+        return cause, summary, guess, guess.live
+
+    hint = " (declare causal=False if that is meant)" if subject.spec.causal else ""
+    yield band("no-mask", f"there is no mask{hint}", None, None)
+    if right == 0:
+        yield band(
+            "mask-one-ahead", "the mask is off by one, and lets each query see ahead", left, 1
+        )
+        yield band("no-diagonal", "the diagonal is masked, so no query sees itself", left, -1)
+        yield band("mask-transposed", "the mask is transposed", 0, left)
+        yield band("mask-inverted", "the mask is inverted", -1, None)
+        for block in sorted({*(2**n for n in range(1, 12)), max(int(seen[0].sum()), 2)}):
+            guess = Mask(expected.first, (position // block + 1) * block)
+            summary = f"the mask is block-causal: queries see all of their block of {block}"
+            yield "block-causal", summary, guess, guess.live
+    elif right is None and left is None:
+        yield band("causal", "the mask is causal, but causal=False is declared", None, 0)
+
+    # A band shows its width in the last query that sees the first key, and the reverse.
+    sees_first, sees_last = position[seen[:, 0]], position[seen[:, -1]]
+    if len(sees_first) and len(sees_last):
+        back = None if sees_first[-1] == position[-1] else int(sees_first[-1])
+        ahead = None if sees_last[0] == position[0] else shape.keys - 1 - int(sees_last[0])
+        wanted = "none" if subject.spec.window is None else (left, right)
+        if ahead and right == 0 and back == left:
+            yield band("mask-ahead", f"each query sees {ahead} keys ahead", back, ahead)
+        yield band("window", f"the window is {back, ahead}, expected {wanted}", back, ahead)
+
+    query, key = found.focus[2], int(found.keys[found.focus[3]])
+    tiled = "as when the last, partial tile is dropped"
+    if key:
+        guess = Mask(expected.first, np.minimum(expected.stop, key))
+        summary = f"of {shape.keys} keys, those from {key} on are never seen, {tiled}"
+        yield "dropped-tile", summary, guess, guess.live
+    if query:
+        guess = Mask(expected.first, np.where(position - offset < query, expected.stop, 0))
+        summary = f"of {shape.queries} queries, those from {query} on see nothing, {tiled}"
+        yield "dropped-tile", summary, guess, expected.live
+
+
+def draw(found: Recovered) -> str:
+    """The two masks side by side around the first mistake, queries down and keys across."""
+    item, head, query, column = found.focus
+    rows = _around(query, found.weights.shape[2])
+    columns = _around(column, len(found.keys))
+    columns = columns[found.keys[columns] - columns == found.keys[column] - column]
+    expected = found.expected.at(found.keys[columns])
+    label, width = len(str(rows[-1])), max(2 * len(columns) - 1, len("recovered"))
+    lines = [
+        f"batch item {item}, head {head}, keys {found.keys[columns[0]]} to {found.keys[columns[-1]]}"
+        " across, queries down",
+        f"{'':{label}}  {'recovered':{width}}    expected",
+    ]
+    for row in rows:
+        cells = (item, head, row, columns)
+        marks = np.where(found.seen[cells], "#", ".")
+        marks = np.where(found.wrong[cells], np.where(found.seen[cells], "X", "o"), marks)
+        marks = np.where(np.isnan(found.weights[cells]), "?", marks)
+        wanted = " ".join(np.where(expected[row], "#", "."))
+        lines.append(f"{row:{label}}  {' '.join(marks):{width}}    {wanted}")
+    lines.append("# seen   . hidden   X wrongly seen   o wrongly hidden   ? NaN")
+    return "\n".join(lines)
+
+
+def _around(index: int, count: int) -> np.ndarray:
+    start = max(min(index - _SIDE // 2, count - _SIDE), 0)
+    return np.arange(start, min(start + _SIDE, count))

@@ -1,0 +1,154 @@
+"""The mask probe: with q = k = 0, a weight is zero exactly where a key is hidden."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Iterator
+
+import numpy as np
+
+from xattn.conformance._mask_names import Recovered, draw, name_mask
+from xattn.conformance._spec import Mask, Shape
+from xattn.conformance._subject import CallError, Failure, OutputError, Subject, first
+from xattn.conformance._weights import (
+    as_values,
+    is_short,
+    power_of_two,
+    recover_from,
+    with_products,
+)
+
+_RECIPE = "q = k = 0, and columns of the identity as v, so that the output is the weights"
+_MOST_CALLS = 24
+
+
+def mask(subject: Subject, shape: Shape) -> None:
+    """Each query of each head gives weight to the keys that it should see, and to no other."""
+    found = _find_fault(subject, shape)
+    if found is None:
+        if shape.queries == shape.keys:
+            _note_window(subject, shape)
+        return
+    seen = found.seen
+    if seen.all() or not seen.any():
+        # A short input fits inside one block, where faults of tiling look like faults of masking.
+        for length in (299, 1091):
+            longer = subject.spec.shape(1, 1, length, shape.depth)
+            try:
+                other = _find_fault(subject, longer) if longer.keys > shape.keys else None
+            except (CallError, OutputError):
+                break
+            if other and name_mask(subject, longer, other)[0] in ("block-causal", "dropped-tile"):
+                raise _failure(subject, longer, other)
+    raise _failure(subject, shape, found)
+
+
+def alignment(subject: Subject, shape: Shape) -> None:
+    """With `L != S`, find where the queries stand. Either end will do unless one is declared."""
+    if subject.spec.band == (None, None):
+        return
+    # The first such shape sets the convention. A lone query may differ, as it often does.
+    lone = shape.queries == 1
+    topic = "causal alignment" + (" of a lone query" if lone else "")
+    earlier = None if lone else subject.conventions.get(topic)
+    expected = subject.spec.alignment or earlier
+    offsets = {"bottom-right": shape.keys - shape.queries, "top-left": 0}
+    fitting = []
+    for name, offset in offsets.items():
+        subject.offsets[shape.queries, shape.keys] = offset
+        if _find_fault(subject, shape) is None:
+            fitting.append(name)
+    chosen = expected or next(iter(fitting), "bottom-right")
+    subject.offsets[shape.queries, shape.keys] = offsets[chosen]
+    if len(fitting) == 1:
+        subject.conventions.setdefault(topic, fitting[0])
+    if fitting and chosen not in fitting and (found := _find_fault(subject, shape)):
+        failure = _failure(subject, shape, found)
+        message = f"queries are aligned {fitting[0]}, expected {chosen}: {found.evidence()}"
+        raise dataclasses.replace(failure, cause="alignment", message=message)
+
+
+def empty_rows(subject: Subject, shape: Shape) -> None:
+    """Note what a query gives when it sees no key."""
+    if (empty := ~subject.mask(shape).live).any():
+        out = subject(*subject.normal(shape, "empty"))[:, :, empty]
+        gives = "NaN" if np.isnan(out).any() else "hidden values" if out.any() else "zeros"
+        subject.conventions["a query with no keys"] = f"gives {gives}"
+
+
+def _note_window(subject: Subject, shape: Shape) -> None:
+    left, right = subject.spec.band
+    in_reach = any(side is not None and side < shape.keys - 1 for side in (left, right or None))
+    subject.longest = max(subject.longest, shape.keys)
+    if in_reach:
+        subject.conventions["window"] = str((left, right))
+    elif shape.keys == subject.longest:
+        subject.conventions["window"] = f"none up to length {shape.keys}"
+
+
+def _find_fault(subject: Subject, shape: Shape) -> Recovered | None:
+    """Recover enough of the mask to hold a mistake, if there is one."""
+    expected = subject.mask(shape)
+    q, k = np.zeros(shape.q), np.zeros(shape.k)
+    parts: dict[int, np.ndarray] = {}
+    starts = range(0, shape.keys, shape.width)
+    culprit = None
+    for start in starts if is_short(shape) else _suspects(subject, shape, expected):
+        parts[start] = recover_from(subject, shape, q, k, start)
+        part = Recovered(start + np.arange(parts[start].shape[-1]), parts[start], expected)
+        if part.wrong.any():
+            culprit = start
+            break
+    if culprit is None:
+        return None
+    # Both ends of the mask tell how wide a band is, and a short mask is worth having whole.
+    for start in starts if is_short(shape) else (0, starts[-1]):
+        if start not in parts:
+            parts[start] = recover_from(subject, shape, q, k, start)
+    keys = np.concatenate([start + np.arange(parts[start].shape[-1]) for start in sorted(parts)])
+    return Recovered(keys, np.concatenate([parts[s] for s in sorted(parts)], axis=-1), expected)
+
+
+def _suspects(subject: Subject, shape: Shape, expected: Mask) -> Iterator[int]:
+    """For a long mask, the starts of the columns worth recovering: none if two checksums agree.
+
+    Under the first code a column of any run of keys sums to -1, 0 or 1, so one wrong key stands
+    out even in 16 bits. The second is random: it catches whole blocks, and points to the key.
+    """
+    key = np.arange(shape.keys)
+    alternating = np.eye(shape.width)[key % shape.width] * (-1.0) ** (key // shape.width)[:, None]
+    signs = subject.rng("checksum").choice([-1.0, 1.0], size=alternating.shape)
+    q, k, count = np.zeros(shape.q), np.zeros(shape.k), expected.count[:, None]
+    odd = np.zeros(shape.q[:3], dtype=bool)
+    for code, size in ((alternating, 1), (signs, np.sqrt(count))):
+        residue = subject(q, k, as_values(code, shape)) * count - expected.total(code)
+        odd |= ~(np.abs(residue) <= 0.25 + 2 * subject.limit(shape) * size).all(axis=-1)
+    if not (odd := odd & expected.live).any():
+        return
+    row = first(odd.any(axis=(0, 1)))[0]
+    clue = np.nan_to_num(residue[(*first(odd[:, :, row]), row)])
+    edges = np.clip([expected.first[row], expected.stop[row] - 1, expected.stop[row]], 0, key[-1])
+    likely = np.concatenate([edges, key[-1:], np.argsort(-np.abs(signs @ clue))])
+    yield from list(dict.fromkeys((likely - likely % shape.width).tolist()))[:_MOST_CALLS]
+
+
+def _failure(subject: Subject, shape: Shape, found: Recovered) -> Failure:
+    cause, summary = name_mask(subject, shape, found)
+    key = int(found.keys[found.focus[-1]])
+    start = key - key % shape.width
+    if cause in ("no-mask", "mask") and (better := _with_equal_scores(subject, shape, start)):
+        cause, summary = better
+    recover_from(subject, shape, np.zeros(shape.q), np.zeros(shape.k), start)
+    return subject.failure(cause, f"{summary}: {found.evidence()}", _RECIPE, picture=draw(found))
+
+
+def _with_equal_scores(subject: Subject, shape: Shape, start: int) -> tuple[str, str] | None:
+    """Name the faults that scores of zero disguise."""
+    product = power_of_two(1 / subject.spec.scale_for(shape.depth))
+    weights = recover_from(subject, shape, *with_products(subject, shape, product), start)
+    found = Recovered(start + np.arange(weights.shape[-1]), weights, subject.mask(shape))
+    if not found.wrong.any():
+        return "zero-scores-masked", "the mask goes wrong where a score is exactly 0"
+    if (ratio := found.hidden_ratio()) and 0.1 < ratio < 0.8:
+        return "mask-multiplied", "the scores are multiplied by a 0/1 mask, so hidden keys score 0"
+    return None

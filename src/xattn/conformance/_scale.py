@@ -1,0 +1,114 @@
+"""The scale probe: the log ratio of two keys' weights is the gap between their scores."""
+
+from __future__ import annotations
+
+import math
+
+import numpy as np
+
+from xattn.conformance._spec import Shape
+from xattn.conformance._subject import ROW_AXES, Subject, extent, worst
+from xattn.conformance._weights import as_values, power_of_two, with_products
+
+
+def score_gaps(subject: Subject, shape: Shape, gap: float, common: float = 0) -> np.ndarray:
+    """The score of even keys less that of odd keys, for `q . k = common +- gap / 2`.
+
+    The result is `(B, H, L)`, and is meaningful in the rows that `comparing_rows` marks.
+    """
+    parity = np.eye(2)[np.arange(shape.keys) % 2]
+    q, k = with_products(subject, shape, (parity[:, 0] - 0.5) * gap, common)
+    each = subject(q, k, as_values(parity, shape))[..., :2] / subject.mask(shape).total(parity)
+    return np.asarray(np.log(each[..., 0] / each[..., 1]))
+
+
+def comparing_rows(subject: Subject, shape: Shape) -> np.ndarray:
+    """The queries that see two keys. With fewer, scores make no difference."""
+    return subject.mask(shape).count > 1
+
+
+def typical_gap(subject: Subject, shape: Shape, gap: float, common: float = 0) -> float:
+    rows = comparing_rows(subject, shape)
+    return float(np.median(score_gaps(subject, shape, gap, common)[..., rows]))
+
+
+def product_for(subject: Subject, shape: Shape, score: float) -> float:
+    """A gap in `q . k` that gives about this gap in scores, even if the scale is wrong."""
+    gap = power_of_two(score / subject.spec.scale_for(shape.depth))
+    for _ in range(4):
+        found = abs(typical_gap(subject, shape, gap))
+        if not found < 1.5 * score:
+            gap /= power_of_two(found / score) if found < 12 else 8
+        elif score / 64 < found < score / 1.5 and gap < 2048:
+            gap *= 2 if subject.spec.softcap else min(power_of_two(score / found), 8)
+        else:
+            break
+    return gap
+
+
+def scale(subject: Subject, shape: Shape) -> None:
+    """Every row of every head multiplies `q . k` by the declared scale."""
+    rows, spec = comparing_rows(subject, shape), subject.spec
+    if not rows.any():
+        return
+    expected, cap = spec.scale_for(shape.depth), spec.softcap
+    # A wide gap measures best, but a softcap would flatten it.
+    score = min(4, cap or 4)
+
+    def measure(gap: float) -> np.ndarray:
+        found = score_gaps(subject, shape, gap)
+        return np.asarray((2 * cap * np.arctanh(found / (2 * cap)) if cap else found) / gap)
+
+    found = measure(power_of_two(score / expected))
+    errors = np.where(rows, np.abs(found / expected - 1), 0)
+    slack = 0.5 + 1 / score
+    if subject.holds(errors, shape, slack):
+        subject.conventions.setdefault("scale", f"{expected:.3g}" if spec.scale else "1/sqrt(D)")
+        return
+
+    at, wrong = worst(errors), ~(errors <= slack * subject.limit(shape))
+    everywhere = wrong[..., rows].all()
+    gap = product_for(subject, shape, score) if everywhere else power_of_two(score / expected)
+    found = measure(gap)
+    value = float(np.median(found[..., rows]) if everywhere else found[at])
+    if everywhere and not np.ptp(found[..., rows]) <= abs(value) / 8:
+        value, everywhere = float(found[at]), False
+    cause, formula = _name_scale(subject, shape, value)
+    digits = 3 if abs(value / expected - 1) > 0.01 else 7
+    message = f"scale is {value:.{digits}g}{formula}, expected {expected:.{digits}g}"
+    message += "" if spec.scale else " = 1/sqrt(D)"
+    if not everywhere:
+        message += f", at query {at[2]}" + extent(
+            wrong | ~rows & wrong.any(-1)[..., None], *ROW_AXES[:2]
+        )
+    subject.conventions["scale"] = f"{value:.3g}{formula}"
+    recipe = f"q . k = {gap / 2:g} for even keys and {-gap / 2:g} for odd keys, which v marks"
+    raise subject.failure(cause, message, recipe)
+
+
+def _name_scale(subject: Subject, shape: Shape, value: float) -> tuple[str, str]:
+    depth, heads = shape.depth, shape.heads
+    formulas = [
+        (1.0, "no-scale", " (there is no scale)"),
+        (depth**-0.5, "scale", " = 1/sqrt(D)"),
+        (1 / depth, "scaled-twice", " = 1/D"),
+        ((heads * depth) ** -0.5, "scale-model-width", " = 1/sqrt(H*D)"),
+        (shape.keys**-0.5, "scale-length", " = 1/sqrt(T)"),
+        (depth**0.5, "scale", " = sqrt(D)"),
+        (depth**-0.25, "scale", " = D**-0.25"),
+        (heads**-0.5, "scale", " = 1/sqrt(H)"),
+        ((depth / heads) ** -0.5, "scale", " = 1/sqrt(D/H)"),
+        (-(depth**-0.5), "scale", " = -1/sqrt(D)"),
+    ]
+    if shape.width != depth:
+        formulas.insert(0, (shape.width**-0.5, "scale", " = 1/sqrt(Dv)"))
+    fixed = [(d**-0.5, "scale-hard-coded", f" = 1/sqrt({d})") for d in (8, 16, 32, 64, 128, 256)]
+    # A scale that was right at another D is a constant, whatever else it equals here.
+    known = subject.conventions.get("scale") == "1/sqrt(D)"
+    usual = [entry for entry in fixed if entry[0] == 1 / 8 and known]
+    for number, cause, formula in usual + formulas + fixed:
+        if math.isclose(value, number, rel_tol=max(subject.limit(shape) / 2, 1e-3)):
+            if math.isclose(number, subject.spec.scale_for(depth)):
+                break
+            return cause, formula + (", hard-coded" if cause == "scale-hard-coded" else "")
+    return "scale", ""
