@@ -1,0 +1,1 @@
+"""The mathematics, written once in array-API operations. Start with `forward`."""

@@ -1,0 +1,83 @@
+"""Which keys a query sees: the reach of a block of queries, and the mask of an edge tile."""
+
+import operator
+from collections.abc import Callable
+from functools import reduce
+from typing import Any
+
+from xattn._call import Array, Call, Spec
+from xattn._core.ops import Block, Ops, Span
+
+
+def positions(call: Call, block: Block, ops: Ops) -> Array:
+    """Where the block's queries stand among the keys, as a column."""
+    p = ops.indices(block.rows, call.spec.offset)[:, None]
+    return p if call.offsets is None else p + ops.take(call.offsets, block.at_rows())
+
+
+def key_interval(
+    spec: Spec,
+    first: Any,
+    last: Any,
+    length: Any,
+    maximum: Callable[[Any, Any], Any] = max,
+    minimum: Callable[[Any, Any], Any] = min,
+) -> tuple[Any, Any]:
+    """The keys ``[start, stop)`` that some query in positions ``first`` to ``last`` reaches.
+
+    Swap ``first`` and ``last`` for the keys that all of them reach.
+    """
+    start = 0 if spec.left is None else maximum(first - spec.left, 0)
+    stop = length if spec.right is None else minimum(last + spec.right + 1, length)
+    return start, stop
+
+
+def hidden_pairs(call: Call, block: Block, keys: Span, ops: Ops) -> Array:
+    """True where a query of the block does not see a key of the span; None if there is no rule."""
+    spec, pairs = call.spec, block.at_pairs(keys)
+    j = ops.indices(keys)[None, :]
+    reasons = []
+    if keys.fresh is not None:
+        reasons.append(j < keys.fresh)
+    if spec.length is not None:
+        reasons.append(j >= spec.length)
+    if call.lengths is not None:
+        reasons.append(j >= ops.take(call.lengths, pairs))
+    if spec.left is not None or spec.right is not None:
+        p = positions(call, block, ops)
+        if spec.left is not None:
+            reasons.append(j < p - spec.left)
+        if spec.right is not None:
+            reasons.append(j > (p + spec.right if spec.right else p))
+    if call.q_ids is not None:
+        reasons.append(ops.take(call.q_ids, pairs) != ops.take(call.k_ids, pairs))
+    if call.mask is not None:
+        reasons.append(~ops.take(call.mask, pairs))
+    if call.bias is not None:
+        reasons.append(ops.take(call.bias, pairs) == -ops.xp.inf)
+    return reduce(operator.or_, reasons) if reasons else None
+
+
+def survey(call: Call, block: Block, keys: Span, ops: Ops) -> tuple[Array, Array]:
+    """Two flags a key, by segments, mask and bias: some query may see it; every query does."""
+    xp, pairs = ops.xp, block.at_pairs(keys)
+    others = tuple(range(call.q.ndim - 1))
+    some = every = xp.ones((keys.size,), dtype=xp.bool, device=ops.device)
+    allowed = []
+    if call.mask is not None:
+        allowed.append(ops.take(call.mask, pairs))
+    if call.bias is not None:
+        allowed.append(ops.take(call.bias, pairs) != -xp.inf)
+    for x in allowed:
+        some, every = some & xp.any(x, axis=others), every & xp.all(x, axis=others)
+    if call.q_ids is not None:
+        # Looking each key's id up among the queries' avoids comparing every pair.
+        q_ids, k_ids = ops.take(call.q_ids, pairs), ops.take(call.k_ids, pairs)
+        known, wanted = xp.sort(xp.reshape(q_ids, (-1,))), xp.reshape(k_ids, (-1,))
+        nearest = (
+            xp.take(known, xp.searchsorted(known[:-1], wanted)) if known.shape[0] > 1 else known
+        )
+        some = some & xp.any(xp.reshape(nearest == wanted, k_ids.shape), axis=others)
+        low, high = (extreme(q_ids, axis=-2, keepdims=True) for extreme in (xp.min, xp.max))
+        every = every & xp.all((k_ids == low) & (k_ids == high), axis=others)
+    return some, every
