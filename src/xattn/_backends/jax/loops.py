@@ -1,0 +1,223 @@
+"""The core's loops as ``lax`` loops, so that a program's size does not depend on the length."""
+
+from collections.abc import Callable
+from math import prod
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from xattn._call import Array, Call, Shape
+from xattn._core.ops import Block, Box, Ops, Span, State
+from xattn._core.visibility import key_interval, positions, survey
+from xattn._tiling import Tiles
+
+
+def _varying_axes(x: Array) -> frozenset[Any]:
+    return jax.typeof(x).manual_axis_type.varying
+
+
+def vary_alike(tree: Any) -> Any:
+    """Inside ``shard_map``, mark each array as varying along every mesh axis that one of them does.
+
+    A loop's state must have that type from the start.
+    """
+    axes = frozenset().union(*map(_varying_axes, jax.tree.leaves(tree)))
+
+    def widen(x: Array) -> Array:
+        missing = tuple(axes - _varying_axes(x))
+        return lax.pcast(x, missing, to="varying") if missing else x
+
+    return jax.tree.map(widen, tree) if axes else tree
+
+
+class DenseOps(Ops):
+    def __init__(self, like: Array) -> None:
+        super().__init__(jnp, jnp.promote_types(like.dtype, jnp.float32), None)
+        self.axes = tuple(_varying_axes(like))
+
+    def full(self, shape: Shape, value: float) -> Array:
+        x = lax.full(shape, value, self.dtype)
+        return lax.pcast(x, self.axes, to="varying") if self.axes else x
+
+    def indices(self, span: Span, shift: int = 0) -> Array:
+        return lax.iota(jnp.int32, span.size) + (span.start + shift)
+
+    def matmul(self, x: Array, y: Array) -> Array:
+        return jnp.matmul(x, y, precision=lax.Precision.HIGHEST)
+
+    def stop_gradient(self, x: Array) -> Array:
+        return lax.stop_gradient(x)
+
+
+class StagedOps(DenseOps):
+    """Every tile has one shape, and the key loops have traced bounds.
+
+    Reverse mode cannot pass through such a loop. With ``reversible``, each one runs over every
+    tile instead, and skips the unwanted ones by a branch.
+    """
+
+    def __init__(
+        self, call: Call, tiles: Tiles, *, differentiable: bool = False, reversible: bool = False
+    ) -> None:
+        super().__init__(call.q)
+        self.tiles, self.differentiable, self.reversible = tiles, differentiable, reversible
+        self.key_count = call.k.shape[-2]
+
+    def _repeat(self, start: Any, stop: Any, most: int, body: Callable, state: State) -> State:
+        """``body(n, state)`` for n from ``start`` to ``stop``, which is at most ``most``."""
+        fixed = isinstance(start, int) and isinstance(stop, int)
+        if fixed and stop - start <= 1:
+            return body(start, state) if stop > start else state
+        if not self.reversible:
+            return lax.fori_loop(jnp.int32(start), jnp.int32(stop), body, state)
+
+        @jax.checkpoint
+        def step(state: State, n: Array) -> tuple[State, None]:
+            if fixed:
+                return body(n, state), None
+            return lax.cond((start <= n) & (n < stop), body, lambda _, x: x, n, state), None
+
+        return lax.scan(step, state, lax.iota(jnp.int32, most))[0]
+
+    def fold_rows(self, call: Call, body: Callable[[Any, Block], Any], sums: Any) -> Any:
+        """The outer loop is over blocks that need their own plan, the inner over the other heads."""
+        shape, sizes = call.q.shape[:-1], (*self.tiles.heads, self.tiles.queries)
+        if 0 in shape:
+            return sums
+        counts = [-(-n // size) for n, size in zip(shape, sizes, strict=True)]
+        rules, axes = call.rules(), range(len(shape))
+        outer = [a for a in axes if a == axes[-1] or any(x.shape[a] != 1 for x in rules)]
+        inner = [a for a in axes if a not in outer]
+
+        def loop(over: list[int], spans: dict[int, Span], then: Callable, sums: Any) -> Any:
+            def step(n: Any, sums: Any) -> Any:
+                found = dict(spans)
+                for axis in reversed(over):
+                    at: Any = 0
+                    if counts[axis] > 1:
+                        n, at = (
+                            lax.div(n, jnp.int32(counts[axis])),
+                            lax.rem(n, jnp.int32(counts[axis])),
+                        )
+                    found[axis] = _span(at * sizes[axis], sizes[axis], shape[axis], True)
+                return then(found, sums)
+
+            total = prod(counts[axis] for axis in over)
+            return self._repeat(0, total, total, step, sums)
+
+        def block(spans: dict[int, Span], plan: Any = None) -> Block:
+            return Block(tuple(spans.get(axis) for axis in axes[:-1]), spans[axes[-1]], plan)
+
+        def strip(spans: dict[int, Span], sums: Any) -> Any:
+            plan = self._plan(call, block(spans))
+            return loop(inner, spans, lambda spans, sums: body(sums, block(spans, plan)), sums)
+
+        return loop(outer, {}, strip, sums)
+
+    def map_rows(
+        self, call: Call, body: Callable[[Block], tuple[Array, ...]], widths: Shape
+    ) -> tuple[Array, ...]:
+        def store(results: tuple[Array, ...], block: Block) -> tuple[Array, ...]:
+            box = block.at_rows()
+            return tuple(_put(x, box, part) for x, part in zip(results, body(block), strict=True))
+
+        rows = call.q.shape[:-1]
+        return self.fold_rows(call, store, tuple(self.full((*rows, n), 0.0) for n in widths))
+
+    def _plan(self, call: Call, strip: Block) -> list[tuple[Any, Any, int, Callable, bool]]:
+        """A loop over the full tiles and one over the edges: bounds, most steps, span, is_edge."""
+        spec, width, count = call.spec, self.tiles.keys, self.key_count
+        most, edges = -(-count // width), call.hides_keys() or count % width != 0
+        if count == 0:
+            return []
+        if most == 1 or not edges:
+            return [(0, most, most, lambda n: _span(n * width, width, count, True), edges)]
+
+        p = positions(call, strip, self)
+        first, last = jnp.min(p), jnp.max(p)
+        lengths = count if call.lengths is None else self.take(call.lengths, strip.at_rows())
+        shortest, longest = jnp.min(lengths), jnp.max(lengths)
+        start, stop = key_interval(spec, first, last, longest, jnp.maximum, jnp.minimum)
+        low, high = key_interval(spec, last, first, shortest, jnp.maximum, jnp.minimum)
+        if spec.left is not None and spec.right is not None and call.offsets is None:
+            most = min(most, -(-(spec.left + spec.right + strip.rows.size) // width))
+        if most == 1:  # one tile holds the whole window
+            return [(0, 1, 1, lambda n: Span(jnp.minimum(start, count - width), width), True)]
+
+        begins = jnp.asarray(start, jnp.int32) + width * lax.iota(jnp.int32, most)
+        seen, full = begins < stop, (low <= begins) & (begins + width <= high)
+        if call.has_patterns():
+            some, every = (
+                _count_within(flags, begins, width)
+                for flags in survey(call, strip, Span(0, count), self)
+            )
+            seen, full = seen & (some > 0), full & (every == width)
+        _, ordered = lax.sort((jnp.where(full, 0, jnp.where(seen, 1, 2)), begins), num_keys=1)
+        fulls, total = jnp.sum(full), jnp.sum(seen)
+        return [
+            (0, fulls, most, lambda n: Span(ordered[n], width), False),
+            (
+                fulls,
+                total,
+                most,
+                lambda n: _span(ordered[n], width, count, spec.left is None),
+                True,
+            ),
+        ]
+
+    def fold_keys(
+        self,
+        block: Block,
+        step: Callable[[Any, Span, bool], State],
+        state: State | None,
+        nothing: Callable[[], State] | None = None,
+    ) -> State:
+        one_tile = len(block.plan) == 1 and block.plan[0][2] == 1
+        if state is None and not one_tile:
+            assert nothing is not None
+            state = nothing()
+        result: Any = state
+        for start, stop, most, span, edge in block.plan:
+
+            def visit(n: Any, so_far: State, span: Callable = span, edge: bool = edge) -> State:
+                return step(so_far, span(n), edge)
+
+            result = self._repeat(start, stop, most, visit, result)
+        return result
+
+    def take(self, x: Array, box: Box) -> Array:
+        starts, sizes = _window(x, box)
+        return x if sizes == x.shape else lax.dynamic_slice(x, starts, sizes, **_NOT_NEGATIVE)
+
+    def add_at(self, x: Array, box: Box, update: Array) -> Array:
+        return _put(x, box, self.take(x, box) + self.sum_like(update, x))
+
+
+_NOT_NEGATIVE = {"allow_negative_indices": False}
+
+
+def _span(start: Any, size: int, length: int, aligned: bool) -> Span:
+    """The tile from ``start``, moved back if it could pass the end of its axis."""
+    if isinstance(start, int) or (aligned and length % size == 0):
+        return Span(start, size)
+    return Span(jnp.minimum(start, length - size), size, start)
+
+
+def _window(x: Array, box: Box) -> tuple[list[Array], Shape]:
+    spans = [
+        Span(0, n) if span is None or n == 1 else span for span, n in zip(box, x.shape, strict=True)
+    ]
+    return [jnp.int32(span.start) for span in spans], tuple(span.size for span in spans)
+
+
+def _put(x: Array, box: Box, part: Array) -> Array:
+    if part.shape == x.shape:
+        return part
+    return lax.dynamic_update_slice(x, part, _window(x, box)[0], **_NOT_NEGATIVE)
+
+
+def _count_within(flags: Array, begins: Array, width: int) -> Array:
+    before = jnp.cumulative_sum(flags, dtype=jnp.int32, include_initial=True)
+    return jnp.take(before, begins + width, mode="clip") - jnp.take(before, begins, mode="clip")
