@@ -1,3 +1,16 @@
 """One attention implementation for NumPy, PyTorch and JAX."""
 
+from xattn._api import attention, attention_vjp, attention_weights
+from xattn._results import merge, row_entropy
+from xattn._self_attention import self_attention
+
 __version__ = "0.1.0"
+
+__all__ = [
+    "attention",
+    "attention_vjp",
+    "attention_weights",
+    "merge",
+    "row_entropy",
+    "self_attention",
+]

@@ -1,0 +1,246 @@
+"""From a user's arguments to a checked `Call`."""
+
+from typing import Any
+
+import numpy as np
+
+from xattn._backends import Backend, check_arrays
+from xattn._call import Array, Call, Shape, Spec
+from xattn._core.dropout import dropout_streams
+from xattn._options import (
+    LAYOUTS,
+    MAX_OFFSET,
+    check_dropout,
+    check_name,
+    check_scale,
+    check_softcap,
+    check_window,
+    describe,
+    is_integer,
+)
+from xattn._shapes import Sizes, check_shapes, fits
+
+
+def prepare(
+    arrays: dict[str, Array],
+    *,
+    causal: Any = False,
+    window: Any = None,
+    q_offset: Any = None,
+    kv_lengths: Any = None,
+    segment_ids: Any = None,
+    mask: Any = None,
+    scale: Any = None,
+    softcap: Any = None,
+    bias: Any = None,
+    alibi: Any = None,
+    sinks: Any = None,
+    dropout: Any = 0.0,
+    seed: Any = None,
+    layout: str = "bhsd",
+) -> tuple[Backend, Sizes, Call]:
+    """``arrays`` holds q, k and, unless only the weights are wanted, v.
+
+    These three stay in the user's layout until `arrange`, which JAX does under ``jit``, where a
+    reshape copies nothing.
+    """
+    check_name("layout", layout, LAYOUTS)
+    backend, arrays = check_arrays(arrays)
+    sizes = check_shapes(arrays, layout)
+    q = arrays["q"]
+    given = _ArrayOptions(backend, sizes, q)
+
+    left, right = check_window(window, causal)
+    softcap, dropout = check_softcap(softcap), check_dropout(dropout)
+    if scale is not None and backend.owns(scale) and scale.ndim == 0:
+        q, scale = given.scale(scale)
+    scale = check_scale(scale, q.shape[-1])
+
+    fields = {}
+    offset, length = sizes.keys - sizes.queries, None
+    if kv_lengths is not None:
+        length, fields["lengths"] = given.lengths(kv_lengths)
+        reads_positions = left is not None or right is not None or alibi is not None
+        if q_offset is None and offset != 0 and reads_positions:
+            raise ValueError(
+                f"q_offset is required with kv_lengths and causal, window or alibi when L != S "
+                f"(L = {sizes.queries}, S = {sizes.keys}): libraries disagree on where the queries "
+                "stand. If they are the newest tokens, pass q_offset=kv_lengths - L"
+            )
+    if q_offset is not None:
+        offset, fields["offsets"] = given.offsets(q_offset)
+    if segment_ids is not None:
+        fields["q_ids"], fields["k_ids"] = given.segments(segment_ids)
+    if mask is not None:
+        fields["mask"] = given.mask(mask)
+    if bias is not None:
+        fields["bias"] = given.bias(bias)
+    if alibi is not None:
+        fields["alibi"] = given.per_head("alibi", alibi)
+    if sinks is not None:
+        fields["sinks"] = given.per_head("sinks", sinks)
+    if dropout or seed is not None:
+        fields["streams"] = given.streams(seed, dropout)
+
+    spec = Spec(left, right, offset, length, scale, softcap, dropout)
+    return backend, sizes, Call(spec, q, arrays["k"], arrays.get("v"), **fields)
+
+
+class _ArrayOptions:
+    """Checks each option that is an array, and gives it the framework, device and axes of q."""
+
+    def __init__(self, backend: Backend, sizes: Sizes, q: Array) -> None:
+        self.backend, self.sizes, self.q = backend, sizes, q
+
+    def _read(self, name: str, value: Any, kinds: tuple[str, ...], expected: str) -> Array:
+        """``value`` as an array of q's framework, or else as a NumPy array."""
+        x = self.backend.accept(name, value)
+        if self.backend.kind(x) not in kinds and 0 not in x.shape:
+            raise TypeError(f"{name} must be {expected}; got {describe(x)}")
+        return x
+
+    def _place(self, x: Array, last_four: Shape, batch: Shape) -> Array:
+        ones = (1,) * (len(self.sizes.batch) - len(batch))
+        return self.backend.xp.reshape(self.backend.beside(x, self.q), (*ones, *batch, *last_four))
+
+    def _per_item(self, name: str, value: Any, low: int, high: int) -> int | Array:
+        """An int where that costs no compilation and every item has the same value."""
+        backend, batch = self.backend, self.sizes.batch
+        allowed = f"{name} must lie in [{low}, {high}]"
+        if is_integer(value):
+            if not low <= value <= high:
+                raise ValueError(f"{allowed}; got {value}")
+            if not backend.compiles_per_spec:
+                return int(value)
+        x = self._read(name, value, ("int",), "an int, or integers of the batch shape")
+        if not fits(x.shape, batch):
+            raise ValueError(
+                f"{name} must be an int or have the batch shape {batch}; got shape {tuple(x.shape)}"
+            )
+        known = backend.peek(x)
+        if known is None:
+            x = backend.clamp(x, low, high)
+        elif known.size:
+            least, most = int(known.min()), int(known.max())
+            if least < low or most > high:
+                raise ValueError(f"{allowed}; got {least if least < low else most}")
+            if least == most and not backend.compiles_per_spec:
+                return least
+        return backend.xp.astype(self._place(x, (1, 1, 1, 1), tuple(x.shape)), backend.xp.int32)
+
+    def lengths(self, value: Any) -> tuple[int | None, Array]:
+        found = self._per_item("kv_lengths", value, 0, self.sizes.keys)
+        if isinstance(found, int):
+            return (None if found == self.sizes.keys else found), None
+        return None, found
+
+    def offsets(self, value: Any) -> tuple[int, Array]:
+        if is_integer(value) and value == 0:
+            return 0, None
+        found = self._per_item("q_offset", value, -MAX_OFFSET, MAX_OFFSET)
+        return (found, None) if isinstance(found, int) else (0, found)
+
+    def segments(self, value: Any) -> tuple[Array, Array]:
+        sizes, xp = self.sizes, self.backend.xp
+        pair = isinstance(value, (tuple, list)) and len(value) == 2 and not is_integer(value[0])
+        if pair and isinstance(value, list):  # two rows of ids, if the batch has two items
+            pair = sizes.queries != sizes.keys or sizes.batch[-1:] != (2,)
+        if not pair and sizes.queries != sizes.keys:
+            raise ValueError(
+                "segment_ids must be a pair (query_ids, key_ids) when L != S; "
+                f"got one array, with L = {sizes.queries} and S = {sizes.keys}"
+            )
+        ids = [
+            self._read("segment_ids", x, ("int",), "integers") for x in (value if pair else [value])
+        ]
+        for x, length in zip(ids, (sizes.queries, sizes.keys), strict=False):
+            if x.ndim == 0 or x.shape[-1] != length or not fits(x.shape[:-1], sizes.batch):
+                raise ValueError(
+                    f"segment_ids must have shape {(*sizes.batch, length)}, or broadcast to it "
+                    f"along the batch axes; got shape {tuple(x.shape)}"
+                )
+        ids = self.backend.comparable(ids)
+        q_ids = self._place(ids[0], (1, 1, sizes.queries, 1), tuple(ids[0].shape[:-1]))
+        k_ids = self._place(ids[-1], (1, 1, 1, sizes.keys), tuple(ids[-1].shape[:-1]))
+        if q_ids.dtype != k_ids.dtype or q_ids.dtype not in (xp.int32, xp.int64):
+            widest = self.backend.widest_integer()
+            q_ids, k_ids = xp.astype(q_ids, widest), xp.astype(k_ids, widest)
+        return q_ids, k_ids
+
+    def mask(self, value: Any) -> Array:
+        expected = (
+            'boolean, with True for "may attend": use mask != 0 for a 0/1 mask, '
+            "or bias= for an additive one"
+        )
+        x = self._pairwise("mask", self._read("mask", value, ("bool",), expected))
+        return self.backend.xp.astype(x, self.backend.xp.bool) if 0 in x.shape else x
+
+    def bias(self, value: Any) -> Array:
+        expected = (
+            "floats, since bias= is an additive mask: pass a boolean one as mask=, "
+            "and a 0/1 one as mask != 0"
+        )
+        return self._pairwise("bias", self._read("bias", value, ("float",), expected))
+
+    def _pairwise(self, name: str, x: Array) -> Array:
+        sizes, shape = self.sizes, tuple(x.shape)
+        if not fits(shape, sizes.scores()):
+            hint = ""
+            if sizes.batch and shape == (*sizes.batch, sizes.keys):
+                hint = f". For one row of keys an item, use {name}[:, None, None, :] or kv_lengths"
+            raise ValueError(
+                f"{name} must broadcast to (..., Hq, L, S) = {sizes.scores()}; "
+                f"got shape {shape}{hint}"
+            )
+        *batch, heads, rows, keys = (1,) * (3 - len(shape)) + shape
+        split = (1, 1) if heads == 1 else (sizes.kv_heads, sizes.groups)
+        return self._place(x, (*split, rows, keys), tuple(batch))
+
+    def per_head(self, name: str, value: Any) -> Array:
+        sizes, backend = self.sizes, self.backend
+        heads = sizes.kv_heads * sizes.groups
+        x = self._read(name, value, ("float", "int"), "one real number for each query head")
+        if tuple(x.shape) != (heads,):
+            raise ValueError(f"{name} must have shape (Hq,) = ({heads},); got {tuple(x.shape)}")
+        x = self._place(x, (sizes.kv_heads, sizes.groups, 1, 1), ())
+        return backend.xp.astype(x, backend.work_dtype(self.q))
+
+    def scale(self, value: Array) -> tuple[Array, Any]:
+        """A scale that is traced or learnt goes into q; any other becomes a Python number."""
+        backend = self.backend
+        known = backend.peek(value)
+        if known is not None:
+            return self.q, known.item()
+        value = self._read("scale", value, ("float", "int"), "a number. Unscaled is scale=1.0")
+        return backend.xp.astype(self.q * value, self.q.dtype), 1.0
+
+    def streams(self, seed: Any, dropout: float) -> Array:
+        backend, xp, sizes = self.backend, self.backend.xp, self.sizes
+        if seed is None:
+            seed = backend.fresh_seed(self.q)
+        expected = "an int or a 0-d integer array"
+        if not is_integer(seed):
+            seed = self._read("seed", seed, ("int",), expected)
+            if seed.ndim != 0:
+                raise ValueError(f"seed must be {expected}; got shape {tuple(seed.shape)}")
+        if not dropout:
+            return None
+        # The high word is 0 for every seed that fits in 32 bits, signed or not, so that a seed
+        # means the same in each integer type that can hold it.
+        if is_integer(seed) or isinstance(seed, np.ndarray):
+            seed = (int(seed) + 2**63) % 2**64 - 2**63
+            words = seed, (seed >> 32) + (1 if seed < 0 else 0)
+            low, high = (backend.int32((word + 2**31) % 2**32 - 2**31, self.q) for word in words)
+        else:
+            seed = backend.beside(seed, self.q)
+            low = xp.astype(seed, xp.int32)
+            high = xp.zeros_like(low)
+            if xp.iinfo(seed.dtype).bits == 64:
+                seed = xp.astype(seed, xp.int64)
+                high = xp.astype(seed >> 32, xp.int32) + xp.astype(seed < 0, xp.int32)
+        heads = (*sizes.batch, sizes.kv_heads, sizes.groups)
+        return backend.staged(_streams, 2)(backend, heads, low, high)
+
+
+def _streams(backend: Backend, heads: Shape, low: Array, high: Array) -> Array:
+    return dropout_streams(low, high, heads, backend.dense_ops(low))
