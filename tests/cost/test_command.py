@@ -239,7 +239,7 @@ def test_the_curves_meet_at_the_marked_crossover():
     assert ffn.get_ydata()[0] == pytest.approx(1.208, abs=1e-3)
     assert ((quadratic.get_ydata() >= ffn.get_ydata()) == (ffn.get_xdata() >= 3072)).all()
     (axes,) = draw({make_layer(12, 64, window=(7, 0)): 1}, [128], "title").axes
-    assert axes.get_legend().get_texts()[-1].get_text() == "no crossover"
+    assert axes.get_legend().get_texts()[-1].get_text() == "no crossover at these lengths"
 
 
 def test_the_manual_shows_todays_output_and_every_family(run):

@@ -221,8 +221,20 @@ def _matmul(a: Any, b: Any) -> Any:
 
 
 def _gelu(x: Any) -> Any:
-    return 0.5 * x * (1 + np.tanh(0.7978845608 * x * (1 + 0.044715 * x * x)))
+    """The tanh form, in place: a temporary for each step would flatter attention."""
+    y = x * x
+    y *= 0.0356774081
+    y += 0.7978845608
+    y *= x
+    np.tanh(y, out=y)
+    y += 1
+    y *= x
+    y *= 0.5
+    return y
 
 
 def _silu(x: Any) -> Any:
-    return x / (1 + np.exp(-x))
+    y = np.negative(x)
+    np.exp(y, out=y)
+    y += 1
+    return np.divide(x, y, out=y)

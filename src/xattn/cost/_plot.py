@@ -53,7 +53,7 @@ def _panel(
     )
     axes.loglog(x, ffn, marker=marker, lw=2, color="#0072B2", ls="--", label="feed-forward")
     if crossover is None:
-        axes.plot([], [], " ", label="no crossover")
+        axes.plot([], [], " ", label="no crossover at these lengths")
     else:
         label = f"crossover at {crossover:,} tokens"
         axes.axvline(float(crossover), color="0.3", ls=":", label=label)
