@@ -64,4 +64,7 @@ def _finish(call: Call, block: Block, part: Partial, ops: Ops) -> tuple[Array, A
         sinks = ops.load(call.sinks, block.at_rows())
         part = with_sinks(part, sinks if shift is None else sinks - shift, ops)
     out, lse = normalise(part, ops)
-    return out, lse if shift is None else lse + shift
+    if shift is None:
+        return out, lse
+    # A row with no key sends the slopes no gradient.
+    return out, lse + ops.xp.where(lse == -ops.xp.inf, 0.0, shift)
