@@ -9,6 +9,7 @@ import numpy as np
 from array_api_compat import array_namespace, device, is_array_api_obj, to_device
 
 from xattn._backends.eager import EagerOps
+from xattn._backends.storage import Storage
 from xattn._call import Array, Call
 from xattn._core.backward import Gradients, backward
 from xattn._core.forward import forward, weights
@@ -22,6 +23,7 @@ _NUMPY_KINDS = {"b": "bool", "i": "int", "u": "int", "f": "float"}
 
 class Backend:
     compiles_per_spec = False  # if so, lengths and offsets travel as arrays even when they are ints
+    storage = Storage()
 
     def __init__(self, xp: Any) -> None:
         self.xp = xp

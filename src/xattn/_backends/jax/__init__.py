@@ -13,6 +13,7 @@ from xattn._backends.base import Backend
 from xattn._backends.jax import fused
 from xattn._backends.jax.derivatives import attend_tiled
 from xattn._backends.jax.loops import DenseOps, StagedOps, vary_alike
+from xattn._backends.jax.storage import JaxStorage
 from xattn._call import Array, Call, Spec
 from xattn._core.backward import Gradients, backward
 from xattn._core.forward import forward
@@ -73,6 +74,7 @@ def _pull_back(dense: bool, wanted: tuple[str, ...], call: Call, *rows: Array) -
 
 class JaxBackend(Backend):
     compiles_per_spec = True
+    storage = JaxStorage()
 
     def owns(self, x: Any) -> bool:
         return isinstance(x, jax.Array)

@@ -11,6 +11,7 @@ from array_api_compat import torch as xp
 from xattn._backends.base import Backend
 from xattn._backends.torch import compiled, derivatives, fused, passes
 from xattn._backends.torch.ops import DenseOps, autocasting, no_autocast, to_host, transformed
+from xattn._backends.torch.storage import TorchStorage
 from xattn._call import Array, Call
 from xattn._core.backward import Gradients
 from xattn._core.forward import forward
@@ -20,6 +21,8 @@ _FLOATS = torch.float32, torch.bfloat16, torch.float16, torch.float64
 
 
 class TorchBackend(Backend):
+    storage = TorchStorage()
+
     def owns(self, x: Any) -> bool:
         return isinstance(x, torch.Tensor)
 
