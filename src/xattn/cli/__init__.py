@@ -9,13 +9,13 @@ from collections.abc import Sequence
 from typing import NoReturn
 
 from xattn import __version__
-from xattn.cli import cost
+from xattn.cli import check, cost
 from xattn.cli._console import UsageError, one_line
 from xattn.conformance._frameworks import UnavailableError
 
 __all__ = ["main"]
 
-COMMANDS: tuple = (cost,)
+COMMANDS = (check, cost)
 
 
 class _Parser(argparse.ArgumentParser):

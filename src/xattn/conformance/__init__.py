@@ -1,9 +1,9 @@
 """Test any attention function, and say what is wrong with it.
 
-    from xattn.conformance import assert_conforms
+from xattn.conformance import assert_conforms
 
-    def test_attention():
-        assert_conforms(my_attention, backend="torch")
+def test_attention():
+    assert_conforms(my_attention, backend="torch")
 """
 
 from xattn.conformance._causal import check_causal

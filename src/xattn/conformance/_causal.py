@@ -118,7 +118,7 @@ def check_causal(
             at = int(np.flatnonzero(gaps)[0])
             ends = range(cut, length)
             source = ends[
-                bisect.bisect(ends, False, key=lambda j: changes(scrambled(cut, j + 1))[at] != 0)  # noqa: B023
+                bisect.bisect(ends, False, key=lambda j: changes(scrambled(cut, j + 1))[at] != 0)
             ]
             example = Example(
                 seed,

@@ -11,7 +11,7 @@ from xattn.conformance._run import run
 from xattn.conformance._spec import Spec, require_integer
 
 # float32 goes first: every function has it, and it shows a fault most plainly.
-_DTYPE_ORDER = ("float32", "float64", "float16", "bfloat16")
+DTYPE_ORDER = ("float32", "float64", "float16", "bfloat16")
 
 
 def check(
@@ -102,7 +102,7 @@ def assert_conforms(fn: Callable[[Any, Any, Any], Any], *, backend: str, **decla
 def choose_dtypes(framework: Framework, dtypes: Any) -> list[str]:
     """The names of the dtypes to check."""
     if dtypes is None:
-        return [name for name in _DTYPE_ORDER if name in framework.dtypes]
+        return [name for name in DTYPE_ORDER if name in framework.dtypes]
     several = isinstance(dtypes, Iterable) and not isinstance(dtypes, str | type)
     names = [
         getattr(dtype, "__name__", str(dtype)).rpartition(".")[2]

@@ -25,7 +25,7 @@ def precision(subject: Subject, shape: Shape) -> None:
     gaps = np.array([typical_gap(subject, shape, gap, offset) for offset in offsets])
     # Overflow, and scores that do not count at all, are for other probes to name.
     usable = np.logical_and.accumulate(np.isfinite(gaps))
-    if not usable[0] or not 0.05 < gaps[0]:
+    if not usable[0] or not gaps[0] > 0.05:
         return
     offsets, gaps = offsets[usable], gaps[usable]
     lost = np.abs(gaps / gaps[0] - 1) > 0.25

@@ -100,7 +100,9 @@ def _guesses(
         yield band("no-diagonal", "the diagonal is masked, so no query sees itself", left, -1)
         yield band("mask-transposed", "the mask is transposed", 0, left)
         yield band("mask-inverted", "the mask is inverted", -1, None)
-        for block in sorted({*(2**n for n in range(1, 12)), max(int(seen[0].sum()), 2)}):
+        # The first query sees one block, so its weights tell the size, to within rounding.
+        size = np.clip(np.nan_to_num(1 / found.weights[(*found.focus[:2], 0, 0)]), 2, shape.keys)
+        for block in sorted(range(2, 2 * int(size)), key=lambda n: abs(n - size))[:9]:
             guess = Mask(expected.first, (position // block + 1) * block)
             summary = f"the mask is block-causal: queries see all of their block of {block}"
             yield "block-causal", summary, guess, guess.live

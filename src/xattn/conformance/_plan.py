@@ -42,10 +42,16 @@ def base_shape(spec: Spec, depth: int = 64) -> Shape:
     return spec.shape(2, 3, SHORT + (SHORT in (spec.heads, spec.head_dim)), depth)
 
 
-def plan(subject: Subject, *, brief: bool = False, far: bool = True) -> Iterator[Step]:
+def brief_long_shape(spec: Spec) -> Shape:
+    return replace(spec.shape(1, 2, LONG, 16), kv_heads=1)
+
+
+def plan(
+    subject: Subject, *, brief: bool = False, entropies: bool = False, far: bool = True
+) -> Iterator[Step]:
     """The steps for one dtype. It is lazy, because later steps depend on what earlier ones found.
 
-    A `brief` plan has two shapes, since JAX compiles once for each.
+    A `brief` plan has two shapes, since JAX compiles once for each; `entropies` adds two more.
     """
     spec, base = subject.spec, base_shape(subject.spec)
     yield from _steps(base, repeatability, independence, mask, distribution, precision, scale)
@@ -53,7 +59,9 @@ def plan(subject: Subject, *, brief: bool = False, far: bool = True) -> Iterator
     if subject.framework.name != "jax":
         yield Step(strides, base, "strided views")
     if brief:
-        long = replace(spec.shape(1, 2, LONG, 16), kv_heads=1)
+        for depth in ENTROPY_DEPTHS if entropies else ():
+            yield Step(entropy, base_shape(spec, depth))
+        long = brief_long_shape(spec)
         yield from _steps(long, mask, distribution, leak, accuracy)
         yield from _gradient_steps(subject, [long])
     else:

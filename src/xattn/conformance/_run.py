@@ -6,7 +6,7 @@ import contextlib
 import platform
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
@@ -30,11 +30,14 @@ def run(
     name: str,
     seed: int = 0,
     strict: bool = False,
-    brief: bool = False,
+    extent: Literal["full", "full once", "brief", "brief with entropy"] = "full",
     references: dict[Any, Any] | None = None,
     progress: Callable[[str], None] = lambda text: None,
 ) -> Report:
-    """Probe `fn` in each dtype, up to the first failure there."""
+    """Probe `fn` in each dtype, up to the first failure there.
+
+    The extent "full once" is the full plan in the first dtype, and the brief one in the others.
+    """
     results: list[Result] = []
     subjects = []
     for dtype in dtypes:
@@ -44,7 +47,8 @@ def run(
         far = all(result.status == "unsupported" for result in results)
         shrink = all(result.status != "fail" for result in results)
         with framework.context(dtype), np.errstate(all="ignore"):
-            steps = plan(subject, brief=brief, far=far)
+            brief = extent.startswith("brief") or (extent == "full once" and not far)
+            steps = plan(subject, brief=brief, entropies=extent.endswith("entropy"), far=far)
             results += run_steps(subject, steps, strict=strict, shrink=shrink, progress=progress)
     if all(result.status == "unsupported" for result in results):
         message = (

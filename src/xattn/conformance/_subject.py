@@ -146,7 +146,7 @@ class Subject:
         if not self.is_16_bit:
             growth = 1 + shape.keys / 128
         else:
-            growth = 1 + shape.keys / 256 if self.narrow_scores else 1
+            growth = 1.5 + shape.keys / 256 if self.narrow_scores else 1
         return _UNIT[dtype or self.dtype] * growth
 
     def limit(self, shape: Shape) -> float:

@@ -1,0 +1,145 @@
+"""The tables that `xattn check` prints."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Sequence
+
+from rich.console import Console
+from rich.text import Text
+
+from xattn.cli._console import make_table, one_line
+from xattn.conformance._plan import SHORT
+from xattn.conformance._report import Report, Result, findings
+
+_STYLES = {"pass": "green", "warn": "yellow", "fail": "bold red", "unsupported": "dim"}
+_MATRIX_COLUMNS = {
+    "leak": "leak",
+    "row sums": "distribution",
+    "scale": "scale",
+    "gradients": "gradients",
+    "vs float64": "promise",
+    "vs backends": "agreement",
+}
+
+
+def print_reports(console: Console, mode: str, reports: Sequence[Report], passed: bool) -> None:
+    {"xattn": _print_matrix, "peers": _print_peers, "target": _print_targets}[mode](
+        console, reports
+    )
+    versions = {name: version for report in reports for name, version in report.versions.items()}
+    places = dict.fromkeys(f"{report.device} ({report.hardware})" for report in reports)
+    _say(console, "\n" + ", ".join(f"{name} {version}" for name, version in versions.items()))
+    _say(console, f"on {', '.join(map(one_line, places))}, seed {reports[0].seed}")
+
+    results = [result for report in reports for result in report.results]
+    counts = {status: sum(result.status == status for result in results) for status in _STYLES}
+    words = ("passed", "warned", "failed", "unsupported")
+    tally = ", ".join(f"{n} {word}" for n, word in zip(counts.values(), words, strict=True) if n)
+    _say(console, f"{'PASS' if passed else 'FAIL'}: {tally}", "pass" if passed else "fail")
+
+
+def _print_matrix(console: Console, reports: Sequence[Report]) -> None:
+    # A narrow terminal has room for the two comparisons only; the verdict covers the rest.
+    columns = dict(list(_MATRIX_COLUMNS.items())[0 if console.width >= 130 else -2 :])
+    rows = []
+    for report in reports:
+        by_check = {result.check: result for result in report.results}
+        cell = [report.backend, report.results[0].dtype, report.name]
+        margins = [_margin(by_check.get(check)) for check in columns.values()]
+        rows.append([*cell, _status(report.results, "n/a"), *margins])
+    _say(console, "xattn.attention, causal: worst error / tolerance\n", "title")
+    console.print(
+        make_table(console, ["backend", "dtype", "implementation", "result", *columns], rows)
+    )
+    if any(_status(report.results).plain == "unsupported" for report in reports):
+        _say(console, "\nn/a: the framework has no fused kernel for this device and dtype")
+    _print_entropy(console, {report.backend: report for report in reports if report.entropy})
+    for report in reports:
+        noted = [result for result in report.results if result.status != "unsupported"]
+        _print_findings(console, noted, f"{report.backend}, {report.name}: ")
+
+
+def _print_peers(console: Console, reports: Sequence[Report]) -> None:
+    dtypes = dict.fromkeys(result.dtype for result in reports[0].results)
+    topics = sorted({topic for report in reports for topic in report.conventions}, key=str.lower)
+    rows: list[Sequence[str | Text]] = [
+        [dtype, *(_status([r for r in report.results if r.dtype == dtype]) for report in reports)]
+        for dtype in dtypes
+    ]
+    rows += [[topic, *(r.conventions.get(topic, "-") for r in reports)] for topic in topics]
+    _say(console, "Causal attention, each against its own documented conventions\n", "title")
+    console.print(make_table(console, ["finding", *(report.name for report in reports)], rows))
+    for report in reports:
+        _print_findings(console, report.results, f"{report.name}: ")
+
+
+def _print_targets(console: Console, reports: Sequence[Report]) -> None:
+    for report in reports:
+        dtypes = dict.fromkeys(result.dtype for result in report.results)
+        cells = {(result.check, result.dtype): result for result in report.results}
+        rows = [
+            [check, *(_margin(cells.get((check, dtype))) for dtype in dtypes)]
+            for check in dict.fromkeys(result.check for result in report.results)
+        ]
+        heading = f"{one_line(report.name)} on {report.backend}: worst error / tolerance\n"
+        _say(console, "\n" * (report is not reports[0]) + heading, "title")
+        console.print(make_table(console, ["check", *dtypes], rows))
+        if report.conventions:
+            console.print()
+            console.print(make_table(console, ["convention", "found"], report.conventions.items()))
+        if report.entropy:
+            _print_entropy(console, {report.backend: report}, ceiling=False)
+        _print_findings(console, report.results)
+        if report.failures:
+            _say(
+                console, "\nA dtype's checks stop at its first failure, which is the likely cause."
+            )
+
+
+def _print_entropy(console: Console, reports: dict[str, Report], *, ceiling: bool = True) -> None:
+    if not reports:
+        return
+    rows = [
+        [backend, str(depth), f"{scaled:.2f}", f"{unscaled:.2f}"]
+        for backend, report in reports.items()
+        for depth, (scaled, unscaled) in report.entropy.items()
+    ]
+    _say(console, "\nMean row entropy in nats, for unit-variance q and k\n", "title")
+    headers = ["backend", "D", "scaled", "unscaled"]
+    console.print(make_table(console, headers, rows, numeric=[1, 2, 3]))
+    if ceiling:
+        most = math.lgamma(SHORT + 1) / SHORT
+        _say(
+            console, f"\nThe ceiling for {SHORT} causal rows is {most:.2f}, the mean of log(i + 1)."
+        )
+
+
+def _print_findings(console: Console, results: Iterable[Result], prefix: str = "") -> None:
+    # The worst comes last, next to the verdict.
+    for status, heading, body in reversed(findings(results)):
+        _say(console, f"\n{prefix}{heading}", status)
+        _say(console, body)
+
+
+def _say(console: Console, text: str, style: str = "") -> None:
+    console.print(text, style=(_STYLES | {"title": "bold"}).get(style), soft_wrap=True)
+
+
+def _status(results: Sequence[Result], unsupported: str = "unsupported") -> Text:
+    """The worst status. One unsupported form does not spoil a pass."""
+    statuses = {result.status for result in results}
+    status = next(s for s in ("fail", "warn", "pass", "unsupported") if s in statuses)
+    return Text({"fail": "FAIL", "unsupported": unsupported}.get(status, status), _STYLES[status])
+
+
+def _margin(result: Result | None) -> Text:
+    if result is None:
+        return Text("-", "dim")
+    if result.status != "pass" or result.error is None or result.tolerance is None:
+        return _status([result])
+    return Text(f"{_short(result.error)} / {_short(result.tolerance)}", _STYLES["pass"])
+
+
+def _short(number: float) -> str:
+    return f"{number:.0e}".replace("e-0", "e-") if number else "0"

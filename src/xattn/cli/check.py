@@ -1,0 +1,226 @@
+"""`xattn check`: test xattn, its peers or a user's attention function."""
+
+from __future__ import annotations
+
+import argparse
+import contextlib
+import dataclasses
+import json
+import os
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from rich.progress import Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
+
+from xattn.cli import _check_files as files
+from xattn.cli import _check_report as show
+from xattn.cli._console import UsageError, make_console
+from xattn.cli._target import guess_backend, load_target
+from xattn.conformance import _frameworks, _suite
+from xattn.conformance._check import DTYPE_ORDER, choose_dtypes
+from xattn.conformance._frameworks import BACKENDS, Framework, UnavailableError
+from xattn.conformance._report import Report
+from xattn.conformance._run import run as run_checks
+from xattn.conformance._run import versions
+from xattn.conformance._spec import ALIGNMENTS, GROUPINGS, LAYOUTS, Spec
+from xattn.conformance._subject import OutputError
+
+_EXAMPLES = """\
+examples:
+  xattn check                            xattn on every installed backend
+  xattn check model.py:attend            your own fn(q, k, v)
+  xattn check pkg.mod:fn --layout bshd --window 127,0 --dtype bfloat16
+  xattn check --peers                    PyTorch's and JAX's attention beside xattn
+  xattn check --device cuda              the same checks on a GPU, at model sizes too
+
+exit status: 0 for a pass, 1 for a failure, 2 for misuse
+"""
+
+
+def add_parser(subparsers: Any) -> argparse.ArgumentParser:
+    parser: argparse.ArgumentParser = subparsers.add_parser(
+        "check",
+        help="test xattn, or your own attention function",
+        description="Test an attention function, and say what is wrong with it.",
+        epilog=_EXAMPLES,
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+        allow_abbrev=False,
+    )
+    add = parser.add_argument
+    add("target", nargs="?", help="FILE.py:NAME or MODULE:NAME of fn(q, k, v); default: xattn")
+    for flag, choices, default in (
+        ("--backend", BACKENDS, "all installed, or the one that the target imports"),
+        ("--dtype", DTYPE_ORDER, "all"),
+        ("--implementation", _suite.IMPLEMENTATIONS, "all; for xattn only"),
+    ):
+        listed = f"one or more of {','.join(choices)} (default: {default})"
+        add(flag, type=_names(choices), action="extend", metavar="NAMES", help=listed)
+    add("--device", default="cpu", help="cpu (default), cuda or cuda:N")
+    add("--peers", action="store_true", help="set PyTorch's and JAX's own attention beside xattn")
+    add("--full", action="store_true", help="give xattn and its peers every shape in every dtype")
+    add(
+        "--strict", action="store_true", help="fail on warnings, such as hidden NaN getting through"
+    )
+    add("--seed", type=int, default=0, help="seed of the inputs (default: 0)")
+
+    add = parser.add_argument_group("what the target is meant to compute").add_argument
+    switch = argparse.BooleanOptionalAction
+    add("--layout", choices=LAYOUTS, help="axes of q, k and v (default: bhsd)")
+    add("--causal", action=switch, help="whether later keys are hidden (default: yes)")
+    add("--window", type=_window, metavar="LEFT,RIGHT", help="127,0 is the last 128 tokens")
+    add("--scale", type=float, help="factor of q . k (default: 1/sqrt(D))")
+    add("--softcap", type=float, metavar="CAP", help="scores are CAP * tanh(s / CAP)")
+    add("--alignment", choices=ALIGNMENTS, help="for L != S (default: report it, accept either)")
+    add("--grouping", choices=GROUPINGS, help="how heads share key heads (default: grouped)")
+    add("--gradients", action=switch, help="whether it has a backward pass (default: yes)")
+
+    add = parser.add_argument_group("fixed sizes of the target").add_argument
+    add("--heads", type=int, metavar="N", help="query heads")
+    add("--kv-heads", type=int, metavar="N", help="key and value heads")
+    add("--head-dim", type=int, metavar="D", help="size of a head")
+    add("--max-length", type=int, metavar="N", help="longest sequence")
+    add("--length-multiple", type=int, metavar="N", help="lengths are multiples of this")
+
+    add = parser.add_argument_group("output").add_argument
+    add("--json", action="store_true", help="print JSON instead of tables")
+    add("--junit-xml", type=Path, metavar="FILE", help="also write a JUnit report")
+    add("--save-input", type=Path, metavar="FILE", help="save the first failing input as .npz")
+    return parser
+
+
+def _names(choices: Sequence[str]) -> Callable[[str], list[str]]:
+    def parse(text: str) -> list[str]:
+        names = [name.strip() for name in text.split(",")]
+        if unknown := [name for name in names if name not in choices]:
+            raise argparse.ArgumentTypeError(f"{unknown[0]!r} is not one of {', '.join(choices)}")
+        return names
+
+    return parse
+
+
+def _window(text: str) -> tuple[int | None, int | None]:
+    try:
+        left, right = (
+            None if side.strip().lower() in ("", "none") else int(side)
+            for side in text.strip("()").split(",")
+        )
+    except ValueError:
+        raise argparse.ArgumentTypeError(
+            f"expected LEFT,RIGHT, each a number or none, got {text!r}; "
+            "the last 128 tokens are 127,0"
+        ) from None
+    return left, right
+
+
+def run(args: argparse.Namespace) -> int:
+    spec = _declared(args)
+    files.require_writable(args.junit_xml, args.save_input)
+    if args.device != "cpu":
+        # JAX would otherwise take most of the card before PyTorch starts.
+        os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+
+    # Whatever a target prints must stay out of the JSON and the tables.
+    with contextlib.redirect_stdout(sys.stderr):
+        fn = load_target(args.target) if args.target is not None else None
+        frameworks = _load_frameworks(args, fn)
+        with _progress() as progress:
+            reports = _check(args, fn, spec, frameworks, progress)
+
+    passed = not any(report.failures for report in reports)
+    mode = "target" if fn is not None else "peers" if args.peers else "xattn"
+    if args.junit_xml:
+        files.write_junit(args.junit_xml, reports)
+    if args.save_input:
+        files.write_input(args.save_input, reports)
+    if args.json:
+        head = {"passed": passed, "mode": mode, "seed": args.seed, "versions": versions(frameworks)}
+        print(json.dumps(head | {"reports": [r.to_dict() for r in reports]}, indent=2))
+    else:
+        show.print_reports(make_console(), mode, reports, passed)
+    return 0 if passed else 1
+
+
+def _declared(args: argparse.Namespace) -> Spec:
+    """What the flags declare, once it is clear that they go together."""
+    names = (field.name for field in dataclasses.fields(Spec))
+    given = {name: getattr(args, name) for name in names if getattr(args, name) is not None}
+    if args.target is None and given:
+        flag = "--" + next(iter(given)).replace("_", "-")
+        raise UsageError(f"{flag} describes your own function: name it, as in my_file.py:fn")
+    if args.target is not None and args.peers:
+        raise UsageError("--peers compares xattn with the frameworks: leave out the target")
+    if args.implementation and (args.target is not None or args.peers):
+        raise UsageError(
+            "--implementation chooses among xattn's own: use it without target or --peers"
+        )
+    if args.seed < 0:
+        raise UsageError(f"--seed must be at least 0, got {args.seed}")
+    try:
+        return Spec(**given)
+    except ValueError as error:
+        raise UsageError(str(error)) from error
+
+
+def _load_frameworks(args: argparse.Namespace, fn: Callable[..., Any] | None) -> list[Framework]:
+    names = args.backend or ([guess_backend(fn)] if fn is not None else _frameworks.installed())
+    if args.peers and "numpy" in (args.backend or ()):
+        raise UsageError("NumPy has no attention of its own: choose --backend torch or jax")
+    if not args.backend and fn is None and (args.peers or args.device != "cpu"):
+        names = [name for name in names if name != "numpy"]
+        if not names:
+            raise UnavailableError(
+                f"{'--peers' if args.peers else '--device ' + args.device} needs PyTorch or JAX: "
+                "install one with pip install 'xattn[torch]' or 'xattn[jax]'"
+            )
+    frameworks: list[Framework] = []
+    for name in dict.fromkeys(names):
+        try:
+            frameworks.append(_frameworks.load(name, args.device))
+        except ValueError as error:
+            raise UsageError(str(error)) from error
+        except UnavailableError as error:
+            rest = f". To go without it, pass --backend {frameworks[0].name}" if frameworks else ""
+            raise UnavailableError(f"{error}{rest}") from error
+        choose_dtypes(frameworks[-1], args.dtype)
+    return frameworks
+
+
+def _check(
+    args: argparse.Namespace,
+    fn: Callable[..., Any] | None,
+    spec: Spec,
+    frameworks: list[Framework],
+    progress: Callable[[str], None],
+) -> list[Report]:
+    common = {"seed": args.seed, "strict": args.strict, "progress": progress}
+    if fn is not None:
+        try:
+            return [
+                run_checks(fn, f, spec, choose_dtypes(f, args.dtype), name=args.target, **common)
+                for f in frameworks
+            ]
+        except OutputError as error:
+            raise UsageError(f"{args.target}: {error}") from error
+    dtypes = list(dict.fromkeys(args.dtype or DTYPE_ORDER))
+    if args.peers:
+        return _suite.check_peers(frameworks, dtypes, full=args.full, **common)
+    implementations = list(dict.fromkeys(args.implementation or _suite.IMPLEMENTATIONS))
+    reports = _suite.check_xattn(frameworks, dtypes, implementations, full=args.full, **common)
+    if all(result.status == "unsupported" for report in reports for result in report.results):
+        raise UsageError(f"there is nothing to check: {reports[0].results[0].message}")
+    return reports
+
+
+@contextlib.contextmanager
+def _progress() -> Iterator[Callable[[str], None]]:
+    """A line on a terminal that says what is running, and nothing in a pipe."""
+    console = make_console(stderr=True)
+    if not console.is_terminal:
+        yield lambda text: None
+        return
+    columns = SpinnerColumn(), TimeElapsedColumn(), TextColumn("{task.description}", markup=False)
+    with Progress(*columns, console=console, transient=True) as display:
+        task = display.add_task("starting", total=None)
+        yield lambda text: display.update(task, description=text)
