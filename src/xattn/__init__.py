@@ -3,6 +3,7 @@
 from xattn._api import attention, attention_vjp, attention_weights
 from xattn._cache import KVCache
 from xattn._results import merge, row_entropy
+from xattn._ring import ring_attention, ring_shard, ring_unshard
 from xattn._self_attention import self_attention
 
 __version__ = "0.1.0"
@@ -13,6 +14,9 @@ __all__ = [
     "attention_vjp",
     "attention_weights",
     "merge",
+    "ring_attention",
+    "ring_shard",
+    "ring_unshard",
     "row_entropy",
     "self_attention",
 ]

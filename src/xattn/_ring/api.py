@@ -1,0 +1,84 @@
+"""`ring_attention`: hand the arguments to the framework that will move the shards."""
+
+import sys
+from collections.abc import Hashable
+from functools import partial
+from typing import Any
+
+from xattn._call import Array
+from xattn._options import Implementation, Layout, Window, check_flag, type_name
+from xattn._ring.order import Order
+from xattn._ring.request import check_request
+
+
+def ring_attention(
+    q: Array,
+    k: Array,
+    v: Array,
+    /,
+    *,
+    group: Any = None,
+    axis_name: Hashable | None = None,
+    order: Order = "contiguous",
+    causal: bool = False,
+    window: Window | None = None,
+    segment_ids: Array | tuple[Array, Array] | None = None,
+    scale: float | None = None,
+    softcap: float | None = None,
+    alibi: Array | None = None,
+    sinks: Array | None = None,
+    dropout: float = 0.0,
+    seed: int | Array | None = None,
+    layout: Layout = "bhsd",
+    return_lse: bool = False,
+    implementation: Implementation = "auto",
+    check_ranks: bool = True,
+    **refused: None,
+) -> Any:
+    """This rank's shard of what `attention` gives on a sequence that is sharded by length. ::
+
+        # in each process that torchrun starts, after dist.init_process_group()
+        q, k, v = (xattn.ring_shard(x, ranks, rank, axis=-2, order="zigzag") for x in (q, k, v))
+        out = xattn.ring_attention(q, k, v, causal=True, order="zigzag")
+
+    Every rank makes the same call, and if one runs the backward pass, all do. The options are
+    those of `attention`, by position in the whole sequence. ``mask``, ``bias``, ``kv_lengths`` and
+    ``q_offset`` are refused, and dropout needs a seed. Gradients are first-order, in reverse mode.
+
+    Args:
+        q, k, v: This rank's shards, as PyTorch tensors or as JAX arrays inside ``jax.shard_map``.
+        group: PyTorch's process group. The default is the whole world.
+        axis_name: The axis of JAX's mesh along which the length is sharded.
+        order: Which tokens a rank holds. ``"contiguous"`` is one stretch, in rank order.
+            ``"zigzag"`` is an early and a late one, which balances causal work: see `ring_shard`.
+        segment_ids: This rank's shard of the ids.
+        check_ranks: Compare shapes and options across the ranks first, so that a disagreement is
+            an error on all of them. It costs one small collective.
+
+    Returns:
+        This rank's shard of ``out``, or of ``(out, lse)``.
+    """
+    check_flag("check_ranks", check_ranks)
+    options = {
+        "order": order, "causal": causal, "window": window, "segment_ids": segment_ids,
+        "scale": scale, "softcap": softcap, "alibi": alibi, "sinks": sinks, "dropout": dropout,
+        "seed": seed, "layout": layout, "return_lse": return_lse, "implementation": implementation,
+    }  # fmt: skip
+    # Not checked yet: under PyTorch, the other ranks must hear of it if this one is refused.
+    request = partial(check_request, {"q": q, "k": k, "v": v}, options, refused)
+
+    torch, jax = sys.modules.get("torch"), sys.modules.get("jax")
+    if jax is not None and isinstance(q, jax.Array):
+        from xattn._ring.jax import attend
+    elif torch is not None and (isinstance(q, torch.Tensor) or _has_peers(torch.distributed)):
+        from xattn._ring.torch import attend
+    else:
+        raise TypeError(
+            "ring_attention takes PyTorch tensors or JAX arrays, since their frameworks move the "
+            f"shards; q is {type_name(q)}. On one device, use xattn.attention"
+        )
+    return attend(request, group, axis_name, bool(check_ranks))
+
+
+def _has_peers(distributed: Any) -> bool:
+    return distributed.is_available() and distributed.is_initialized()

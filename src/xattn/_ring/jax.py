@@ -1,0 +1,164 @@
+"""The ring along one axis of a ``jax.shard_map``."""
+
+import json
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.custom_derivatives import SymbolicZero, custom_vjp_primal_tree_values
+
+from xattn._backends.jax import BACKEND
+from xattn._backends.jax.loops import vary_alike
+from xattn._call import DIFFERENTIABLE, Array, Call
+from xattn._core.ops import State
+from xattn._options import describe
+from xattn._ring import schedule
+from xattn._ring.request import Facts, Settings, check_agreement, replicated, with_checksums
+from xattn._ring.schedule import Ring, Shard
+from xattn._shapes import arrange
+
+_RECORD = 2048  # bytes that hold a rank's facts: one size, however much the ranks disagree
+
+
+@dataclass(frozen=True)
+class JaxRing(Ring):
+    axis_name: Hashable
+
+    def rank(self) -> Array:
+        return lax.axis_index(self.axis_name)
+
+    def send(self, shard: Shard, hop: int) -> Callable[[], Shard]:
+        # Nothing in this step reads what arrives, which leaves the compiler free to overlap.
+        pairs = [(rank, (rank + hop) % self.size) for rank in range(self.size)]
+        arrived = lax.ppermute(shard, self.axis_name, pairs)
+        return lambda: arrived
+
+    def repeat(self, count: int, body: Callable[[Any, State], State], state: State) -> State:
+        if count == 1:
+            return body(0, state)
+        return lax.scan(lambda x, n: (body(n, x), None), state, lax.iota(jnp.int32, count))[0]
+
+    def when(self, flag: Any, body: Callable[[State], State], state: State) -> State:
+        if isinstance(flag, bool):
+            return super().when(flag, body, state)
+        return lax.cond(flag, body, lambda x: x, state)
+
+
+def _opaque(function: Callable[..., Any]) -> Callable[..., Any]:
+    """``function``, with an error in place of its derivative."""
+
+    def refuse(*_: Any) -> Any:
+        raise NotImplementedError("ring_attention has no second derivative")
+
+    guarded = jax.custom_jvp(function)
+    guarded.defjvp(refuse)
+    return guarded
+
+
+@partial(jax.custom_vjp, nondiff_argnums=(0,))
+def _differentiable(ring: JaxRing, call: Call) -> tuple[Array, Array]:
+    return schedule.forward(ring, call)
+
+
+def _forward(ring: JaxRing, marked: Call) -> tuple[Any, Any]:
+    call = custom_vjp_primal_tree_values(marked)
+    results = _opaque(lambda call: schedule.forward(ring, call))(call)
+    # What is saved must be arrays, so the names are the keys of an empty tree.
+    wanted = {
+        n: () for n in DIFFERENTIABLE if (x := getattr(marked, n)) is not None and x.perturbed
+    }
+    return results, (call, results, wanted)
+
+
+def _backward(ring: JaxRing, saved: Any, cotangents: tuple[Any, Any]) -> tuple[Call]:
+    call, (out, lse), wanted = saved
+    d_out, d_lse = (None if isinstance(x, SymbolicZero) else x for x in cotangents)
+    d_out = jnp.zeros_like(out) if d_out is None else d_out
+    run = _opaque(lambda *arrays: schedule.backward(ring, *arrays, wanted=tuple(wanted)))
+    grads = run(call, out, lse, d_out, d_lse)
+    return (Call(call.spec, *map(grads.get, Call._fields[1:])),)
+
+
+_differentiable.defvjp(_forward, _backward, symbolic_zeros=True)
+
+
+def _may_disagree(call: Call, axis_name: Hashable) -> bool:
+    """One process traces one program for all its devices, so there only values can differ."""
+
+    def varies(x: Array) -> bool:
+        return axis_name in jax.typeof(x).manual_axis_type.varying
+
+    given = [x for x in replicated(call).values() if x is not None]
+    tracked = varies(lax.axis_index(axis_name))  # not so with check_vma=False
+    return jax.process_count() > 1 or any(varies(x) or not tracked for x in given)
+
+
+def _checksum(x: Array) -> Array:
+    if x is None:
+        return jnp.uint32(0)
+    words = lax.bitcast_convert_type(lax.stop_gradient(x), jnp.uint32).ravel()
+    return jnp.sum(words * (2 * lax.iota(jnp.uint32, words.size) + 1), dtype=jnp.uint32)
+
+
+def _once_agreed(call: Call, facts: str, axis_name: Hashable) -> Call:
+    """``call``, whose shards cannot leave until the ranks have compared their facts."""
+    arrays = replicated(call)
+    names = list(arrays)
+    text = np.frombuffer(facts.encode().ljust(_RECORD), np.uint32)
+    record = jnp.concat([jnp.stack([_checksum(x) for x in arrays.values()]), text])
+    table = lax.all_gather(record, axis_name)
+
+    def read(record: np.ndarray) -> Facts:
+        found = json.loads(record[len(names) :].tobytes())
+        checksums = zip(names, record.tolist(), strict=False)
+        return with_checksums(found, {n: value for n, value in checksums if found[n] != "None"})
+
+    def explain(table: Array) -> np.bool_:
+        check_agreement([read(record) for record in np.asarray(table)])
+        return np.True_
+
+    def ask_the_host() -> Array:
+        flag = jax.ShapeDtypeStruct((), jnp.bool)
+        return same | jax.pure_callback(explain, flag, table, vmap_method="sequential")
+
+    same = jnp.all(table == table[:1])
+    agreed = lax.cond(same, lambda: same, ask_the_host)
+    leaving = {"k": call.k, "v": call.v, "k_ids": call.k_ids}
+    return call._replace(**jax.tree.map(lambda x: jnp.where(agreed, x, 0), leaving))
+
+
+def _run(settings: Settings, ring: JaxRing, facts: str | None, given: Call) -> Any:
+    call = arrange(given, settings.sizes, jnp)
+    if facts is not None:
+        call = _once_agreed(call, facts, ring.axis_name)
+    # Outside the custom rule, so that JAX sums the gradient of what the devices share.
+    call, _ = vary_alike((call, ring.rank()))
+    return settings.present(given.q.dtype, *_differentiable(ring, call))
+
+
+def _axis_size(axis_name: Any) -> int:
+    expected = (
+        "ring_attention on JAX runs inside jax.shard_map, and axis_name must be the one axis of "
+        f"its mesh that shards the length; got {describe(axis_name)}"
+    )
+    if axis_name is None or isinstance(axis_name, (tuple, list)):
+        raise TypeError(expected)
+    try:
+        return lax.axis_size(axis_name)
+    except NameError:
+        raise ValueError(f"{expected}, which is not bound here") from None
+
+
+def attend(request: Callable[[], Any], group: Any, axis_name: Any, check_ranks: bool) -> Any:
+    if group is not None:
+        raise TypeError("group is for PyTorch tensors: with JAX arrays, pass axis_name")
+    size = _axis_size(axis_name)
+    settings, given, facts = request()
+    ring = JaxRing(BACKEND, size, settings.order, settings.implementation, axis_name)
+    check = check_ranks and size > 1 and _may_disagree(given, axis_name)
+    return BACKEND.staged(_run, 3)(settings, ring, json.dumps(facts) if check else None, given)

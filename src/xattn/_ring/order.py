@@ -1,0 +1,97 @@
+"""Which tokens each rank holds."""
+
+from collections.abc import Sequence
+from typing import Any, Literal, TypeAlias
+
+from xattn._backends import backend_of
+from xattn._call import Array
+from xattn._options import check_name, describe, is_integer
+
+Order: TypeAlias = Literal["contiguous", "zigzag"]
+ORDERS = ("contiguous", "zigzag")
+
+
+def chunks_of(rank: Any, ranks: int, order: str) -> list[Any]:
+    """The numbers of a rank's chunks, among the equal chunks of the whole sequence."""
+    return [rank, 2 * ranks - 1 - rank] if order == "zigzag" else [rank]
+
+
+def split(x: Array, count: int, axis: int) -> list[Array]:
+    size, before = x.shape[axis] // count, (slice(None),) * (axis % x.ndim)
+    return [x[(*before, slice(n * size, (n + 1) * size), ...)] for n in range(count)]
+
+
+def ring_shard(
+    x: Array, ranks: int, rank: int | None = None, *, axis: int, order: Order = "contiguous"
+) -> Array:
+    """A copy of the part of ``x`` that ``rank`` passes to `ring_attention`.
+
+    >>> import numpy as np, xattn
+    >>> xattn.ring_shard(np.arange(8), 2, 0, axis=0, order="zigzag")
+    array([0, 1, 6, 7])
+    >>> xattn.ring_shard(np.arange(8), 2, axis=0, order="zigzag")
+    array([0, 1, 6, 7, 2, 3, 4, 5])
+
+    Without a rank it gives every shard, joined in rank order, for ``jax.shard_map`` to split.
+    ``axis`` is the length axis, so tokens, positions, labels and segment ids are sharded alike.
+    """
+    xp, held = _check(x, ranks, axis, order)
+    if rank is not None:
+        if not is_integer(rank):
+            raise TypeError(f"rank must be an int, or None for every rank; got {describe(rank)}")
+        if not 0 <= rank < ranks:
+            raise ValueError(f"rank must lie in [0, {ranks - 1}]; got {rank}")
+    chunks = split(x, len(held), axis)
+    wanted = held if rank is None else chunks_of(rank, ranks, order)
+    return xp.concat([chunks[n] for n in wanted], axis=axis)
+
+
+def ring_unshard(
+    shards: Array | Sequence[Array],
+    ranks: int | None = None,
+    *,
+    axis: int,
+    order: Order = "contiguous",
+) -> Array:
+    """The whole sequence in its natural order: the inverse of `ring_shard`.
+
+    >>> import numpy as np, xattn
+    >>> xattn.ring_unshard([np.array([0, 3]), np.array([1, 2])], axis=0, order="zigzag")
+    array([0, 1, 2, 3])
+
+    ``shards`` is a list in rank order, or one array of them joined, which needs ``ranks``.
+    """
+    joined = shards
+    if isinstance(shards, (list, tuple)):
+        if not shards or ranks not in (None, len(shards)):
+            raise ValueError(f"shards must hold one array for each rank; got {len(shards)}")
+        xp, _ = _check(shards[0], 1, axis, order)
+        if len({describe(x) for x in shards}) > 1:
+            found = ", ".join(describe(x) for x in shards)
+            raise ValueError(f"shards must have one array type, shape and dtype; got {found}")
+        joined, ranks = xp.concat(list(shards), axis=axis), len(shards)
+    xp, held = _check(joined, ranks, axis, order)
+    chunks = dict(zip(held, split(joined, len(held), axis), strict=True))
+    return xp.concat([chunks[n] for n in range(len(held))], axis=axis)
+
+
+def _check(x: Array, ranks: Any, axis: Any, order: str) -> tuple[Any, list[int]]:
+    """The namespace of ``x``, and the chunks of every rank in turn."""
+    check_name("order", order, ORDERS)
+    backend = backend_of(x)
+    if backend is None:
+        raise TypeError(f"only an array can be sharded or unsharded; got {describe(x)}")
+    for name, value in (("ranks", ranks), ("axis", axis)):
+        if not is_integer(value):
+            raise TypeError(f"{name} must be an int; got {describe(value)}")
+    if ranks < 1:
+        raise ValueError(f"ranks must be at least 1; got {ranks}")
+    if not -x.ndim <= axis < x.ndim:
+        raise ValueError(f"axis must be an axis of the shape {tuple(x.shape)}; got {axis}")
+    held = [n for rank in range(ranks) for n in chunks_of(rank, ranks, order)]
+    if x.shape[axis] % len(held):
+        raise ValueError(
+            f'the length must be a multiple of {len(held)} for order="{order}"; got '
+            f"{x.shape[axis]} along axis {axis}. Pad it, and give the padding its own segment id"
+        )
+    return backend.xp, held

@@ -1,0 +1,114 @@
+"""One rank's checked arguments, and whether all the ranks have the same."""
+
+from typing import Any, NamedTuple, TypeAlias
+
+from xattn._api import present
+from xattn._backends import Backend
+from xattn._call import Array, Call
+from xattn._inputs import prepare
+from xattn._options import (
+    IMPLEMENTATIONS,
+    check_dropout,
+    check_flag,
+    check_name,
+    check_window,
+    describe,
+)
+from xattn._ring.order import ORDERS
+from xattn._shapes import Sizes
+
+Facts: TypeAlias = dict[str, str]
+
+_REFUSED = {
+    "mask": "it spans the whole sequence. Use causal, window or segment_ids",
+    "bias": "it spans the whole sequence. Use alibi for a bias by distance",
+    "kv_lengths": "give the padding its own id in segment_ids",
+    "q_offset": "positions come from the rank and the order",
+}
+
+
+class Settings(NamedTuple):
+    backend: Backend
+    sizes: Sizes
+    order: str
+    implementation: str
+    return_lse: bool
+
+    def present(self, dtype: Any, out: Array, lse: Array) -> Any:
+        return present(self.backend, self.sizes, dtype, out, lse if self.return_lse else None)
+
+
+def check_request(
+    arrays: dict[str, Array], options: dict[str, Any], others: dict[str, Any]
+) -> tuple[Settings, Call, Facts]:
+    """The call is not yet arranged. ``others`` holds the keywords that the ring does not take."""
+    for name, value in others.items():
+        if name not in _REFUSED:
+            raise TypeError(f"ring_attention() got an unexpected keyword argument {name!r}")
+        if value is not None:
+            raise ValueError(f"ring_attention does not take {name}: {_REFUSED[name]}")
+    options = dict(options)
+    order, implementation, return_lse = map(options.pop, ("order", "implementation", "return_lse"))
+    check_name("order", order, ORDERS)
+    check_name("implementation", implementation, IMPLEMENTATIONS)
+    check_flag("return_lse", return_lse)
+    if check_dropout(options["dropout"]) and options["seed"] is None:
+        raise ValueError("ring_attention needs a seed for dropout, the same on every rank")
+    backend, sizes, call = prepare(arrays, **options)
+    if order == "zigzag" and (sizes.queries % 2 or sizes.keys % 2):
+        raise ValueError(
+            'order="zigzag" needs shards of even length, as ring_shard makes them; '
+            f"got {sizes.queries} queries and {sizes.keys} keys"
+        )
+
+    ids = [x for x in (call.q_ids, call.k_ids) if x is not None]
+    facts = {
+        **{name: describe(getattr(call, name)) for name in arrays},
+        **{name: options[name] for name in ("layout", "causal")},
+        "window": check_window(options["window"], False),
+        **{name: getattr(call.spec, name) for name in ("scale", "softcap", "dropout")},
+        "segment_ids": " and ".join(f"{tuple(x.shape[:-4])} rows of {x.dtype}" for x in ids)
+        or None,
+        **{name: "given" if x is not None else None for name, x in replicated(call).items()},
+        "order": order,
+        "implementation": implementation,
+        "return_lse": return_lse,
+    }
+    settings = Settings(backend, sizes, order, implementation, bool(return_lse))
+    return settings, call, {name: str(fact) for name, fact in facts.items()}
+
+
+def replicated(call: Call) -> dict[str, Array]:
+    """The arrays whose values every rank must share, or None, by the option that they come from."""
+    return {"alibi": call.alibi, "sinks": call.sinks, "seed": call.streams}
+
+
+def with_checksums(facts: Facts, checksums: dict[str, int]) -> Facts:
+    return facts | {name: f"values with checksum {n:08x}" for name, n in checksums.items()}
+
+
+def check_agreement(by_rank: list[Facts]) -> None:
+    """A rank whose own arguments were refused has the one fact ``"error"``."""
+    for rank, facts in enumerate(by_rank):
+        if "error" in facts:
+            raise ValueError(
+                f"ring_attention refused the arguments of rank {rank}: {facts['error']}"
+            )
+    differences = []
+    for name in by_rank[0]:
+        holders: dict[str, list[int]] = {}
+        for rank, facts in enumerate(by_rank):
+            holders.setdefault(facts[name], []).append(rank)
+        if len(holders) > 1:
+            sides = "; ".join(f"{_ranks(ranks)}: {fact}" for fact, ranks in holders.items())
+            differences.append(f"{name} ({sides})")
+    if differences:
+        raise ValueError(
+            "every rank must pass ring_attention the same shapes and options, but they disagree on "
+            + ", and on ".join(differences)
+        )
+
+
+def _ranks(ranks: list[int]) -> str:
+    more = f" and {len(ranks) - 4} more" if len(ranks) > 4 else ""
+    return f"rank{'s' * (len(ranks) > 1)} {', '.join(map(str, ranks[:4]))}{more}"

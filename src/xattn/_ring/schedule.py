@@ -1,0 +1,266 @@
+"""The ring, forward and backward, for every framework.
+
+Queries stay where they are. Keys and values hop from rank to rank, and each rank works on the
+shard it holds while the next one arrives. Going forward it merges ``(out, lse)``. Going backward
+it adds up gradients, and those of a shard's keys follow that shard one step behind, then go home.
+"""
+
+from collections.abc import Callable, Collection
+from dataclasses import dataclass
+from functools import lru_cache, partial
+from itertools import groupby, pairwise
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+
+from xattn._backends import Backend
+from xattn._call import Array, Call, Spec
+from xattn._core.backward import Gradients
+from xattn._core.ops import Span, State, whole
+from xattn._core.softmax import merge
+from xattn._core.visibility import survey
+from xattn._ring.order import chunks_of, split
+
+Arrays: TypeAlias = dict[str, Array]
+Shard: TypeAlias = list[Arrays]  # one entry for each chunk that a rank holds
+# (one chunk against another, the queries' arrays, their sums, the keys' sums) -> both sums
+Meet: TypeAlias = Callable[[Call, Arrays, Arrays, Arrays], tuple[Arrays, Arrays]]
+
+
+@dataclass(frozen=True)
+class Ring:
+    """A framework supplies `rank` and `send`. One that traces also replaces the loop and branch."""
+
+    backend: Backend
+    size: int
+    order: str
+    implementation: str
+
+    def rank(self) -> Any:
+        raise NotImplementedError
+
+    def send(self, shard: Shard, hop: int) -> Callable[[], Shard]:
+        """Start passing ``shard`` ``hop`` ranks on. The result waits for the one that arrives."""
+        raise NotImplementedError
+
+    def repeat(self, count: int, body: Callable[[Any, State], State], state: State) -> State:
+        for n in range(count):
+            state = body(n, state)
+        return state
+
+    def when(self, flag: Any, body: Callable[[State], State], state: State) -> State:
+        return body(state) if flag else state
+
+
+class _Chunk(NamedTuple):
+    """Consecutive tokens, on the side of the queries or of the keys."""
+
+    start: Any  # in the whole sequence
+    arrays: Arrays
+    sums: Arrays
+
+
+def forward(ring: Ring, call: Call) -> tuple[Array, Array]:
+    """``(out, lse)`` of this rank's queries over every rank's keys, in the working precision."""
+    backend, ops = ring.backend, ring.backend.dense_ops(call.q)
+
+    def nothing_yet(rows: Arrays) -> Arrays:
+        shape = rows["q"].shape[:-1]
+        # A sink is a key whose value is zero, so it is where the merging starts.
+        lse = ops.full((*shape, 1), 0.0) + (-np.inf if call.sinks is None else call.sinks)
+        return {"out": ops.full((*shape, call.v.shape[-1]), 0.0), "lse": lse}
+
+    def meet(pair: Call, rows: Arrays, so_far: Arrays, unused: Arrays) -> tuple[Arrays, Arrays]:
+        part = backend.attend(pair, ring.implementation, True)
+        out, lse = merge([(so_far["out"], so_far["lse"]), (part[0], part[1])], ops)
+        return {"out": out, "lse": lse}, unused
+
+    with backend.exact(call.q):
+        sums, _ = _circulate(ring, call, {}, nothing_yet, (), meet)
+        return _join(ring, sums, "out"), _join(ring, sums, "lse")
+
+
+def backward(
+    ring: Ring,
+    call: Call,
+    out: Array,
+    lse: Array,
+    d_out: Array,
+    d_lse: Array,
+    wanted: Collection[str],
+) -> Gradients:
+    """The gradients of this rank's q, k and v, and its queries' share of alibi's and the sinks'.
+
+    ``d_lse`` may be None. Each gradient has the dtype of its input.
+    """
+    backend, ops = ring.backend, ring.backend.dense_ops(call.q)
+    staying = [name for name in ("q", "alibi") if name in wanted]
+    moving = [name for name in ("k", "v") if name in wanted]
+
+    def pull_back(pair: Call, rows: Arrays, names: Collection[str]) -> Gradients:
+        results, d_rows = (rows["out"], rows["lse"]), (rows["d_out"], rows.get("d_lse"))
+        return backend.pull_back(pair, ring.implementation, results, *d_rows, names)
+
+    def zeros(rows: Arrays) -> Arrays:
+        return {name: ops.full(rows.get(name, call.alibi).shape, 0.0) for name in staying}
+
+    def meet(pair: Call, rows: Arrays, ours: Arrays, theirs: Arrays) -> tuple[Arrays, Arrays]:
+        grads = pull_back(pair, rows, staying + moving)
+        return _plus(ours, grads), _plus(theirs, grads)
+
+    rows = {"out": out, "lse": lse, "d_out": d_out, "d_lse": d_lse}
+    grads = {}
+    with backend.exact(call.q):
+        if staying or moving:
+            ours, home = _circulate(ring, call, rows, zeros, moving, meet)
+            grads = {name: _join(ring, home, name) for name in moving}
+        if "q" in wanted:
+            grads["q"] = _join(ring, ours, "q")
+        if "alibi" in wanted:
+            grads["alibi"] = sum(sums["alibi"] for sums in ours)
+        if "sinks" in wanted:
+            grads |= pull_back(without_keys(call), rows, ["sinks"])
+        return {name: backend.cast(grads[name], getattr(call, name).dtype) for name in wanted}
+
+
+def without_keys(call: Call) -> Call:
+    spec = call.spec._replace(left=None, right=None)
+    return Call(spec, call.q, call.k[..., :0, :], call.v[..., :0, :], sinks=call.sinks)
+
+
+def _circulate(
+    ring: Ring,
+    call: Call,
+    more_rows: Arrays,
+    first_sums: Callable[[Arrays], Arrays],
+    moving: Collection[str],
+    meet: Meet,
+) -> tuple[Shard, Shard]:
+    """Let every chunk of this rank's queries meet each chunk of keys that it sees.
+
+    It gives the sums of this rank's queries, and the ``moving`` sums of this rank's keys.
+    """
+    rank, ops = ring.rank(), ring.backend.dense_ops(call.q)
+    lengths = call.q.shape[-2], call.k.shape[-2]
+    route = [0]
+    if 0 not in (*call.q.shape, *call.k.shape):
+        route = distances(call.spec, *lengths, ring.size, ring.order)
+
+    def chunks(owner: Any, length: int, shard: Shard, sums: Shard) -> list[_Chunk]:
+        starts = [n * (length // len(shard)) for n in chunks_of(owner, ring.size, ring.order)]
+        return list(map(_Chunk, starts, shard, sums))
+
+    def send(shard: Shard, hop: int) -> Callable[[], Shard]:
+        return ring.send(shard, hop) if hop else lambda: shard
+
+    def step(first: int, behind: int, ahead: int, n: Any, state: Any) -> Any:
+        rows, held, owed = state
+        next_held, earlier = send(held, ahead), send(owed, behind)
+        zeros = [{name: ops.full(arrays[name].shape, 0.0) for name in moving} for arrays in held]
+        keys = chunks((rank - first - n) % ring.size, lengths[1], held, zeros)
+        rows, keys = _each_pair(ring, partial(_visit, ring, call, meet), rows, keys)
+        owed = [chunk.sums for chunk in keys]
+        return rows, next_held(), list(map(_plus, owed, earlier())) if behind else owed
+
+    queries = _cut(ring, {"q": call.q, "q_ids": call.q_ids, **more_rows})
+    rows = chunks(rank, lengths[0], queries, [first_sums(arrays) for arrays in queries])
+    held = _cut(ring, {"k": call.k, "v": call.v, "k_ids": call.k_ids})
+    state: Any = rows, held, [{} for _ in held]
+    del rows, held  # the first sums are as large as the results, and dead after one step
+
+    # Steps with the same hops are one loop, so a traced program does not grow with the ring.
+    hops = [b - a for a, b in pairwise(route)]
+    steps = zip(route, [0, *hops] if moving else [0] * len(route), [*hops, 0], strict=True)
+    for _, alike in groupby(steps, lambda step: step[1:]):
+        run = list(alike)
+        state = ring.repeat(len(run), partial(step, *run[0]), state)
+    rows, _, owed = state
+    return [chunk.sums for chunk in rows], send(owed, -route[-1] % ring.size if moving else 0)()
+
+
+@lru_cache(maxsize=64)
+def distances(spec: Spec, queries: int, keys: int, ranks: int, order: str) -> list[int]:
+    """How many ranks behind it some rank finds keys that it sees. The ring skips the others."""
+    rank, distance = np.arange(ranks)[:, None], np.arange(ranks)
+    ours, theirs = (chunks_of(r, ranks, order) for r in (rank, (rank - distance) % ranks))
+    rows, columns = queries // len(ours), keys // len(theirs)
+    seen = np.broadcast_to(distance == 0, (ranks, ranks))
+    for a in ours:
+        for b in theirs:
+            seen = seen | _reaches(
+                spec, ranks * spec.offset + a * rows - b * columns, rows, columns
+            )
+    return np.flatnonzero(seen.any(axis=0)).tolist()
+
+
+def _reaches(spec: Spec, offset: Any, rows: int, keys: int) -> Any:
+    """Whether, by position, some row from ``offset`` on sees one of the keys from 0 on."""
+    near = spec.left is None or offset - spec.left < keys
+    return near & (spec.right is None or offset + rows + spec.right > 0)
+
+
+def _visit(ring: Ring, call: Call, meet: Meet, rows: _Chunk, keys: _Chunk) -> tuple[Arrays, Arrays]:
+    """The sums of both chunks after they have met, if they need to."""
+    backend, ops, q = ring.backend, ring.backend.dense_ops(call.q), rows.arrays["q"]
+    xp, count, sums = backend.xp, keys.arrays["k"].shape[-2], (rows.sums, keys.sums)
+    if count == 0 or 0 in q.shape[:-1]:
+        return sums
+
+    def scalar(value: Any) -> Array:
+        return xp.full((1,) * q.ndim, value, dtype=xp.int32, device=ops.device)
+
+    offset = ring.size * call.spec.offset + rows.start - keys.start
+    traced = backend.compiles_per_spec
+    pair = call._replace(
+        spec=call.spec._replace(offset=0 if traced else offset),
+        offsets=scalar(offset) if traced else None,
+        origin=None if call.streams is None else scalar(keys.start),
+        q=q,
+        q_ids=rows.arrays.get("q_ids"),
+        sinks=None,
+        **keys.arrays,
+    )
+    seen = _reaches(call.spec, offset, q.shape[-2], count)
+    if pair.q_ids is not None and seen is not False:
+        seen = seen & xp.any(survey(pair, whole(pair), Span(0, count), ops)[0])
+    return ring.when(seen, lambda sums: meet(pair, rows.arrays, *sums), sums)
+
+
+def _each_pair(
+    ring: Ring,
+    visit: Callable[[_Chunk, _Chunk], tuple[Arrays, Arrays]],
+    rows: list[_Chunk],
+    keys: list[_Chunk],
+) -> tuple[list[_Chunk], list[_Chunk]]:
+    """Both lists turn under a loop that works on their heads, so it needs no traced index."""
+
+    def next_keys(_: Any, state: Any) -> Any:
+        row, (first, *rest) = state
+        ours, theirs = visit(row, first)
+        return row._replace(sums=ours), [*rest, first._replace(sums=theirs)]
+
+    def next_rows(_: Any, state: Any) -> Any:
+        (first, *rest), keys = state
+        first, keys = ring.repeat(len(keys), next_keys, (first, keys))
+        return [*rest, first], keys
+
+    return ring.repeat(len(rows), next_rows, (rows, keys))
+
+
+def _cut(ring: Ring, arrays: Arrays) -> Shard:
+    count = len(chunks_of(0, ring.size, ring.order))
+    parts = {
+        name: split(x, count, -1 if name == "k_ids" else -2)
+        for name, x in arrays.items()
+        if x is not None
+    }
+    return [{name: pieces[n] for name, pieces in parts.items()} for n in range(count)]
+
+
+def _join(ring: Ring, shard: Shard, name: str) -> Array:
+    parts = [arrays[name] for arrays in shard]
+    return parts[0] if len(parts) == 1 else ring.backend.xp.concat(parts, axis=-2)
+
+
+def _plus(sums: Arrays, terms: Arrays) -> Arrays:
+    return {name: total + terms[name] for name, total in sums.items()}

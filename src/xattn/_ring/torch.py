@@ -1,0 +1,175 @@
+"""The ring on a ``torch.distributed`` process group."""
+
+import zlib
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from xattn._backends.torch import BACKEND
+from xattn._call import DIFFERENTIABLE, Array, Call, Spec
+from xattn._options import describe, type_name
+from xattn._ring import schedule
+from xattn._ring.request import Facts, Settings, check_agreement, replicated, with_checksums
+from xattn._ring.schedule import Ring, Shard
+from xattn._shapes import arrange
+
+_FIELDS = Call._fields[1:]
+
+
+@contextmanager
+def _talking() -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:
+        error.add_note(
+            "ring_attention could not reach another rank. It has died, or has not made the same "
+            "call, forward or backward, within the process group's timeout."
+        )
+        raise
+
+
+@dataclass(frozen=True)
+class TorchRing(Ring):
+    group: Any
+
+    def rank(self) -> int:
+        return dist.get_rank(self.group)
+
+    def send(self, shard: Shard, hop: int) -> Callable[[], Shard]:
+        to, source = ((self.rank() + n) % self.size for n in (hop, -hop))
+        leaving = [x.contiguous() for arrays in shard for x in arrays.values()]
+        arriving = [{n: x.new_empty(x.shape) for n, x in arrays.items()} for arrays in shard]
+        buffers = [x for arrays in arriving for x in arrays.values()]
+        ops = [dist.P2POp(dist.irecv, x, group=self.group, group_peer=source) for x in buffers]
+        ops += [dist.P2POp(dist.isend, x, group=self.group, group_peer=to) for x in leaving]
+        with _talking():
+            transfers = dist.batch_isend_irecv(ops)
+
+        def wait() -> Shard:
+            with _talking():
+                while transfers:
+                    transfers.pop().wait()
+            return arriving
+
+        return wait
+
+
+def _agree(group: Any, facts: Facts) -> list[Facts]:
+    by_rank: list[Any] = [None] * dist.get_world_size(group)
+    with _talking():
+        dist.all_gather_object(by_rank, facts, group=group)
+    return by_rank
+
+
+class _FirstOrder(torch.autograd.Function):
+    @staticmethod
+    def jvp(ctx: Any, *tangents: Array) -> Any:
+        raise NotImplementedError("ring_attention has no forward-mode derivative: use backward")
+
+    @staticmethod
+    def vmap(info: Any, *arguments: Any) -> Any:
+        raise NotImplementedError("ring_attention does not run under vmap: use a batch axis")
+
+
+class _Forward(_FirstOrder):
+    @staticmethod
+    def forward(ring: TorchRing, facts: Facts | None, spec: Spec, *tensors: Array) -> Any:
+        call = Call(spec, *(x if x is None else x.detach() for x in tensors))
+        # Values can be read here, where the transforms of torch.func have unwrapped them.
+        if facts is not None:
+            given = {name: x for name, x in replicated(call).items() if x is not None}
+            checksums = {n: zlib.crc32(x.numpy(force=True).tobytes()) for n, x in given.items()}
+            check_agreement(_agree(ring.group, with_checksums(facts, checksums)))
+        return schedule.forward(ring, call)
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Array, ...]) -> None:
+        ctx.ring, _, ctx.spec, *tensors = inputs
+        ctx.set_materialize_grads(False)
+        ctx.save_for_backward(*output, *tensors)
+
+    @staticmethod
+    def backward(ctx: Any, d_out: Array, d_lse: Array) -> tuple[Array, ...]:
+        out, lse, *tensors = ctx.saved_tensors
+        wanted = [name for name, w in zip(_FIELDS, ctx.needs_input_grad[3:], strict=True) if w]
+        d_out = torch.zeros_like(out) if d_out is None else d_out
+        found = _Backward.apply(ctx.ring, wanted, ctx.spec, out, lse, d_out, d_lse, *tensors)
+        return None, None, None, *map(dict(zip(wanted, found, strict=True)).get, _FIELDS)
+
+
+class _Backward(_FirstOrder):
+    """A function of its own, so that differentiating a gradient raises instead of giving zero."""
+
+    @staticmethod
+    def forward(ring: TorchRing, wanted: list[str], spec: Spec, *tensors: Array) -> Any:
+        out, lse, d_out, d_lse, *arrays = (x if x is None else x.detach() for x in tensors)
+        grads = schedule.backward(ring, Call(spec, *arrays), out, lse, d_out, d_lse, wanted)
+        return tuple(grads[name] for name in wanted)
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: Any, output: Any) -> None:
+        pass
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Array) -> Any:
+        raise NotImplementedError("ring_attention has no second derivative")
+
+
+def _check_group(group: Any) -> None:
+    if not (dist.is_available() and dist.is_initialized()):
+        raise ValueError(
+            "ring_attention on PyTorch needs a process group: start the program with torchrun, "
+            "and call torch.distributed.init_process_group first"
+        )
+    if isinstance(group, int) and group == dist.GroupMember.NON_GROUP_MEMBER:
+        raise ValueError(f"group must include this process, which is rank {dist.get_rank()}")
+    if group is not None and not isinstance(group, dist.ProcessGroup):
+        raise TypeError(
+            f"group must be a ProcessGroup, such as mesh.get_group(name); got {describe(group)}"
+        )
+
+
+def _check_tensors(settings: Settings, call: Call, group: Any, axis_name: Any) -> None:
+    if settings.backend is not BACKEND:
+        raise TypeError(f"a process group moves PyTorch tensors; q is {type_name(call.q)}")
+    if axis_name is not None:
+        raise TypeError("axis_name is for JAX arrays: with PyTorch tensors, pass group")
+    device = call.q.device.type
+    engines = dict(pair.split(":") for pair in dist.get_backend_config(group).split(","))
+    # Gloo claims CUDA, but its send and recv read the address as the host's.
+    if device not in engines or (engines[device] == "gloo" and device != "cpu"):
+        raise ValueError(
+            f"a {dist.get_backend(group)} process group cannot send tensors on {device}: "
+            "use gloo on the CPU and nccl on CUDA"
+        )
+
+
+def attend(request: Callable[[], Any], group: Any, axis_name: Any, check_ranks: bool) -> Any:
+    if torch.compiler.is_compiling():  # a graph break: the schedule depends on the rank
+        return torch.compiler.disable(attend)(request, group, axis_name, check_ranks)
+    _check_group(group)
+    size = dist.get_world_size(group)
+    check_ranks = check_ranks and size > 1
+    try:
+        settings, given, facts = request()
+        _check_tensors(settings, given, group, axis_name)
+        call = arrange(given, settings.sizes, BACKEND.xp)
+        if settings.implementation == "fused":  # hear a refusal before any shard is on its way
+            no_rows = call._replace(q=call.q[..., :0, :], q_ids=None, k_ids=None)
+            BACKEND.attend(no_rows, "fused", True)
+    except Exception as error:
+        if check_ranks:
+            _agree(group, {"error": str(error)})
+        raise
+
+    # A rank that wants other gradients would send other arrays, or none, on the way back.
+    learnt = [n for n in DIFFERENTIABLE if (x := getattr(call, n)) is not None and x.requires_grad]
+    facts["requires_grad"] = str(learnt if torch.is_grad_enabled() else [])
+    facts["device"] = call.q.device.type
+    ring = TorchRing(BACKEND, size, settings.order, settings.implementation, group)
+    out, lse = _Forward.apply(ring, facts if check_ranks else None, *call)
+    return settings.present(call.q.dtype, out, lse)
