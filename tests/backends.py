@@ -30,6 +30,11 @@ JAX = ("jax", "jax-jit", "jax-gpu")
 BACKENDS = ("numpy", "strict", *TORCH, *JAX)
 UNJITTED = tuple(name for name in BACKENDS if name != "jax-jit")
 SMALL_TILES = (4, 8)
+QUICK_COMPILER = {
+    "xla_backend_optimization_level": 0,
+    "xla_cpu_use_fusion_emitters": False,
+    "xla_cpu_parallel_codegen_split_count": 1,
+}
 
 _forced = []  # the tile sizes in force: a jitted function is only reused under the same ones
 
@@ -92,6 +97,8 @@ def map_leaves(function, tree):
 class Backend:
     """An array library on one device: makes arrays, calls functions, reads results."""
 
+    compiler_options = None
+
     def __init__(self, name):
         self.name = name
         self.framework = name.partition("-")[0]
@@ -143,6 +150,9 @@ class Backend:
         x = np.asarray(x)
         return x.astype(x.dtype if x.dtype.kind in "biu" else np.float64)
 
+    def jit(self, function):
+        return self.module.jit(function, compiler_options=self.compiler_options)
+
     def call(self, function, *args, **kwargs):
         """Call a function on this backend's arrays; "jax-jit" jits it and traces them all."""
         if self.name != "jax-jit":
@@ -159,7 +169,7 @@ class Backend:
 
         constants = tuple(repr(np.asarray(x).tolist()) for x in fixed)
         key = (function, tree, constants, tuple(_forced))
-        return self._jitted.setdefault(key, jax.jit(staged))(traced)
+        return self._jitted.setdefault(key, self.jit(staged))(traced)
 
     def read(self, x, dtype):
         """Check a result's array type, device and dtype, and return it in NumPy."""
@@ -216,7 +226,9 @@ class Cell:
         shapes = [inputs[name].shape for name in "qkv" if name in inputs]
         if len({shape[-1] for shape in shapes}) > 1 or any(0 in shape for shape in shapes):
             return  # the shapes may be the cause
-        causes = {*inputs, *options} - {*"qkv", "causal", "window", "scale", "layout"}
+        causes = {*inputs, *options} - {*"qkv", "causal", "window", "layout"}
+        if (options.get("scale") or 0) > 0:
+            causes.remove("scale")
         assert any(name in message for name in causes), f"no cause among {causes}: {message}"
 
     def attention(self, q, k, v, **options):

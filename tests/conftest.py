@@ -4,6 +4,9 @@ A test that takes `cell` runs on every backend x dtype x implementation; one tha
 `dtype` or `implementation` runs along those axes. A mark keeps part of the matrix:
 
     @pytest.mark.only(dtype="float32", implementation=("tiled", "dense"))
+
+`on_jax` takes the same arguments and narrows only JAX's CPU cells, where each call costs a
+compilation and "auto" is "tiled".
 """
 
 import contextlib
@@ -40,9 +43,9 @@ hypothesis.settings.load_profile("seeded")
 
 
 def pytest_configure(config):
-    config.addinivalue_line(
-        "markers", "only(backend=, dtype=, implementation=): keep these cells of the matrix"
-    )
+    for name, cells in (("only", "the matrix"), ("on_jax", "JAX on the CPU")):
+        line = f"{name}(backend=, dtype=, implementation=): keep these cells of {cells}"
+        config.addinivalue_line("markers", line)
 
 
 def pytest_collection_modifyitems(items):
@@ -53,8 +56,13 @@ def _in_matrix(item):
     params = item.callspec.params if hasattr(item, "callspec") else {}
     if "dtype" in params and not backends.has_dtype(params.get("backend"), params["dtype"]):
         return False
+    on_jax = params.get("backend") in ("jax", "jax-jit")
+    return _kept_by(item, "only", params) and (not on_jax or _kept_by(item, "on_jax", params))
+
+
+def _kept_by(item, name, params):
     only = {}
-    for mark in item.iter_markers("only"):  # a test's own mark comes first, and wins
+    for mark in item.iter_markers(name):  # a test's own mark comes first, and wins
         only = mark.kwargs | only
     return all(
         params[axis] in ([kept] if isinstance(kept, str) else kept)
@@ -97,6 +105,12 @@ def implementation(request):
 @pytest.fixture
 def cell(backend, dtype, implementation):
     return backends.Cell(backend, dtype, implementation)
+
+
+@pytest.fixture
+def quick_compiler(monkeypatch):
+    """Turn XLA's optimiser off under `Backend.jit`, for tests about what is traced."""
+    monkeypatch.setattr(backends.Backend, "compiler_options", backends.QUICK_COMPILER)
 
 
 @pytest.fixture

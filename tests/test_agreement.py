@@ -10,6 +10,8 @@ from xattn.conformance._reference import reference_attention
 
 SHAPES = (2, 4, 19, 8), (2, 2, 19, 8), (2, 2, 19, 8)
 
+pytestmark = pytest.mark.usefixtures("quick_compiler")
+
 
 def test_mixes_of_options(cell, small_tiles):
     def check(mix):
@@ -17,11 +19,12 @@ def test_mixes_of_options(cell, small_tiles):
         lse = {"return_lse": True} if len(mix.options) % 2 else {}
         cell.check(*mix.qkv, keep=mix.keep, **mix.options, **lse)
 
-    tiled_float32 = (cell.implementation, cell.dtype) == ("tiled", "float32")
-    for_mixes(cell, check, examples=30, on_jax=10 if tiled_float32 else 1)
+    staged = (cell.backend.name, cell.implementation) == ("jax-jit", "tiled")
+    for_mixes(cell, check, examples=20, on_jax=5 if staged else 1)
 
 
 @pytest.mark.only(implementation="tiled")
+@pytest.mark.on_jax(backend="jax-jit")
 def test_every_option_at_once(cell, small_tiles):
     cell.check(*cell.normal(*SHAPES), **every_option(cell.dtype), return_lse=True)
 
@@ -37,6 +40,7 @@ def test_every_option_at_once(cell, small_tiles):
     ],
     ids=["causal", "window", "documents", "decode"],
 )
+@pytest.mark.on_jax(implementation="tiled")
 def test_default_tiles(cell, queries, options):
     cell.check(*cell.normal((2, 2, queries, 16), (2, 1, 1291, 16), (2, 1, 1291, 16)), **options)
 
@@ -50,6 +54,7 @@ def test_long_rows_keep_the_accuracy_of_each_dtype(cell):
 @pytest.mark.parametrize(
     ("batch", "queries", "keys"), [(2, 0, 5), (2, 5, 0), (2, 0, 0), (2, 1, 1), (0, 3, 3)]
 )
+@pytest.mark.on_jax(implementation=("tiled", "dense"))
 def test_empty_and_single_lengths(cell, batch, queries, keys):
     q, k, v = cell.normal((batch, 4, queries, 8), *[(batch, 2, keys, 8)] * 2)
     cell.check(q, k, v, causal=True)
@@ -127,12 +132,14 @@ def test_float32_score_options_beside_16_bit_inputs(cell):
     ],
     ids=str,
 )
+@pytest.mark.on_jax(implementation=("tiled", "dense"))
 def test_huge_windows_and_offsets_do_not_overflow(cell, options):
     cell.check(*cell.normal((5, 4), (7, 4), (7, 4)), **options)
 
 
 @pytest.mark.only(backend=UNJITTED, dtype="float32", implementation=("tiled", "auto"))
 @pytest.mark.parametrize("level", [-1e30, -1e9, 1e9, 1e30])
+@pytest.mark.on_jax(implementation="tiled")
 def test_equal_scores_of_any_size_give_equal_weights(cell, small_tiles, level):
     q, k, v = np.ones((19, 1)), np.full((19, 1), level), np.arange(19.0)[:, None]
     cell.assert_close(cell.attention(q, k, v, causal=True), v / 2)

@@ -12,6 +12,8 @@ import xattn
 SCORES = (2, 4, 13, 19)
 LARGE = (2, 3, 256, 256)
 
+pytestmark = pytest.mark.usefixtures("quick_compiler")
+
 
 def assert_rate(events, rate):
     """Independent events stay within five standard errors of their rate."""
@@ -70,6 +72,7 @@ def test_the_mean_is_attention_without_dropout(cell):
 
 
 @pytest.mark.only(dtype=("float32", "float64"))
+@pytest.mark.on_jax(implementation=("tiled", "dense"))
 def test_the_pattern_is_the_same_in_every_cell(cell, small_tiles):
     options = {"dropout": 0.4, "seed": 12345}
     np.testing.assert_array_equal(pattern_of(cell, **options), keep_pattern(SCORES, **options))
@@ -142,6 +145,7 @@ def test_unseeded_jax_asks_for_a_seed(backend):
 
 
 @pytest.mark.only(dtype="float32", implementation=("tiled", "dense", "auto"))
+@pytest.mark.on_jax(backend="jax-jit", implementation=("tiled", "dense"))
 def test_backward_uses_the_pattern_of_forward(cell, small_tiles):
     """With the identity for v and d_out, out is the dropped weights and dv their transpose."""
     q, k = cell.normal(*[(2, 2, 19, 19)] * 2)

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-pytestmark = pytest.mark.only(dtype="float32")
+pytestmark = [pytest.mark.only(dtype="float32"), pytest.mark.usefixtures("quick_compiler")]
 NAN, INF, T, F = np.nan, np.inf, True, False
 
 

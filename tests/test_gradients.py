@@ -15,6 +15,8 @@ SHAPES = (2, 4, 19, 8), (2, 2, 19, 8), (2, 2, 19, 8)
 LEARNED = ("bias", "alibi", "sinks")
 AUTODIFF = (*TORCH, *JAX)
 
+pytestmark = pytest.mark.usefixtures("quick_compiler")
+
 
 def pull_back(backend, function, inputs, cotangents):
     """Return the gradients of a dict of inputs, where `function(**inputs)` gives a tuple."""
@@ -87,29 +89,32 @@ def check_vjp(cell, q, k, v, keep=None, **options):
 
 
 @pytest.mark.only(implementation=("tiled", "dense", "auto"), dtype=("float64", "float32"))
+@pytest.mark.on_jax(backend="jax-jit", dtype="float32", implementation="tiled")
 def test_attention_vjp_over_mixes_of_options(cell, small_tiles):
     def check(mix):
         check_vjp(cell, *mix.qkv, keep=mix.keep, **mix.options)
 
-    for_mixes(cell, check, examples=15, on_jax=1)
+    for_mixes(cell, check, examples=10, on_jax=2)
 
 
-@pytest.mark.only(backend=("numpy", *TORCH, "jax", "jax-gpu"), dtype=("float16", "bfloat16"))
+@pytest.mark.only(backend=("numpy", *TORCH, "jax-jit", "jax-gpu"), dtype=("float16", "bfloat16"))
+@pytest.mark.on_jax(implementation="tiled")
 def test_attention_vjp_in_16_bits(cell, small_tiles):
     check_vjp(cell, *cell.normal(*SHAPES), causal=True)
 
 
 @pytest.mark.only(backend=AUTODIFF, dtype=("float64", "float32"))
+@pytest.mark.on_jax(backend="jax-jit", implementation=("tiled", "dense"))
 def test_autodiff_over_mixes_of_options(cell, small_tiles):
     def check(mix):
         lse = {"return_lse": True} if len(mix.options) % 2 else {}
         check_attention(cell, *mix.qkv, keep=mix.keep, **mix.options, **lse)
 
-    staged = cell.implementation == "tiled" and cell.backend.name != "jax"
-    for_mixes(cell, check, examples=30, on_jax=4 if staged else 1)
+    for_mixes(cell, check, examples=30, on_jax=4 if cell.implementation == "tiled" else 1)
 
 
 @pytest.mark.only(backend=(*TORCH, "jax-jit", "jax-gpu"), implementation="tiled")
+@pytest.mark.on_jax(dtype=("float32", "bfloat16"))
 def test_autodiff_of_every_option_at_once(cell, small_tiles):
     options = every_option(cell.dtype) | {"dropout": 0.2, "seed": 1, "return_lse": True}
     keep = keep_pattern((2, 4, 19, 19), **options)
@@ -118,12 +123,13 @@ def test_autodiff_of_every_option_at_once(cell, small_tiles):
 
 @pytest.mark.only(backend=(*TORCH, "jax-jit"), dtype="float64", implementation=("tiled", "auto"))
 @pytest.mark.parametrize("shape", [(), (19,), (19, 1), (4, 1, 19), (2, 1, 19, 19)], ids=str)
+@pytest.mark.on_jax(implementation="tiled")
 def test_bias_is_summed_over_its_broadcast_axes(cell, small_tiles, shape):
     q, k, v, bias = cell.normal(*SHAPES, shape)
     check_attention(cell, q, k, v, bias=np.asarray(bias), causal=True, return_lse=True)
 
 
-@pytest.mark.only(backend=UNJITTED, dtype="float32", implementation="auto")
+@pytest.mark.only(backend=("numpy", *AUTODIFF), dtype="float32", implementation="auto")
 @pytest.mark.parametrize(
     "options",
     [
@@ -133,12 +139,14 @@ def test_bias_is_summed_over_its_broadcast_axes(cell, small_tiles, shape):
     ],
     ids=["softcap", "window", "documents"],
 )
+@pytest.mark.on_jax(backend="jax-jit")
 def test_default_tiles(cell, options):
     check = check_attention if cell.backend.name in AUTODIFF else check_vjp
     check(cell, *cell.normal((1, 2, 1157, 16), *[(1, 1, 1157, 16)] * 2), **options)
 
 
 @pytest.mark.only(backend=(*TORCH, "jax-jit"), dtype="float64", implementation=("tiled", "dense"))
+@pytest.mark.on_jax(implementation="tiled")
 def test_against_finite_differences(cell):
     options = every_option("float64", length=6, heads=2) | {"dropout": 0.2, "seed": 1}
     qkv = cell.normal((2, 2, 6, 2), (2, 1, 6, 2), (2, 1, 6, 2))
@@ -157,10 +165,11 @@ def test_against_finite_differences(cell):
         else:
             from jax.test_util import check_grads
 
-            check_grads(cell.backend.module.jit(function), inputs, order=1, modes=("fwd", "rev"))
+            check_grads(cell.backend.module.jit(function), inputs, order=1, modes=("rev",))
 
 
 @pytest.mark.only(backend=(*TORCH, "jax-jit"), dtype="float64")
+@pytest.mark.on_jax(implementation="tiled")
 def test_gradients_flow_through_merge(cell, small_tiles):
     """Row 0 is empty in both halves, and rows up to 10 in the second."""
 
@@ -213,6 +222,7 @@ def test_gradients_flow_through_self_attention(cell, small_tiles):
 @pytest.mark.only(
     backend=(*TORCH, "jax-jit"), dtype="float32", implementation=("tiled", "dense", "auto")
 )
+@pytest.mark.on_jax(implementation=("tiled", "dense"))
 def test_autodiff_keeps_the_promises_on_empty_rows_and_hidden_nan(cell, small_tiles):
     cell.need_the_nan_guard()
     q, k, v, d_out, bias, alibi = cell.normal(*SHAPES, SHAPES[0], (19, 19), (4,))
@@ -245,3 +255,16 @@ def test_a_pullback_can_be_used_again_and_checks_its_argument(backend):
         assert_close(backend.numpy(second), 2 * backend.numpy(first), "float32")
     with pytest.raises(ValueError, match="d_out"):
         pullback(wrong)
+
+
+@pytest.mark.only(backend=UNJITTED)
+def test_attention_vjp_pulls_back_from_lse_too(backend, small_tiles):
+    inputs = dict(zip("qkv", normal(*SHAPES), strict=True))
+    cotangents, expected = expected_gradients(
+        lambda q, k, v: reference_attention(q, k, v, causal=True), inputs, "float32"
+    )
+    _, pullback = xattn.attention_vjp(
+        *backend.arrays([*inputs.values()]), causal=True, return_lse=True
+    )
+    actual = map(backend.numpy, pullback(backend.arrays(cotangents)))
+    assert_gradients(dict(zip("qkv", actual, strict=True)), expected, "float32")

@@ -18,6 +18,7 @@ RULES = {
     "segment_runs": {"segment_ids": np.repeat([0, 1, 2], [6, 2, 11])},
     "segments_shuffled": {"segment_ids": np.arange(LENGTH) % 3},
     "mask": {"mask": SCATTERED},
+    "bias": {"bias": np.where(SCATTERED, 0.5, -np.inf)},
     "scored": {
         "causal": True,
         "softcap": 2.0,
@@ -70,9 +71,9 @@ def assert_no_leak(cell, options):
 
 
 @pytest.mark.only(backend=EAGER)
-@pytest.mark.parametrize("rule", [*RULES, "bias"])
+@pytest.mark.parametrize("rule", RULES)
 def test_no_leak(cell, rule):
-    assert_no_leak(cell, RULES.get(rule) or {"bias": np.where(SCATTERED, 0, -np.inf)})
+    assert_no_leak(cell, RULES[rule])
 
 
 @pytest.mark.only(backend=("jax-jit", "jax-gpu"), dtype="float32", implementation="tiled")
@@ -126,6 +127,7 @@ def test_no_poison_without_gradients(cell, rule):
     [RULES["kv_lengths"], {"mask": np.arange(LENGTH) % 3 > 0, "softcap": 2.0}],
     ids=["kv_lengths", "mask"],
 )
+@pytest.mark.on_jax(implementation=("tiled", "dense"))
 def test_keys_that_nobody_sees_get_no_gradient_and_change_none(cell, options):
     cell.need_the_nan_guard()
     q, k, v, d_out = cell.normal(*SHAPES, SHAPES[0])
@@ -144,6 +146,7 @@ def test_keys_that_nobody_sees_get_no_gradient_and_change_none(cell, options):
 
 @pytest.mark.only(backend=UNJITTED, dtype="float32")
 @pytest.mark.parametrize("rule", ["none", "causal", "mask", "scored"])
+@pytest.mark.on_jax(implementation="tiled")
 def test_no_hiding(cell, rule):
     (q, k, v), options = cell.normal(*SHAPES), RULES.get(rule, {})
     seen = sees(options)
@@ -172,6 +175,7 @@ def test_no_hiding_in_short_inputs(cell, length, spoiled):
 
 
 @pytest.mark.only(backend=UNJITTED, dtype="float32", implementation=("tiled", "dense", "auto"))
+@pytest.mark.on_jax(implementation=("tiled", "dense"))
 def test_a_nan_query_that_sees_nothing_gives_zeros(cell):
     cell.need_the_nan_guard()
     q, k, v = cell.normal(*SHAPES)

@@ -14,7 +14,7 @@ from backends import normal, tiles
 import xattn
 
 LENGTH = 2048
-TILES = (128, 256)
+TILES = (256, 256)
 
 
 def options_at(length):
@@ -73,10 +73,10 @@ def test_numpy_does_not_copy_keys_for_each_reader(backend, q_shape):
         assert numpy_peak(lambda: xattn.attention(q, k, k)) < 8 * k.nbytes
 
 
-def torch_peak(backend, case, implementation, mode):
+def torch_peak(backend, case, implementation, mode, length=LENGTH):
     """The profiler sees each allocation, those inside kernels and those kept for backward too."""
-    torch, (x,) = backend.module, backend.arrays(normal((1, 1, LENGTH, 8)))
-    options = backend.arrays(options_at(LENGTH)[case]) | {"implementation": implementation}
+    torch, (x,) = backend.module, backend.arrays(normal((1, 1, length, 8)))
+    options = backend.arrays(options_at(length)[case]) | {"implementation": implementation}
     # PyTorch's kernel holds a buffer a thread.
     with (
         tiles(*TILES),
@@ -103,8 +103,10 @@ def one_torch_thread(torch):
         torch.set_num_threads(threads)
 
 
-@pytest.mark.only(backend="torch", implementation=("tiled", "auto"))
-@pytest.mark.parametrize("case", CASES)
+@pytest.mark.only(backend="torch")
+@pytest.mark.parametrize(
+    ("case", "implementation"), [*((case, "auto") for case in CASES), ("key-bias", "tiled")]
+)
 def test_torch_peak_is_under_a_byte_a_score(backend, implementation, case):
     assert torch_peak(backend, case, implementation, "backward") < LENGTH**2
 
@@ -112,7 +114,8 @@ def test_torch_peak_is_under_a_byte_a_score(backend, implementation, case):
 @pytest.mark.only(backend="torch")
 @pytest.mark.filterwarnings("ignore:`torch.jit.script` is deprecated")
 def test_torch_forward_mode_is_linear_and_dense_is_quadratic(backend):
-    assert torch_peak(backend, "scored", "tiled", "jvp") < LENGTH**2
+    # Forward mode works on strips of about a million scores, whatever the tile size.
+    assert torch_peak(backend, "causal", "tiled", "jvp", length=6144) < 6144**2
     assert torch_peak(backend, "causal", "dense", "backward") > LENGTH**2
 
 

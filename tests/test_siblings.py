@@ -10,8 +10,11 @@ from mixes import for_mixes, keep_pattern
 import xattn
 from xattn.conformance._reference import reference_attention, reference_weights
 
+pytestmark = pytest.mark.usefixtures("quick_compiler")
+
 
 @pytest.mark.only(implementation="auto")
+@pytest.mark.on_jax(backend="jax-jit")
 def test_weights_over_mixes_of_options(cell):
     def check(mix):
         # Without v, q has to carry the batch shape that the options were drawn for.
@@ -58,6 +61,7 @@ def test_self_attention_of_one_head(backend, dtype, causal):
 
 
 @pytest.mark.parametrize(("batch", "kv_heads"), [((), 4), ((2, 3), 2)], ids=["plain", "grouped"])
+@pytest.mark.on_jax(backend="jax-jit")
 def test_self_attention_splits_and_joins_heads(backend, batch, kv_heads):
     (x,) = normal((*batch, 7, 10))
     wq, wk, wv, wo = projections((10, 4 * 3), (10, kv_heads * 3), (10, kv_heads * 5), (4 * 5, 6))
@@ -121,6 +125,7 @@ def test_self_attention_names_what_does_not_fit(widths, heads, word):
 @pytest.mark.parametrize(
     ("layout", "shape"), [("bhsd", (2, 3, 11, 4)), ("bshd", (2, 11, 3, 4)), ("bhsd", (11, 4))]
 )
+@pytest.mark.on_jax(backend="jax-jit")
 def test_merge_gives_attention_over_the_union(backend, dtype, layout, shape):
     q, k, v = normal(*[shape] * 3, dtype=dtype)
     wide = "float64" if dtype == "float64" else "float32"

@@ -73,6 +73,7 @@ def test_the_result_shares_no_memory_with_the_inputs(cell):
 
 @pytest.mark.only(backend=UNJITTED, dtype="float32", implementation=("tiled", "auto"))
 @pytest.mark.parametrize("options", [{}, {"dropout": 0.1, "seed": 1}], ids=["plain", "seeded"])
+@pytest.mark.on_jax(implementation="tiled")
 def test_settings_and_random_state_are_left_as_found(cell, options):
     inputs = cell.backend.arrays(cell.normal(*LONG))
     before = process_state(cell.backend)
@@ -145,6 +146,7 @@ def test_a_forked_child_can_call(busy):
         x = np.random.default_rng(0).standard_normal({LONG[0]}, dtype=np.float32)
         expected = xattn.attention(x, x, x, causal=True)
         done = threading.Event()
+        signal.alarm(60)  # a deadlock ends as a failure
 
         def keep_calling():
             while {busy} and not done.is_set():
@@ -153,7 +155,7 @@ def test_a_forked_child_can_call(busy):
         threading.Thread(target=keep_calling).start()
         for _ in range(3):
             if (child := os.fork()) == 0:
-                signal.alarm(60)  # a deadlock ends as a failure
+                signal.alarm(30)
                 out = xattn.attention(x, x, x, causal=True)
                 os._exit(not np.allclose(out, expected, atol=1e-5))
             print(os.waitpid(child, 0)[1], flush=True)

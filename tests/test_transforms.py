@@ -166,7 +166,7 @@ def expected(mixed):
 @pytest.mark.only(dtype="float64")
 @pytest.mark.parametrize(("backend", "implementation"), COLUMNS, indirect=["backend"])
 @pytest.mark.parametrize("transform", TABLE)
-def test_the_table(cell, small_tiles, transform):
+def test_the_table(cell, small_tiles, quick_compiler, transform):
     backend = cell.backend
     entry = TABLE[transform][COLUMNS[backend.name, cell.implementation]]
     assert entry in ("yes", "raises")
@@ -174,7 +174,10 @@ def test_the_table(cell, small_tiles, transform):
     transforms = torch_transforms if backend.framework == "torch" else jax_transforms
     kinds = {"fused": [False]}.get(cell.implementation, [False, True])
     for mixed in [True] if backend.framework == "jax" else kinds:
-        quantity, *ways = transforms(backend.module, *problem(backend, attention, mixed))[transform]
+        f, x, t = problem(backend, attention, mixed)
+        quantity, *ways = transforms(backend.module, f, x, t)[transform]
+        if backend.framework == "jax":  # as one program, which is quicker to compile than its parts
+            ways = [backend.jit(compute) for compute in ways]
         wanted = getattr(expected(mixed), quantity).numpy()
         for compute in ways:
             if entry == "raises":

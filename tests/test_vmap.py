@@ -14,8 +14,10 @@ pytestmark = pytest.mark.only(
 
 def assert_vmap_is_a_loop(cell, function, mapped):
     backend = cell.backend
-    expected = [function(*(x[n] for x in mapped)) for n in range(len(mapped[0]))]
-    actual = backend.module.vmap(function)(*mapped)
+    stage = backend.jit if backend.framework == "jax" else lambda function: function
+    single = stage(function)
+    expected = [single(*(x[n] for x in mapped)) for n in range(len(mapped[0]))]
+    actual = stage(backend.module.vmap(function))(*mapped)
     assert_close(backend.numpy(actual), [backend.numpy(x) for x in expected], "float32")
 
 
@@ -44,7 +46,7 @@ def check(cell, names, gradient=False):
 OPTIONS = ("q_offset", "kv_lengths", "segment_ids", "mask", "bias", "alibi", "sinks", "seed")
 
 
-@pytest.mark.only(backend=TORCH)
+@pytest.mark.only(backend=TORCH, implementation=("tiled", "dense"))
 @pytest.mark.parametrize("gradient", [False, True], ids=["value", "gradient"])
 @pytest.mark.parametrize("name", ["q", "k", "v", *OPTIONS])
 def test_one_argument(cell, small_tiles, name, gradient):
@@ -54,5 +56,5 @@ def test_one_argument(cell, small_tiles, name, gradient):
 @pytest.mark.only(implementation="tiled")
 @pytest.mark.parametrize("gradient", [False, True], ids=["value", "gradient"])
 @pytest.mark.parametrize("names", [("v",), OPTIONS], ids=["values", "options"])
-def test_several_arguments(cell, small_tiles, names, gradient):
+def test_several_arguments(cell, small_tiles, quick_compiler, names, gradient):
     check(cell, names, gradient)
