@@ -1,5 +1,6 @@
 """One attention implementation for NumPy, PyTorch and JAX."""
 
+from xattn import integrations
 from xattn._api import attention, attention_vjp, attention_weights
 from xattn._cache import KVCache
 from xattn._results import merge, row_entropy
@@ -13,6 +14,7 @@ __all__ = [
     "attention",
     "attention_vjp",
     "attention_weights",
+    "integrations",
     "merge",
     "ring_attention",
     "ring_shard",

@@ -1,0 +1,91 @@
+"""xattn as the ``attention_fn`` of Flax's attention layers, in both nnx and linen.
+
+>>> from flax import nnx
+>>> from xattn.integrations.flax import attention_fn
+>>> layer = nnx.MultiHeadAttention(4, 32, attention_fn=attention_fn, rngs=nnx.Rngs(0))
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+from xattn._api import _attend, attention, attention_weights
+from xattn._call import Array
+from xattn._inputs import prepare
+from xattn._options import IMPLEMENTATIONS, check_name
+from xattn.integrations._extras import require
+
+require("flax", "jax", "flax")
+
+import jax  # noqa: E402
+import jax.numpy as jnp  # noqa: E402
+from flax import nnx  # noqa: E402
+from flax.nnx.nn.dtypes import promote_dtype  # noqa: E402
+
+__all__ = ["attention_fn"]
+
+
+# Linen passes only the keywords that this signature names, so it names every one of them.
+def attention_fn(
+    query: Array,
+    key: Array,
+    value: Array,
+    bias: Array | None = None,
+    mask: Array | None = None,
+    broadcast_dropout: bool = True,
+    dropout_rng: Array | None = None,
+    dropout_rate: float = 0.0,
+    deterministic: bool = False,
+    dtype: Any = None,
+    precision: Any = None,
+    module: Any = None,
+    *,
+    is_causal: bool = False,
+    force_fp32_for_softmax: bool = False,
+    qk_attn_weights_einsum: Callable[..., Array] | None = None,
+    attn_weights_value_einsum: Callable[..., Array] | None = None,
+    **options: Any,
+) -> Array:
+    """Flax's ``dot_product_attention``, on ``(..., length, heads, D)``, in linear memory.
+
+    ``options`` go to `xattn.attention`, so ``functools.partial(attention_fn, window=(127, 0))``
+    gives a layer a window that skips tiles. ``precision`` and ``force_fp32_for_softmax`` change
+    nothing, since scores and sums always have at least full float32 precision. A query that sees
+    no key gives zeros, where Flax averages the hidden values.
+    """
+    if qk_attn_weights_einsum is not None or attn_weights_value_einsum is not None:
+        raise ValueError(
+            "xattn cannot use qk_attn_weights_einsum or attn_weights_value_einsum: "
+            "remove them from the layer, or keep Flax's own attention_fn"
+        )
+    query, key, value = promote_dtype((query, key, value), dtype=dtype)
+    if is_causal:
+        options = {"q_offset": 0} | options | {"causal": True}  # Flax aligns the first tokens
+    if mask is not None:
+        options["mask"] = jnp.asarray(mask).astype(bool)
+    if bias is not None:
+        options["bias"] = jnp.asarray(bias)
+    options["layout"] = "bshd"
+
+    if module is not None:
+        collection = nnx.Intermediate if isinstance(module, nnx.Module) else "intermediates"
+        weights = attention_weights(query, key, **options | {"implementation": "auto"})
+        module.sow(collection, "attention_weights", weights)
+
+    if deterministic or dropout_rate == 0:
+        return attention(query, key, value, **options)
+    if dropout_rng is None:
+        raise ValueError("dropout needs dropout_rng; pass one, or deterministic=True")
+    seed = jax.random.bits(dropout_rng, dtype=jnp.uint32)
+    attend = _with_one_pattern if broadcast_dropout else attention
+    return attend(query, key, value, dropout=dropout_rate, seed=seed, **options)
+
+
+def _with_one_pattern(
+    q: Array, k: Array, v: Array, *, implementation: str = "auto", **options: Any
+) -> Array:
+    """`attention` with dropout that all items and heads share, which is Flax's default."""
+    check_name("implementation", implementation, IMPLEMENTATIONS)
+    backend, sizes, call = prepare({"q": q, "k": k, "v": v}, **options)
+    if call.streams.size:
+        call = call._replace(streams=jnp.full_like(call.streams, call.streams.ravel()[0]))
+    return backend.staged(_attend, 4)(backend, sizes, implementation, False, call)
