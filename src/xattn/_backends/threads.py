@@ -26,6 +26,12 @@ def _blas_libraries() -> list[Any]:
     return ThreadpoolController().select(user_api="blas").lib_controllers
 
 
+def _set_threads(library: Any, count: int) -> None:
+    # From 3.8 the public setter ignores all threads but the first to call it, and stays that
+    # thread's. Here any thread may be the one that has to restore the limit.
+    getattr(library, "_real_set_num_threads", library.set_num_threads)(count)
+
+
 @cache
 def _container_quota() -> float:
     try:
@@ -48,7 +54,7 @@ class _BlasLimit:
 
     def restore(self) -> None:
         for library, count in zip(_blas_libraries(), self.found, strict=True):
-            library.set_num_threads(count)
+            _set_threads(library, count)
 
     def after_fork(self) -> None:
         """The calls that held the limit do not exist in the child."""
@@ -71,7 +77,7 @@ def borrowed_cores() -> Iterator[int]:
             _limit.found = [library.get_num_threads() for library in _blas_libraries()]
         _limit.holders += 1
         for library in _blas_libraries():
-            library.set_num_threads(1)
+            _set_threads(library, 1)
         limits = _limit.found
     try:
         if not limits:  # a BLAS that cannot be asked, such as Accelerate
