@@ -87,6 +87,8 @@ def attention(
         segment_ids=segment_ids, mask=mask, scale=scale, softcap=softcap, bias=bias, alibi=alibi,
         sinks=sinks, dropout=dropout, seed=seed, layout=layout,
     )  # fmt: skip
+    if not return_lse and (out := backend.shortcut(given, sizes, implementation)) is not None:
+        return out
     return backend.staged(_attend, 4)(backend, sizes, implementation, bool(return_lse), given)
 
 

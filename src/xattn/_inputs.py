@@ -106,10 +106,13 @@ class _ArrayOptions:
     def _per_item(self, name: str, value: Any, low: int, high: int) -> int | Array:
         """An int where that costs no compilation and every item has the same value."""
         backend, batch = self.backend, self.sizes.batch
-        allowed = f"{name} must lie in [{low}, {high}]"
+
+        def check_range(number: int) -> None:
+            if not low <= number <= high:
+                raise ValueError(f"{name} must lie in [{low}, {high}]; got {number}")
+
         if is_integer(value):
-            if not low <= value <= high:
-                raise ValueError(f"{allowed}; got {value}")
+            check_range(value)
             if not backend.compiles_per_spec:
                 return int(value)
         x = self._read(name, value, ("int",), "an int, or integers of the batch shape")
@@ -122,8 +125,8 @@ class _ArrayOptions:
             x = backend.clamp(x, low, high)
         elif known.size:
             least, most = int(known.min()), int(known.max())
-            if least < low or most > high:
-                raise ValueError(f"{allowed}; got {least if least < low else most}")
+            check_range(least)
+            check_range(most)
             if least == most and not backend.compiles_per_spec:
                 return least
         return backend.xp.astype(self._place(x, (1, 1, 1, 1), tuple(x.shape)), backend.xp.int32)

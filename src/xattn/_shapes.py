@@ -91,9 +91,13 @@ def swap_heads_and_length(x: Array, xp: Any) -> Array:
 
 def to_call(x: Array, sizes: Sizes, groups: int, xp: Any) -> Array:
     """An array in the user's layout as ``(*batch, Hkv, groups, length, n)``, without a copy."""
+    if sizes.headless:
+        return x[None, None, ...]
     if x.ndim > 2 and sizes.layout == "bshd":
         x = swap_heads_and_length(x, xp)
     shape = x.shape
+    if groups == 1 and len(shape) == len(sizes.batch) + 3:
+        return x[..., None, :, :]  # half the cost of a reshape
     batch = tuple(shape[:-3])
     batch = (1,) * (len(sizes.batch) - len(batch)) + batch
     return xp.reshape(x, (*batch, sizes.kv_heads, groups, shape[-2], shape[-1]))

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from math import prod
 from typing import NamedTuple
 
 from xattn._call import Call, Shape
@@ -81,6 +82,8 @@ def even_split(length: int, most: int) -> int:
 
 def _fill(axes: list[int], room: int, uniform: bool) -> Shape:
     """Take up to ``room`` heads, from the innermost axis out."""
+    if 0 < prod(axes) <= room:
+        return tuple(axes)
     sizes = []
     for length in reversed(axes):
         if length <= room:

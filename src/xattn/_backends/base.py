@@ -15,6 +15,7 @@ from xattn._core.backward import Gradients, backward
 from xattn._core.forward import forward, weights
 from xattn._core.ops import Ops
 from xattn._options import describe, type_name
+from xattn._shapes import Sizes
 from xattn._tiling import ACCELERATOR, Budget, choose_tiles
 
 _CPU = Budget(queries=256, keys=1024, scores=2**18, fewest_queries=64, grain=128)
@@ -120,7 +121,7 @@ class Backend:
     # Running a call
 
     def staged(self, function: Callable[..., Any], static: int) -> Callable[..., Any]:
-        """``function`` compiled, where the framework needs that. ``static`` arguments come first."""
+        """``function`` compiled, if the framework needs that. ``static`` arguments come first."""
         return function
 
     def exact(self, like: Array) -> AbstractContextManager[Any]:
@@ -142,6 +143,10 @@ class Backend:
                 'has no fused kernel. Use "auto" or "tiled"'
             )
         return self.dense_ops(call.q) if implementation == "dense" else self.tiled_ops(call)
+
+    def shortcut(self, given: Call, sizes: Sizes, implementation: str) -> Array:
+        """``out``, if a fused kernel can take the arrays as the user gave them; else None."""
+        return None
 
     def attend(self, call: Call, implementation: str, need_lse: bool) -> tuple[Array, ...]:
         """``(out, lse)``, both differentiable. ``lse`` may be None unless it is needed.

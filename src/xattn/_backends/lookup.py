@@ -14,13 +14,13 @@ from xattn._options import type_name
 
 def backend_of(x: Any) -> Backend | None:
     """None for what is not an array."""
+    if isinstance(x, np.ndarray):
+        return NUMPY
     torch, jax = sys.modules.get("torch"), sys.modules.get("jax")
     if torch is not None and isinstance(x, torch.Tensor):
         from xattn._backends.torch import BACKEND as TORCH
 
         return TORCH
-    if isinstance(x, np.ndarray):
-        return NUMPY
     if jax is not None and isinstance(x, jax.Array):
         from xattn._backends.jax import BACKEND as JAX
 
@@ -32,16 +32,16 @@ def backend_of(x: Any) -> Backend | None:
 
 def check_arrays(arrays: dict[str, Array]) -> tuple[Backend, dict[str, Array]]:
     """The backend of floating arrays that share a framework, a device and a dtype."""
-    first, *others = arrays.values()
-    backend = backend_of(first)
-    if backend is None or not all(backend.owns(x) for x in others):
+    backend = backend_of(next(iter(arrays.values())))
+    if backend is None or not all(map(backend.owns, arrays.values())):
         problem = "arrays of one framework (NumPy, PyTorch, JAX or another of the array API)"
         raise TypeError(_which_is_which(arrays, problem, [type_name(x) for x in arrays.values()]))
     arrays = backend.unify(arrays)
     first, *others = arrays.values()
-    if not backend.is_float(first.dtype) or any(x.dtype != first.dtype for x in others):
+    dtypes = [x.dtype for x in arrays.values()]
+    if not backend.is_float(first.dtype) or dtypes.count(first.dtype) != len(dtypes):
         problem = "of one dtype: float64, float32, float16 or bfloat16"
-        raise TypeError(_which_is_which(arrays, problem, [x.dtype for x in arrays.values()]))
+        raise TypeError(_which_is_which(arrays, problem, dtypes))
     if not backend.same_device(first, others):
         devices = [f"on {backend.device(x)}" for x in arrays.values()]
         raise ValueError(_which_is_which(arrays, "on one device", devices))

@@ -13,7 +13,7 @@ from xattn._core.backward import Gradients
 from xattn._core.ops import Block, Ops
 from xattn._tiling import Budget, choose_tiles
 
-_BUDGET = Budget(queries=256, keys=1024, scores=2**18, fewest_queries=64, grain=128)
+_BUDGET = Budget(queries=256, keys=1024, scores=2**19, fewest_queries=64, grain=256)
 _FLOAT32, _FLOAT64 = np.dtype("float32"), np.dtype("float64")
 _LOWEST = {dtype: np.finfo(dtype).min for dtype in (_FLOAT32, _FLOAT64)}
 _MOST_LANES = 8
@@ -24,6 +24,8 @@ def _cost(block: Block) -> int:
 
 
 class NumpyOps(EagerOps):
+    masks = {}  # noqa: RUF012 - kept between calls: making one is a tenth of a tiny call
+
     def each(self, blocks: list[Block], work: Callable[[Block], None]) -> None:
         with borrowed_cores() as threads:
             run_all(work, sorted(blocks, key=_cost, reverse=True), threads)
@@ -68,7 +70,9 @@ class NumpyOps(EagerOps):
         return np.maximum.reduce(x, axis=-1, keepdims=True, initial=_LOWEST[self.dtype])
 
     def row_sum(self, x: Array) -> Array:
-        return np.add.reduce(x, axis=-1, keepdims=True)
+        if x.size < 4096:
+            return np.add.reduce(x, axis=-1, keepdims=True)
+        return x @ np.ones((x.shape[-1], 1), x.dtype)  # BLAS sums three times as fast
 
     def maybe_any(self, flags: Array) -> bool:
         return bool(np.count_nonzero(flags))
@@ -104,6 +108,12 @@ class NumpyBackend(Backend):
 
     def work_dtype(self, x: Array) -> Any:
         return _FLOAT64 if x.dtype.char == "d" else _FLOAT32
+
+    def cast(self, x: Array, dtype: Any) -> Array:
+        if x.dtype == dtype:
+            return x
+        with self.exact(x):  # float16 underflows on ordinary input
+            return x.astype(dtype)
 
     def beside(self, x: Array, like: Array) -> Array:
         return np.asarray(x)

@@ -1,11 +1,12 @@
 """Plans, on the host, which key tiles each block of queries visits."""
 
 from collections.abc import Callable, Iterable, Iterator
+from functools import lru_cache
 from itertools import groupby, product
 
 import numpy as np
 
-from xattn._call import Array, Call
+from xattn._call import Array, Call, Spec
 from xattn._core.ops import Block, Box, Ops, Span
 from xattn._core.visibility import key_interval, survey
 from xattn._tiling import Tiles, even_split
@@ -36,9 +37,7 @@ def plan_blocks(call: Call, tiles: Tiles, ops: Ops, to_host: ToHost, on_cpu: boo
     if 0 in heads or rows == 0:
         return []
     if not rules and rows <= tiles.queries and tuple(heads) == tiles.heads:
-        first = call.spec.offset
-        runs = _runs_by_position(call, first, first + rows - 1, count, count)
-        return [Block((), Span(0, rows), _cut(runs, tiles))]
+        return [_only_block(call.spec, rows, count, tiles)]
 
     # Heads that share their rules share a plan. A strip is the blocks that do.
     cuts = [_spans(0, n, size) for n, size in zip(heads, tiles.heads, strict=True)]
@@ -54,7 +53,7 @@ def plan_blocks(call: Call, tiles: Tiles, ops: Ops, to_host: ToHost, on_cpu: boo
     for strip in strips:
         (low, high), first = offsets(strip), call.spec.offset + strip.rows.start
         last = first + strip.rows.size - 1
-        all_runs.append(_runs_by_position(call, first + low, last + high, *lengths(strip)))
+        all_runs.append(_runs_by_position(call.spec, first + low, last + high, *lengths(strip)))
     if call.has_patterns():
         all_runs = _narrow(call, strips, all_runs, ops, to_host, on_cpu)
 
@@ -64,6 +63,12 @@ def plan_blocks(call: Call, tiles: Tiles, ops: Ops, to_host: ToHost, on_cpu: boo
         inner = [spans if at is None else [at] for spans, at in zip(cuts, strip.heads, strict=True)]
         blocks += [Block(box, strip.rows, plan) for box in product(*inner)]
     return blocks
+
+
+@lru_cache(maxsize=64)
+def _only_block(spec: Spec, rows: int, count: int, tiles: Tiles) -> Block:
+    runs = _runs_by_position(spec, spec.offset, spec.offset + rows - 1, count, count)
+    return Block((), Span(0, rows), _cut(runs, tiles))
 
 
 def reach(block: Block) -> Span:
@@ -93,9 +98,9 @@ def _extremes(
     return within
 
 
-def _runs_by_position(call: Call, first: int, last: int, shortest: int, longest: int) -> list[Run]:
-    start, stop = key_interval(call.spec, first, last, longest)
-    low, high = key_interval(call.spec, last, first, shortest)
+def _runs_by_position(spec: Spec, first: int, last: int, shortest: int, longest: int) -> list[Run]:
+    start, stop = key_interval(spec, first, last, longest)
+    low, high = key_interval(spec, last, first, shortest)
     if high < stop:
         high -= 1  # the edge then starts on the diagonal, and is as wide as it is tall
     if low >= high:

@@ -106,8 +106,8 @@ def backward(
 
 
 def _over_rows(x: Array, y: Array, ops: Ops) -> Array:
-    """``x^T y``, summed over the query heads of each group too."""
-    return ops.matmul(fold_groups(x, ops).mT, fold_groups(y, ops))
+    """``x^T y``, summed over the query heads of each group too, without transposing a tile."""
+    return ops.matmul(fold_groups(y, ops).mT, fold_groups(x, ops)).mT
 
 
 def _once(x: Array, block: Block, ops: Ops) -> Array:

@@ -45,6 +45,7 @@ class Block(NamedTuple):
 
 class Ops:
     differentiable = True  # the framework may differentiate straight through these operations
+    masks: dict[tuple, Array] | None = None  # where masks that depend on position alone are kept
 
     def __init__(self, xp: Any, dtype: Any, device: Any) -> None:
         self.xp = xp

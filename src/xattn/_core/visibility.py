@@ -8,6 +8,8 @@ from typing import Any
 from xattn._call import Array, Call, Spec
 from xattn._core.ops import Block, Ops, Span
 
+_MASKS_KEPT = 8
+
 
 def positions(call: Call, block: Block, ops: Ops) -> Array:
     """Where the block's queries stand among the keys, as a column."""
@@ -34,6 +36,24 @@ def key_interval(
 
 def hidden_pairs(call: Call, block: Block, keys: Span, ops: Ops) -> Array:
     """True where a query of the block does not see a key of the span; None if there is no rule."""
+    if ops.masks is None or call.rules():
+        return _hidden_pairs(call, block, keys, ops)
+    geometry = tile_geometry(call.spec, block, keys)
+    hidden = ops.masks.get(geometry)
+    if hidden is None:
+        if len(ops.masks) >= _MASKS_KEPT:
+            ops.masks.clear()
+        hidden = ops.masks[geometry] = _hidden_pairs(call, block, keys, ops)
+    return hidden
+
+
+def tile_geometry(spec: Spec, block: Block, keys: Span) -> tuple:
+    """What the mask of a tile within the keys' length depends on, if no rule is an array."""
+    lead = spec.offset + block.rows.start - keys.start
+    return spec.left, spec.right, lead, block.rows.size, keys.size
+
+
+def _hidden_pairs(call: Call, block: Block, keys: Span, ops: Ops) -> Array:
     spec, pairs = call.spec, block.at_pairs(keys)
     j = ops.indices(keys)[None, :]
     reasons = []

@@ -34,7 +34,7 @@ def vary_alike(tree: Any) -> Any:
 
 class DenseOps(Ops):
     def __init__(self, like: Array) -> None:
-        super().__init__(jnp, jnp.promote_types(like.dtype, jnp.float32), None)
+        super().__init__(jnp, jnp.float64 if like.dtype == jnp.float64 else jnp.float32, None)
         self.axes = tuple(_varying_axes(like))
 
     def full(self, shape: Shape, value: float) -> Array:
@@ -64,6 +64,11 @@ class StagedOps(DenseOps):
         super().__init__(call.q)
         self.tiles, self.differentiable, self.reversible = tiles, differentiable, reversible
         self.key_count = call.k.shape[-2]
+        self.squeezed: dict[int, Array] = {}
+
+    def read_in_place(self, *arrays: Array) -> None:
+        # XLA copies an array into a loop just to reorder its axes of size 1, so loops get none.
+        self.squeezed = {id(x): jnp.squeeze(x) for x in arrays if x is not None}
 
     def _repeat(self, start: Any, stop: Any, most: int, body: Callable, state: State) -> State:
         """``body(n, state)`` for n from ``start`` to ``stop``, which is at most ``most``."""
@@ -82,10 +87,11 @@ class StagedOps(DenseOps):
         return lax.scan(step, state, lax.iota(jnp.int32, most))[0]
 
     def fold_rows(self, call: Call, body: Callable[[Any, Block], Any], sums: Any) -> Any:
-        """The outer loop is over blocks that need their own plan, the inner over the other heads."""
+        """The outer loop is over blocks that need their own plan, the inner over other heads."""
         shape, sizes = call.q.shape[:-1], (*self.tiles.heads, self.tiles.queries)
         if 0 in shape:
             return sums
+        self.read_in_place(*call[1:])
         counts = [-(-n // size) for n, size in zip(shape, sizes, strict=True)]
         rules, axes = call.rules(), range(len(shape))
         outer = [a for a in axes if a == axes[-1] or any(x.shape[a] != 1 for x in rules)]
@@ -189,7 +195,16 @@ class StagedOps(DenseOps):
 
     def take(self, x: Array, box: Box) -> Array:
         starts, sizes = _window(x, box)
-        return x if sizes == x.shape else lax.dynamic_slice(x, starts, sizes, **_NOT_NEGATIVE)
+        if sizes == x.shape:
+            return x
+        kept = [axis for axis, n in enumerate(x.shape) if n != 1]
+        source = self.squeezed.get(id(x))
+        if source is None:
+            return lax.dynamic_slice(x, starts, sizes, **_NOT_NEGATIVE)
+        part = lax.dynamic_slice(
+            source, [starts[a] for a in kept], [sizes[a] for a in kept], **_NOT_NEGATIVE
+        )
+        return part.reshape(sizes)
 
     def add_at(self, x: Array, box: Box, update: Array) -> Array:
         return _put(x, box, self.take(x, box) + self.sum_like(update, x))

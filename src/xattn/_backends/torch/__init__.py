@@ -16,6 +16,7 @@ from xattn._call import Array, Call
 from xattn._core.backward import Gradients
 from xattn._core.forward import forward
 from xattn._core.ops import Ops
+from xattn._shapes import Sizes
 
 _FLOATS = torch.float32, torch.bfloat16, torch.float16, torch.float64
 
@@ -35,6 +36,9 @@ class TorchBackend(Backend):
 
     def device(self, x: Array) -> Any:
         return x.device
+
+    def same_device(self, first: Array, others: list[Array]) -> bool:
+        return [x.device for x in others] == [first.device] * len(others)
 
     def is_float(self, dtype: Any) -> bool:
         return dtype in _FLOATS
@@ -61,6 +65,9 @@ class TorchBackend(Backend):
 
     def int32(self, value: int, like: Array) -> Array:
         return torch.full((), value, dtype=torch.int32, device=like.device)
+
+    def clamp(self, x: Array, low: int, high: int) -> Array:
+        return x.long().clamp(low, high)  # the bounds may be symbolic
 
     def on_cpu(self, x: Array) -> bool:
         return x.is_cpu and not (torch.compiler.is_compiling() or transformed() or x.requires_grad)
@@ -89,6 +96,17 @@ class TorchBackend(Backend):
             raise ValueError(f'implementation="fused" is ruled out: {obstacle}. Use "auto"')
         return obstacle is None
 
+    def shortcut(self, given: Call, sizes: Sizes, implementation: str) -> Array:
+        """Reshaping to a call's axes and back costs as much as the kernel does on short input."""
+        if (
+            given.q.is_cpu
+            and not (torch.compiler.is_compiling() or transformed() or autocasting(given.q))
+            and not derivatives.recorded(given)
+            and self._fuses(given, implementation, False)
+        ):
+            return fused.as_given(given, sizes)
+        return None
+
     def attend(self, call: Call, implementation: str, need_lse: bool) -> tuple[Array, ...]:
         # With no keys there is no tile through which autograd could reach q.
         if implementation == "dense" and call.k.shape[-2]:
@@ -102,7 +120,7 @@ class TorchBackend(Backend):
                 return out, None
         if compiling:
             return compiled.attend(call, fuse)
-        if transformed() or (torch.is_grad_enabled() and derivatives.requires_grad(call)):
+        if transformed() or derivatives.recorded(call):
             return derivatives.attend(call, fuse)
         return passes.run_forward(call, fuse)
 

@@ -13,7 +13,7 @@ import torch
 from xattn._backends.plan import reach
 from xattn._backends.torch.ops import DenseOps, TiledOps, no_autocast, work_dtype
 from xattn._backends.torch.passes import run_backward, run_forward
-from xattn._call import DIFFERENTIABLE, Array, Call, Shape, Spec
+from xattn._call import Array, Call, Shape, Spec
 from xattn._core.backward import Gradients
 from xattn._core.forward import forward
 from xattn._tiling import Budget, choose_tiles
@@ -26,8 +26,9 @@ _FIELD_AXES = tuple({"q": _ROWS, "k": _KEYS, "v": _KEYS}.get(name, _PAIRS) for n
 Tensors = Sequence[Array]
 
 
-def requires_grad(call: Call) -> bool:
-    return any((x := getattr(call, n)) is not None and x.requires_grad for n in DIFFERENTIABLE)
+def recorded(call: Call) -> bool:
+    """Whether autograd wants to know of this call."""
+    return torch.is_grad_enabled() and True in [x.requires_grad for x in call[1:] if x is not None]
 
 
 class _Pass:
@@ -105,7 +106,7 @@ class _Forward(_Pass):
 
 
 class _Pullback(_Pass):
-    """From a pass's arguments and the gradients of its results, to those of ``wanted`` arguments."""
+    """From a pass's arguments and its results' gradients, to the ``wanted`` arguments' own."""
 
     def __init__(self, of: _Pass, wanted: Sequence[int]) -> None:
         self.of, self.wanted, self.spec = of, wanted, of.spec
@@ -183,7 +184,7 @@ def _grad(results: Tensors, inputs: Tensors, gradients: Tensors) -> Tensors:
 class _Run(torch.autograd.Function):
     @staticmethod
     def forward(job: _Pass, *tensors: Array) -> tuple[Array, ...]:
-        # Autograd forbids in-place changes to results that are views, and detach hides that they are.
+        # Autograd forbids in-place changes to a result that it knows to be a view.
         return tuple(x.detach() for x in job.run(tensors))
 
     @staticmethod

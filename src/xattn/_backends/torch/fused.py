@@ -7,25 +7,16 @@ have happened, and the core does the call instead.
 
 import torch
 
-from xattn._backends.plan import reach
 from xattn._backends.torch import kernels
 from xattn._backends.torch.kernels import Tile
-from xattn._backends.torch.ops import TiledOps, is_finite, no_autocast
+from xattn._backends.torch.ops import is_finite, no_autocast
+from xattn._backends.torch.walk import KernelWalk
 from xattn._call import Array, Call
 from xattn._core.backward import Gradients
-from xattn._core.ops import Block, Span
+from xattn._core.ops import Block
 from xattn._core.softmax import combine, no_keys, normalise, reopen, with_sinks
-from xattn._core.visibility import hidden_pairs, key_interval
-from xattn._tiling import Budget, Tiles, choose_tiles, forced
-
-_ALL = 2**40
-_CPU = Budget(queries=256, keys=_ALL, scores=_ALL, fewest_queries=64, grain=1024)
-_GPU = Budget(queries=2048, keys=_ALL, scores=_ALL, fewest_queries=512, grain=_ALL)
-_WORTH_A_KERNEL = 2**19  # scores
-
-
-def gives_lse(call: Call) -> bool:
-    return call.q.is_cpu
+from xattn._core.visibility import key_interval
+from xattn._shapes import Sizes
 
 
 @torch.compiler.assume_constant_result
@@ -46,7 +37,7 @@ def obstacle(call: Call, need_lse: bool) -> str | None:
         return "PyTorch's kernels need head sizes D == Dv, above 0"
     if call.spec.scale <= 0:
         return "PyTorch's kernels need a scale above 0"
-    if gives_lse(call):
+    if kernels.gives_lse(call.q):
         return None
     if need_lse or call.sinks is not None:
         return f"on a GPU, SDPA gives no lse for {'return_lse' if need_lse else 'sinks'}"
@@ -72,7 +63,7 @@ def _single_tile(call: Call) -> Tile | None:
     start, stop = key_interval(spec, first, last, count)
     low, high = key_interval(spec, last, first, count)
     causal = high != stop
-    if start >= stop or low != start or (causal and first + spec.right != start):
+    if start >= stop or low != start or (causal and first + (spec.right or 0) != start):
         return None
     if stop - start != k.shape[-2]:
         k, v = k[..., start:stop, :], v[..., start:stop, :]
@@ -86,65 +77,37 @@ def as_one_kernel(call: Call) -> Array:
         return None if tile is None else kernels.sdpa(tile)
 
 
-class _Walk:
-    """The tiles of a call, as the kernels take them."""
+def as_given(given: Call, sizes: Sizes) -> Array:
+    """``out`` from one CPU kernel call on q, k and v in the user's layout, or None."""
+    q, k, v = given.q, given.k, given.v
+    rank = q.ndim
+    if rank > 4 or (rank > 2 and sizes.layout != "bhsd") or 0 in q.stride():
+        return None
+    tile = _single_tile(given) if q.shape[:-2] == k.shape[:-2] == v.shape[:-2] else None
+    if tile is None or not all(map(kernels.has_plain_rows, (q, k, v))):
+        return None
+    q, k, v = tile[:3] if rank == 4 else [x[(None,) * (4 - rank)] for x in tile[:3]]
+    out, lse = kernels.cpu_kernel(tile, q, k, v, None)
+    if not _sound(given, out, _has_zero(lse)):
+        return None
+    return out if rank == 4 else out[(0,) * (4 - rank)]
 
-    def __init__(self, call: Call) -> None:
-        self.call, self.ops = call, TiledOps(call.q, self._tiles(call))
-        self.masks: dict[tuple[int, int, int], tuple[Array, Array]] = {}
 
-    @staticmethod
-    def _tiles(call: Call) -> Tiles:
-        spec, rules, (*heads, rows, _) = call.spec, call.rules(), call.q.shape
-        tiles = choose_tiles(call, _CPU if call.q.is_cpu else _GPU)
-        if gives_lse(call) and not rules and spec.left is None and not forced():
-            if spec.right is None or spec.offset + spec.right >= 0:
-                # The keys before the diagonal, then the kernel's own causal mode.
-                return Tiles(tuple(heads), max(rows, 1), _ALL, 1)
-        # Items with different rules are planned apart, once each fills a kernel call.
-        work = heads[-2] * heads[-1] * tiles.queries * call.key_count()
-        apart = call.q.is_cpu and work >= _WORTH_A_KERNEL
-        batch = [
-            1 if apart and any(x.shape[axis] > 1 for x in rules) else size
-            for axis, size in enumerate(heads[:-2])
-        ]
-        return tiles._replace(heads=(*batch, *heads[-2:]))
+def _has_zero(lse: Array) -> bool:
+    return int(lse.count_nonzero()) < lse.numel()
 
-    def spans(self, block: Block) -> list[tuple[Span, bool]]:
-        if gives_lse(self.call) or len(block.plan) < 2:
-            return block.plan
-        # Without lse, results cannot be merged, so one call spans them all.
-        return [(reach(block), True)]
 
-    def tile(self, block: Block, keys: Span, edge: bool, dtype: torch.dtype) -> Tile:
-        call, ops, spec, rows = self.call, self.ops, self.call.spec, block.rows
-        q = ops.take(call.q, block.at_rows()).to(dtype)
-        k, v = (ops.take(x, block.at_keys(keys)).to(dtype) for x in (call.k, call.v))
-        tile = Tile(q, k, v, spec.scale, False)
-        if call.rules():
-            return Tile(*tile[:5], *self._mask(block, keys, edge))
-        if not edge:
-            return tile
-        lead = spec.offset + rows.start - keys.start
-        diagonal = spec.right is not None and lead + spec.right == 0
-        if diagonal and (spec.left is None or lead + rows.size - 1 <= spec.left):
-            return tile._replace(causal=True)
-        geometry = rows.size, keys.size, lead  # the same all along a window
-        if geometry not in self.masks:
-            self.masks = {geometry: self._mask(block, keys, edge)}
-        return Tile(*tile[:5], *self.masks[geometry])
+def _sound(call: Call, out: Array, zero_lse: bool) -> bool:
+    """Whether the CPU kernel has neither let hidden NaN through nor lost one that a row sees.
 
-    def _mask(self, block: Block, keys: Span, edge: bool) -> tuple[Array, Array]:
-        call, ops = self.call, self.ops
-        dtype = ops.dtype if gives_lse(call) else call.q.dtype
-        bias = None if call.bias is None else ops.take(call.bias, block.at_pairs(keys)).to(dtype)
-        hidden = hidden_pairs(call, block, keys, ops) if edge else None
-        if hidden is None:
-            return bias, None
-        if bias is None:
-            bias = torch.zeros((), dtype=dtype, device=ops.device)
-        empty = hidden.all(-1, keepdim=True)
-        return torch.where(hidden, -torch.inf, bias), empty if ops.maybe_any(empty) else None
+    It takes a short row of NaN scores for an empty row, and gives it an lse of exactly 0.
+    """
+    if zero_lse:
+        bias = call.bias
+        bad_bias = bias is not None and bias.numel() > 0 and bias.amax().isnan()
+        if bad_bias or not (is_finite(call.q) and is_finite(call.k)):
+            return False
+    return is_finite(out)
 
 
 def forward(call: Call) -> tuple[Array, ...] | None:
@@ -153,15 +116,14 @@ def forward(call: Call) -> tuple[Array, ...] | None:
 
     def run(tile: Tile) -> tuple[Array, Array]:
         nonlocal zero_lse
-        if not gives_lse(call):
+        if not kernels.gives_lse(call.q):
             return kernels.sdpa(tile), tile.q.new_zeros((*tile.q.shape[:-1], 1))
         out, lse = kernels.cpu_forward(tile)
-        zero_lse = zero_lse or not lse.all()
+        zero_lse = zero_lse or _has_zero(lse)
         return out, lse
 
     def attend(block: Block) -> tuple[Array, Array]:
-        ops = walk.ops
-        parts = [run(walk.tile(block, *span, call.q.dtype)) for span in walk.spans(block)]
+        parts = [ops.run(run, block, *span) for span in ops.spans(block)]
         if len(parts) == 1 and call.sinks is None:
             return parts[0]
         total = no_keys(ops.take(call.q, block.at_rows()).shape[:-1], call.v.shape[-1], ops)
@@ -173,34 +135,24 @@ def forward(call: Call) -> tuple[Array, ...] | None:
 
     single = _single_tile(call)
     if single is None:
-        walk = _Walk(call)
-        results = walk.ops.map_rows(call, attend, (call.v.shape[-1], 1))
+        ops = KernelWalk(call, slide=True)
+        results = ops.map_rows(call, attend, (call.v.shape[-1], 1))
     else:
         results = run(single)
-    if not call.q.is_cpu:
-        return results
-    # The kernel takes a short row of NaN for an empty one, and reports an lse of exactly 0.
-    if zero_lse and (_holds_nan(call.bias) or not (is_finite(call.q) and is_finite(call.k))):
-        return None
-    return results if is_finite(results[0]) else None
-
-
-def _holds_nan(x: Array) -> bool:
-    return x is not None and x.numel() > 0 and bool(x.amax().isnan())
+    return results if not call.q.is_cpu or _sound(call, results[0], zero_lse) else None
 
 
 def backward(call: Call, out: Array, lse: Array, d_out: Array) -> Gradients | None:
-    walk = _Walk(call)
-    ops = walk.ops
+    ops = KernelWalk(call, slide=False)
     # The CPU kernel sums 16-bit gradients in 16 bits.
-    dtype = ops.dtype if gives_lse(call) else call.q.dtype
+    dtype = ops.dtype if kernels.gives_lse(call.q) else call.q.dtype
     inputs = {"q": call.q, "k": call.k, "v": call.v}
     grads: Gradients = {}
     for block in ops.blocks(call):
         rows = block.at_rows()
-        for keys, edge in walk.spans(block):
-            tile, d_rows = walk.tile(block, keys, edge, dtype), ops.take(d_out, rows).to(dtype)
-            if gives_lse(call):
+        for keys, edge in ops.spans(block):
+            tile, d_rows = ops.tile(block, keys, edge, dtype), ops.take(d_out, rows).to(dtype)
+            if kernels.gives_lse(call.q):
                 parts = kernels.cpu_backward(tile, ops.load(out, rows), ops.load(lse, rows), d_rows)
             else:
                 parts = kernels.sdpa_backward(tile, d_rows)

@@ -22,6 +22,11 @@ class Tile(NamedTuple):
     empty: Array = None  # a column: the rows that see no key of the tile
 
 
+def gives_lse(q: Array) -> bool:
+    """On an accelerator only the public SDPA is used, which returns the output alone."""
+    return q.is_cpu
+
+
 def _four_axes(x: Array, batch: Shape, fold: bool = False) -> Array:
     """``(items, heads, rows, n)``, with the groups joined to the heads or else to the rows."""
     *own, kv_heads, groups, rows, n = x.shape
@@ -32,12 +37,14 @@ def _four_axes(x: Array, batch: Shape, fold: bool = False) -> Array:
     return x.reshape(prod(batch), kv_heads * groups, rows, n)
 
 
-def _as_matrices(x: Array) -> Array:
+def has_plain_rows(x: Array) -> bool:
     """The kernels take rows of adjacent numbers that do not overlap, and check neither."""
     strides = x.stride()
-    if strides[-1] == 1 and strides[-2] >= x.shape[-1]:
-        return x
-    return x.clone(memory_format=torch.contiguous_format)
+    return strides[-1] == 1 and strides[-2] >= x.shape[-1]
+
+
+def _as_matrices(x: Array) -> Array:
+    return x if has_plain_rows(x) else x.clone(memory_format=torch.contiguous_format)
 
 
 def _operands(tile: Tile, *rows: Array) -> tuple[list[Array], Array]:
@@ -55,12 +62,17 @@ def _operands(tile: Tile, *rows: Array) -> tuple[list[Array], Array]:
     return [_as_matrices(_four_axes(x, batch, fold)) for x in (q, tile.k, tile.v, *rows)], mask
 
 
-def cpu_forward(tile: Tile) -> tuple[Array, Array]:
-    """``(out, lse)``. The kernel behind SDPA on the CPU, called directly since SDPA drops lse."""
-    (q, k, v), mask = _operands(tile)
-    out, lse = torch._scaled_dot_product_flash_attention_for_cpu(
+def cpu_kernel(tile: Tile, q: Array, k: Array, v: Array, mask: Array) -> tuple[Array, Array]:
+    """The kernel behind SDPA on the CPU, called directly since SDPA drops lse."""
+    return torch._scaled_dot_product_flash_attention_for_cpu(
         q, k, v, 0.0, tile.causal, attn_mask=mask, scale=tile.scale
     )
+
+
+def cpu_forward(tile: Tile) -> tuple[Array, Array]:
+    """``(out, lse)``"""
+    (q, k, v), mask = _operands(tile)
+    out, lse = cpu_kernel(tile, q, k, v, mask)
     shape = tile.q.shape
     out, lse = out.reshape(shape), lse.reshape(*shape[:-1], 1)
     return out, lse if tile.empty is None else lse.masked_fill(tile.empty, -torch.inf)

@@ -73,16 +73,26 @@ class TiledOps(EagerOps, DenseOps):
 
     def __init__(self, like: Array, tiles: Tiles) -> None:
         DenseOps.__init__(self, like)
+        self.masks = {}
         self.tiles, self.to_host, self.on_cpu = tiles, to_host, like.is_cpu and has_values(like)
 
     def exp(self, x: Array) -> Array:
-        return x.exp_()
+        # On the CPU exp2 is twice as fast as exp, and six times as fast on -inf.
+        return x.mul_(math.log2(math.e)).exp2_() if x.is_cpu else x.exp_()
 
     def tanh(self, x: Array) -> Array:
         return x.tanh_()
 
     def fill(self, x: Array, where: Array, value: float) -> Array:
-        return x.masked_fill_(where, value)
+        if not x.is_cpu or 2 * where.numel() > x.numel():
+            return x.masked_fill_(where, value)
+        # masked_fill_ is not vectorised on the CPU: with a shared mask, setting bits is faster.
+        bits = x.view(torch.int32 if x.dtype == torch.float32 else torch.int64)
+        chosen = where.to(bits.dtype).neg_()
+        bits.bitwise_and_(~chosen)
+        if value != 0:
+            bits.bitwise_or_(chosen & x.new_full((), value).view(bits.dtype))
+        return x
 
     def row_peak(self, x: Array) -> Array:
         return x.amax(-1, keepdim=True).clamp_min_(torch.finfo(self.dtype).min)

@@ -1,15 +1,15 @@
-"""The forward and backward pass on plain tensors: the fused kernel's if it is sound, else the core's."""
+"""Forward and backward on plain tensors: by the fused kernel if it is sound, else by the core."""
 
 from collections.abc import Collection
 
-from xattn._backends.torch import fused
+from xattn._backends.torch import fused, kernels
 from xattn._backends.torch.ops import TiledOps, no_autocast
 from xattn._call import Array, Call
 from xattn._core.backward import Gradients, backward
 from xattn._core.forward import forward
 from xattn._tiling import ACCELERATOR, Budget, choose_tiles
 
-_CPU = Budget(queries=256, keys=1024, scores=2**20, fewest_queries=64, grain=128)
+_CPU = Budget(queries=256, keys=512, scores=2**21, fewest_queries=64, grain=256)
 
 
 def _tiled_ops(call: Call) -> TiledOps:
@@ -36,6 +36,6 @@ def run_backward(
             grads = fused.backward(call, out, lse, d_out)
             if grads is not None:
                 return grads
-        if fuse and not fused.gives_lse(call):
+        if fuse and not kernels.gives_lse(call.q):
             out, lse = forward(call, _tiled_ops(call))
         return backward(call, out, lse, d_out, d_lse, wanted, _tiled_ops(call))
