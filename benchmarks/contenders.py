@@ -1,0 +1,192 @@
+"""xattn and its peers, each set up to do one piece of work and wait for the result."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import numpy as np
+from harness import Run
+
+import xattn
+
+
+@dataclass(frozen=True)
+class Work:
+    shape: tuple[int, int, int, int] = (1, 12, 4096, 64)  # batch, heads, length, D
+    kv_heads: int | None = None
+    decode: bool = False  # one query
+    window: int | None = None  # in tokens, the query's own included
+    documents: int | None = None
+    softcap: float | None = None
+    backward: bool = False
+    device: str = "cpu"
+    dtype: str = "float32"
+
+    def arrays(self) -> list[np.ndarray]:
+        """q, k, v and the output's gradient."""
+        batch, heads, length, depth = self.shape
+        q = batch, heads, 1 if self.decode else length, depth
+        k = batch, self.kv_heads or heads, length, depth
+        rng = np.random.default_rng(0)
+        return [rng.standard_normal(shape, dtype=np.float32) for shape in (q, k, k, q)]
+
+    def segment_ids(self) -> np.ndarray:
+        """Documents of uneven lengths."""
+        assert self.documents
+        shares = np.random.default_rng(0).uniform(0.5, 1.5, self.documents).cumsum()
+        return np.searchsorted(shares / shares[-1] * self.shape[2], np.arange(self.shape[2]))
+
+    def options(self) -> dict[str, Any]:
+        return {
+            "causal": True,
+            "window": self.window and (self.window - 1, 0),
+            "segment_ids": self.documents and self.segment_ids(),
+            "softcap": self.softcap,
+        }
+
+    def first_keys(self) -> np.ndarray:
+        """The first key that each query sees."""
+        rows = np.arange(self.shape[2])
+        if self.documents:
+            return np.searchsorted(self.segment_ids(), self.segment_ids())
+        return np.maximum(rows - (self.window or len(rows)) + 1, 0)
+
+    def flops(self) -> float:
+        """Of the visible pairs alone: two matmuls forward, and five more backward."""
+        batch, heads, length, depth = self.shape
+        pairs = length if self.decode else (np.arange(length) + 1 - self.first_keys()).sum()
+        return float(batch * heads * pairs * 2 * depth * (7 if self.backward else 2))
+
+
+# NumPy
+
+
+def xattn_numpy(work: Work) -> Run:
+    (q, k, v, d_out), options = work.arrays(), work.options()
+    if work.backward:
+        return lambda: xattn.attention_vjp(q, k, v, **options)[1](d_out)
+    return lambda: xattn.attention(q, k, v, **options)
+
+
+def dense_numpy(work: Work) -> Run:
+    q, k, v, _ = work.arrays()
+    visible = np.tri(work.shape[2], dtype=bool)
+
+    def run() -> np.ndarray:
+        scores = np.where(visible, q @ k.mT * q.shape[-1] ** -0.5, np.float32(-np.inf))
+        weights = np.exp(scores - scores.max(-1, keepdims=True))
+        return weights / weights.sum(-1, keepdims=True) @ v
+
+    return run
+
+
+# PyTorch
+
+
+def _on_torch(work: Work, attend: Callable[..., Any]) -> Run:
+    import torch
+
+    dtype = getattr(torch, work.dtype)
+    *inputs, d_out = (torch.from_numpy(x).to(work.device, dtype) for x in work.arrays())
+    for x in inputs:
+        x.requires_grad_(work.backward)
+
+    def run() -> Any:
+        result = attend(*inputs)
+        if work.backward:
+            result = torch.autograd.grad(result, inputs, d_out)
+        if work.device != "cpu":
+            torch.cuda.synchronize()
+        return result
+
+    return run
+
+
+def xattn_torch(work: Work, implementation: str = "auto") -> Run:
+    return _on_torch(
+        work, partial(xattn.attention, implementation=implementation, **work.options())
+    )
+
+
+def _rule(work: Work) -> Callable[[Any, Any], Any]:
+    import torch
+
+    if work.documents:
+        ids = torch.from_numpy(work.segment_ids()).to(work.device)
+        return lambda i, j: (j <= i) & (ids[i] == ids[j])
+    window = work.window
+    return (lambda i, j: (j <= i) & (i - j < window)) if window else (lambda i, j: j <= i)
+
+
+def sdpa(work: Work, kernel: str | None = None) -> Run:
+    """With a mask, made beforehand, wherever ``is_causal`` cannot say it."""
+    import torch
+    from torch.nn.attention import SDPBackend, sdpa_kernel
+
+    options: dict[str, Any] = {"is_causal": not work.decode, "enable_gqa": bool(work.kv_heads)}
+    if work.window or work.documents:
+        index = torch.arange(work.shape[2], device=work.device)
+        options = {"attn_mask": _rule(work)(index[:, None], index)}
+    attend = partial(torch.nn.functional.scaled_dot_product_attention, **options)
+    return _on_torch(work, sdpa_kernel(getattr(SDPBackend, kernel))(attend) if kernel else attend)
+
+
+def flex(work: Work) -> Run:
+    import torch
+    from torch.nn.attention.flex_attention import create_block_mask, flex_attention
+
+    length, rule, cap = work.shape[2], _rule(work), work.softcap
+    mask = create_block_mask(lambda b, h, i, j: rule(i, j), None, None, length, length, work.device)
+    squash = (lambda s, b, h, i, j: cap * torch.tanh(s / cap)) if cap else None
+    compiled = torch.compile(flex_attention, dynamic=False)
+    return _on_torch(work, partial(compiled, score_mod=squash, block_mask=mask))
+
+
+# JAX. Each function gets its own layout, so that neither pays for a transpose.
+
+
+def _on_jax(work: Work, attend: Callable[..., Any], layout: str) -> Run:
+    import jax
+
+    device = jax.devices(work.device)[0]
+    arrays = [x if layout == "bhsd" else x.swapaxes(1, 2) for x in work.arrays()]
+    *inputs, d_out = (jax.device_put(x, device).astype(work.dtype) for x in arrays)
+
+    @jax.jit
+    def step(inputs: list[Any], d_out: Any) -> Any:
+        return jax.vjp(attend, *inputs)[1](d_out) if work.backward else attend(*inputs)
+
+    def run() -> Any:
+        return jax.block_until_ready(step(inputs, d_out))
+
+    run.layout = layout
+    return run
+
+
+def xattn_jax(work: Work) -> Run:
+    return _on_jax(work, partial(xattn.attention, **work.options()), "bhsd")
+
+
+def jax_nn(work: Work) -> Run:
+    import jax
+
+    attend = partial(
+        jax.nn.dot_product_attention,
+        is_causal=True,
+        local_window_size=work.options()["window"],
+        implementation="xla" if work.device == "cpu" else "cudnn",
+    )
+    return _on_jax(work, attend, "bshd")
+
+
+XATTN = {"NumPy": xattn_numpy, "PyTorch": xattn_torch, "JAX": xattn_jax}
+
+
+def results(run: Run) -> list[np.ndarray]:
+    """What a run computes, as float32 NumPy arrays in one layout."""
+    found = run()
+    arrays = found if isinstance(found, tuple) else [found]
+    arrays = [x.detach().float().cpu() if hasattr(x, "detach") else x for x in arrays]
+    arrays = [np.asarray(x).astype(np.float32) for x in arrays]
+    return [x.swapaxes(1, 2) if getattr(run, "layout", None) == "bshd" else x for x in arrays]
