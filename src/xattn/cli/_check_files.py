@@ -87,7 +87,7 @@ def _counts(reports: Sequence[Report]) -> dict[str, str]:
 
 
 def write_input(path: Path, reports: Sequence[Report]) -> None:
-    """The input of the first failure: q, k, v and, if it is one of a pair, `changed_q` and so on."""
+    """The input of the first failure: q, k, v and, for a pair, `changed_q` and so on."""
     for result in (result for report in reports for result in report.failures):
         if example := result.example:
             changed = {f"changed_{name}": x for name, x in (example.changed or {}).items()}

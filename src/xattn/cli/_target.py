@@ -75,7 +75,7 @@ def _import_file(path: Path) -> ModuleType:
 
 
 def guess_backend(fn: Callable[..., Any]) -> str:
-    """The framework that the function's module imports: NumPy if it imports neither of the others."""
+    """The framework that the function's module imports: NumPy, if neither of the others."""
     inner = inspect.unwrap(getattr(fn, "func", fn))
     module = sys.modules.get(getattr(inner, "__module__", ""))
     origins = [

@@ -57,7 +57,7 @@ def expected_output(subject: Subject, shape: Shape, inputs: Inputs) -> tuple[np.
 
 
 def agrees(subject: Subject, shape: Shape, errors: np.ndarray, slack: float = 1) -> bool:
-    """Judge relative errors `(B, H, n, D)`. Rounding averages out over a row or a head; bugs don't."""
+    """Judge relative errors `(B, H, n, D)`. Over a row or a head, rounding averages out."""
     squares = errors**2
     verdicts = [subject.holds(errors, shape, 3 * slack)]
     if errors.shape[-1] >= 16:
@@ -94,7 +94,7 @@ def _compare(
 
 
 def accuracy(subject: Subject, shape: Shape) -> None:
-    """The output is float64's on normal inputs; at short lengths, on peaked and shifted ones too."""
+    """The output is float64's on normal inputs; if short, on peaked and shifted ones too."""
     q, k, v = subject.normal(shape, "accuracy")
     cases = [("standard-normal q, k and v", (q, k, v), 1)]
     if is_short(shape):
@@ -111,7 +111,7 @@ def accuracy(subject: Subject, shape: Shape) -> None:
 
 
 def rescaling(subject: Subject, shape: Shape) -> None:
-    """Scores that rise to a peak at the last key are as right as scores that fall from the first."""
+    """Scores that rise to a peak at the last key are as right as scores that fall."""
     ramp = np.linspace(-2, 2, shape.keys)
     ramp[-1] = 4
     v = subject.normal(shape, "rescaling")[2]

@@ -50,7 +50,7 @@ def check(
         layout: The axes of q, k, v and the output: "bhsd", "bshd", or for one head "bsd" or "sd".
         causal, window, scale, softcap: As in `xattn.attention`, but `causal` is on by default.
         alignment: "top-left" or "bottom-right" for `L != S`. Default: report it, accept either.
-        grouping: Whether query heads share key heads "grouped" (0, 0, 1, 1) or "cycled" (0, 1, 0, 1).
+        grouping: How query heads read key heads: "grouped" (0, 0, 1, 1) or "cycled" (0, 1, 0, 1).
         heads, kv_heads, head_dim: Fixed sizes, for a function that takes no others.
         max_length, length_multiple: Limits on the lengths that it takes.
         gradients: False for a function that has only a forward pass.

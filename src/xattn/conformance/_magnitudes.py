@@ -31,9 +31,7 @@ def precision(subject: Subject, shape: Shape) -> None:
     lost = np.abs(gaps / gaps[0] - 1) > 0.25
     declared = subject.spec.softcap
     cap = _fit_softcap(offsets, gap, gaps) if lost.any() else None
-    subject.conventions["softcap"] = f"{cap:.2g}" if cap else "none"
-    if cap and cap > 99:
-        subject.conventions["softcap"] = f"{float(f'{cap:.2g}'):g}"
+    subject.conventions["softcap"] = _roughly(cap) if cap else "none"
 
     (at,) = first(lost) if lost.any() else (-1,)
     typical_gap(subject, shape, gap, offsets[at])
@@ -43,8 +41,10 @@ def precision(subject: Subject, shape: Shape) -> None:
         f"when both are near {offsets[at] / gap * gaps[0]:.0f}"
     )
     if (cap or declared) and not math.isclose(cap or 0, declared or 0, rel_tol=0.15):
-        if declared and not cap and lost.any() and subject.is_16_bit:
-            subject.narrow_scores = True  # Rounding hides the cap's shape; accuracy judges it.
+        beyond = declared and declared > offsets[-1] / gap * gaps[0]
+        if not cap and (beyond or (lost.any() and subject.is_16_bit)):
+            # The cap is out of reach, or rounding hides its shape: accuracy is left to judge it.
+            subject.narrow_scores = subject.is_16_bit
             return
         found = f"a softcap of about {subject.conventions['softcap']}" if cap else "no softcap"
         message = (
@@ -68,6 +68,10 @@ def precision(subject: Subject, shape: Shape) -> None:
             raise failure
         subject.narrow_scores = True
         subject.warnings.setdefault(failure.cause, failure)
+
+
+def _roughly(number: float) -> str:
+    return f"{float(f'{number:.2g}'):g}"
 
 
 def _fit_softcap(offsets: np.ndarray, gap: float, gaps: np.ndarray) -> float | None:
@@ -155,7 +159,7 @@ def _name_fill(subject: Subject, shape: Shape, product: float) -> Failure:
         low, high = (low, middle) if leaks else (middle, high)
     share, scale = _hidden_share(subject, shape, product), subject.spec.scale_for(shape.depth)
     at = first(share != 0)
-    size = f" of about {-float(f'{high * scale:.2g}'):g}" if share.max() > 0.25 else ""
+    size = f" of about {_roughly(-high * scale)}" if share.max() > 0.25 else ""
     return subject.failure(
         "finite-fill",
         f"the mask uses a finite fill{size} instead of minus infinity: when its own keys score "

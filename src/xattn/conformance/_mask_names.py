@@ -74,7 +74,7 @@ def name_mask(subject: Subject, shape: Shape, found: Recovered) -> tuple[str, st
     for cause, summary, guess, rows in _guesses(subject, shape, found, seen):
         if rows.any() and np.array_equal(seen[rows], guess.at(found.keys)[rows]):
             if cause == "window":
-                subject.conventions["window"] = summary.split("window is ")[1].split(", exp")[0]
+                subject.conventions["window"] = summary[summary.index("(") : summary.index(")") + 1]
             return cause, summary
     return "mask", "the mask is wrong"
 
@@ -140,8 +140,8 @@ def draw(found: Recovered) -> str:
     expected = found.expected.at(found.keys[columns])
     label, width = len(str(rows[-1])), max(2 * len(columns) - 1, len("recovered"))
     lines = [
-        f"batch item {item}, head {head}, keys {found.keys[columns[0]]} to {found.keys[columns[-1]]}"
-        " across, queries down",
+        f"batch item {item}, head {head}, queries down, "
+        f"keys {found.keys[columns[0]]} to {found.keys[columns[-1]]} across",
         f"{'':{label}}  {'recovered':{width}}    expected",
     ]
     for row in rows:

@@ -43,7 +43,7 @@ def run(
     for dtype in dtypes:
         subject = Subject(fn, framework, dtype, spec, seed, references)
         subjects.append(subject)
-        # The longest inputs, and the search for a smaller one, are costly and differ little by dtype.
+        # The longest input and the search for a smaller one are costly, so each happens once.
         far = all(result.status == "unsupported" for result in results)
         shrink = all(result.status != "fail" for result in results)
         with framework.context(dtype), np.errstate(all="ignore"):

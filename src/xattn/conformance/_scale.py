@@ -75,7 +75,8 @@ def scale(subject: Subject, shape: Shape) -> None:
         value, everywhere = float(found[at]), False
     cause, formula = _name_scale(subject, shape, value)
     digits = 3 if abs(value / expected - 1) > 0.01 else 7
-    message = f"scale is {value:.{digits}g}{formula}, expected {expected:.{digits}g}"
+    message = "" if everywhere else "the scores are wrong in places: "
+    message += f"scale is {value:.{digits}g}{formula}, expected {expected:.{digits}g}"
     message += "" if spec.scale else " = 1/sqrt(D)"
     if not everywhere:
         message += f", at query {at[2]}" + extent(

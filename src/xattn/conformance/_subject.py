@@ -25,7 +25,7 @@ _UNIT = {
 }
 
 
-@dataclass
+@dataclass(eq=False)
 class Failure(Exception):
     """A probe's verdict. `inputs` reproduce it, and `changed` is the other input of a pair."""
 
@@ -78,10 +78,9 @@ class Subject:
 
     def read(self, array: Any) -> np.ndarray:
         x = self.framework.to_numpy(array)
-        layout = self.spec.layout
-        if layout == "bshd":
+        if self.spec.layout == "bshd":
             return x.swapaxes(1, 2)
-        return x.reshape(-1 if "b" in layout else 1, *x.shape[1:-2] or (1,), *x.shape[-2:])
+        return np.expand_dims(x, [n for n, axis in enumerate("bh") if axis not in self.spec.layout])
 
     def to_layout(self, x: np.ndarray) -> np.ndarray:
         layout = self.spec.layout

@@ -3,8 +3,12 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Sequence
+import threading
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from itertools import product
 from typing import Any
 
 import numpy as np
@@ -38,52 +42,85 @@ def check_xattn(
     strict: bool,
     progress: Progress,
 ) -> list[Report]:
-    """One report a cell, named for its implementation, in the order backend, dtype, implementation."""
-    cells: dict[tuple[str, str, str], Report] = {}
-    for dtype in dtypes:
-        references: dict[Any, Any] = {}
-        for implementation in implementations:
+    """One report a cell, named for its implementation, by backend, dtype, implementation."""
+    references: dict[Any, Any] = {}
+    outputs: dict[tuple[str, str], dict[str, np.ndarray]] = defaultdict(dict)
+
+    def check_cells(framework: Framework, progress: Progress) -> Iterator[Report]:
+        has_entropy = False
+        for dtype, implementation in product(dtypes, implementations):
+            if dtype not in framework.dtypes:
+                continue
             fn = functools.partial(attention, causal=True, implementation=implementation)
-            outputs: dict[str, np.ndarray] = {}
-            for framework in (f for f in frameworks if dtype in f.dtypes):
-                label = f"{framework.name}, {implementation}"
-                # A fused kernel may let hidden NaN through. Elsewhere a warning breaks a promise.
-                may_fuse = implementation == "fused" or (implementation == "auto" and framework.gpu)
-                has_entropy = any(r.entropy for r in cells.values() if r.backend == framework.name)
-                report = run(
-                    fn,
-                    framework,
-                    _XATTN,
-                    [dtype],
-                    name=implementation,
-                    seed=seed,
-                    strict=strict or not may_fuse,
-                    extent="full" if full else "brief" if has_entropy else "brief with entropy",
-                    references=references,
-                    progress=lambda text, label=label: progress(f"{label}, {text}"),  # type: ignore[misc]
-                )
-                results = _judge_refusals(report.results, implementation)
-                if all(r.status != "fail" and r.check != "call" for r in results):
-                    subject = Subject(fn, framework, dtype, _XATTN, seed, references)
-                    outputs[framework.name], promise = _against_promise(subject)
-                    results.append(promise)
-                cells[framework.name, dtype, implementation] = replace(report, results=(*results,))
-            for name, result in _against_each_other(outputs, dtype).items():
-                report = cells[name, dtype, implementation]
-                cells[name, dtype, implementation] = replace(
-                    report, results=(*report.results, result)
-                )
-    order = [framework.name for framework in frameworks]
-    return sorted(cells.values(), key=lambda report: order.index(report.backend))
+            # A fused kernel may let hidden NaN through. Elsewhere a warning breaks a promise.
+            may_fuse = implementation == "fused" or (implementation == "auto" and framework.gpu)
+            # On the CPU, compiling backward passes would take more time than all the rest.
+            slow = framework.name == "jax" and not (full or framework.gpu or dtype == dtypes[0])
+            report = run(
+                fn,
+                framework,
+                replace(_XATTN, gradients=not slow),
+                [dtype],
+                name=implementation,
+                seed=seed,
+                strict=strict or not may_fuse,
+                extent="full" if full else "brief" if has_entropy else "brief with entropy",
+                references=references,
+                progress=_labelled(progress, f"{framework.name}, {implementation}"),
+            )
+            has_entropy |= bool(report.entropy)
+            results = _judge_refusals(report.results, implementation)
+            if report.passed:
+                subject = Subject(fn, framework, dtype, _XATTN, seed, references)
+                outputs[dtype, implementation][framework.name], promise = _against_promise(subject)
+                results.append(promise)
+            yield replace(report, results=tuple(results))
+
+    reports = []
+    for report in _for_each(frameworks, check_cells, progress):
+        dtype = report.results[0].dtype
+        agreement = _against_others(report.backend, outputs[dtype, report.name], dtype)
+        reports.append(replace(report, results=(*report.results, *agreement)))
+    return reports
+
+
+def _for_each(
+    frameworks: Sequence[Framework],
+    job: Callable[[Framework, Progress], Iterator[Report]],
+    progress: Progress,
+) -> list[Report]:
+    """Run a job for each framework. JAX spends its time compiling, so it gets its own thread."""
+    stopped = threading.Event()
+
+    def unless_stopped(text: str) -> None:
+        if stopped.is_set():
+            raise KeyboardInterrupt
+        progress(text)
+
+    with ThreadPoolExecutor(1) as pool:
+        jobs = {f: job(f, unless_stopped) for f in frameworks}
+        aside = {f: pool.submit(list, jobs[f]) for f in jobs if f.name == "jax" and not f.gpu}
+        try:
+            here = {f: list(jobs[f]) for f in jobs if f not in aside}
+            return [
+                report for f in jobs for report in (here[f] if f in here else aside[f].result())
+            ]
+        finally:
+            stopped.set()
+
+
+def _labelled(progress: Progress, label: str) -> Progress:
+    return lambda text: progress(f"{label}, {text}")
 
 
 def _judge_refusals(results: Sequence[Result], implementation: str) -> list[Result]:
     """Only "fused" may refuse a call, and only by saying so. Any other exception is a failure."""
     judged = []
     for result in results:
-        if result.status == "unsupported":
+        if result.status == "unsupported" or result.cause == "raises":
             fair = implementation == "fused" and 'implementation="fused"' in result.message
-            judged.append(result if fair else replace(result, status="fail", cause="raises"))
+            status, cause = ("unsupported", None) if fair else ("fail", "raises")
+            judged.append(replace(result, status=status, cause=cause))
         elif result.cause != "unsupported":
             judged.append(result)
     return judged
@@ -103,14 +140,15 @@ def _against_promise(subject: Subject) -> tuple[np.ndarray, Result]:
     return out, _verdict("promise", subject.dtype, error, tolerance, "float64")
 
 
-def _against_each_other(outputs: dict[str, np.ndarray], dtype: str) -> dict[str, Result]:
-    results = {}
-    for name, out in outputs.items():
-        if errors := [(_distance(out, x), other) for other, x in outputs.items() if other != name]:
-            error, other = max(errors)
-            # Each may be a whole tolerance from the truth, on opposite sides.
-            results[name] = _verdict("agreement", dtype, error, 2 * PROMISED[dtype], other)
-    return results
+def _against_others(backend: str, outputs: dict[str, np.ndarray], dtype: str) -> list[Result]:
+    """The distance to the farthest other backend, if there are two to compare."""
+    if backend not in outputs or len(outputs) < 2:
+        return []
+    error, other = max(
+        (_distance(outputs[backend], x), name) for name, x in outputs.items() if name != backend
+    )
+    # Each may be a whole tolerance from the truth, on opposite sides.
+    return [_verdict("agreement", dtype, error, 2 * PROMISED[dtype], other)]
 
 
 def _distance(a: np.ndarray, b: np.ndarray) -> float:
@@ -155,18 +193,19 @@ def check_peers(
 ) -> list[Report]:
     """For each framework, a report on xattn and one on the framework's own attention."""
     ours = functools.partial(attention, causal=True)
-    return [
-        run(
-            fn,
-            framework,
-            spec,
-            dtypes,
-            name=name,
-            seed=seed,
-            strict=strict,
-            extent="full" if full else "full once",
-            progress=lambda text, name=name: progress(f"{name}, {text}"),  # type: ignore[misc]
-        )
-        for framework in frameworks
-        for name, fn, spec in ((f"xattn on {framework.name}", ours, _XATTN), peer(framework))
-    ]
+
+    def check_pair(framework: Framework, progress: Progress) -> Iterator[Report]:
+        for name, fn, spec in ((f"xattn on {framework.name}", ours, _XATTN), peer(framework)):
+            yield run(
+                fn,
+                framework,
+                spec,
+                dtypes,
+                name=name,
+                seed=seed,
+                strict=strict,
+                extent="full" if full else "full once",
+                progress=_labelled(progress, name),
+            )
+
+    return _for_each(frameworks, check_pair, progress)

@@ -1,0 +1,182 @@
+"""Each bug is caught and named as itself, with an input that shows it again."""
+
+import numpy as np
+import pytest
+from backends import need
+from conformance import functions
+from conformance.functions import ALL, LISTED, UNLISTED, correct, formula, times, widened
+
+from xattn.conformance import check
+
+BUGS = LISTED | UNLISTED
+
+
+def first_failure(fn, backend="numpy", dtypes="float32", **declared):
+    report = check(fn, backend=backend, dtypes=dtypes, **declared)
+    assert not report.passed
+    return report.failures[0]
+
+
+@pytest.mark.parametrize("name", BUGS)
+def test_a_bug_is_caught_and_named(name):
+    fn, cause, evidence = BUGS[name]
+    # The bugs of optional forms come last in the plan, and need no long inputs on the way.
+    late = {"max_length": 40} if cause == "heads-cycled" else {}
+    failure = first_failure(fn, **late)
+    assert failure.cause == (cause or failure.cause), failure.message
+    assert evidence in failure.message
+    assert failure.example.inputs["q"].ndim == 4
+
+
+@pytest.mark.parametrize("dtype", ["float64", "float16", "bfloat16"])
+@pytest.mark.parametrize(
+    "name",
+    [
+        *("one ahead", "mask added", "mask multiplied", "mask after softmax", "+1", "no scale"),
+        *("scaled twice", "model width", "length", "hard-coded", "fill -1e4", "no maximum"),
+        *("softcap", "only the sum is rescaled", "window of 8", "one column, 5%", "clamp"),
+    ],
+)
+def test_the_name_is_the_same_in_every_dtype(name, dtype):
+    fn, cause, _ = BUGS[name]
+    assert first_failure(widened(fn), dtypes=dtype).cause == cause
+
+
+@pytest.mark.parametrize("backend", ["torch", "jax"])
+@pytest.mark.parametrize("name", ["one cell", "mask after softmax", "scaled twice", "fill -1e9"])
+def test_the_name_is_the_same_on_every_backend(name, backend):
+    need(backend)
+    fn, cause, evidence = BUGS[name]
+    failure = first_failure(fn, backend)
+    assert failure.cause == cause and evidence in failure.message
+
+
+@pytest.mark.parametrize(
+    "fn",
+    [
+        formula(scores=times(1.03, ALL, 1)),
+        formula(output=times(1.04, ALL, ALL, 200)),
+        formula(lambda i, j: (j <= i) & ~((i == 290) & (j == 100))),
+    ],
+)
+def test_a_few_percent_shows_even_in_bfloat16(fn):
+    first_failure(widened(fn), dtypes="bfloat16", max_length=300)
+
+
+def test_a_window_of_4096_is_found():
+    fn = formula(lambda i, j: (j <= i) & (j > i - 4096))
+    report = check(fn, backend="numpy", dtypes="float32", heads=1)
+    assert report.failures[0].cause == "window" and report.conventions["window"] == "(4095, 0)"
+
+
+@pytest.mark.parametrize(
+    ("fn", "declared", "cause", "evidence"),
+    [
+        (
+            formula(lambda i, j: (j <= i) & (j >= i - 128)),
+            {"window": (127, 0)},
+            "window",
+            "(128, 0)",
+        ),
+        (correct, {"window": (3, 0)}, "window", "expected (3, 0)"),
+        (correct, {"causal": False}, "causal", "causal=False"),
+        (correct, {"scale": 1.0}, "scale", "0.125 = 1/sqrt(D), expected 1"),
+        (correct, {"softcap": 30}, "softcap", "no softcap, expected 30"),
+        (LISTED["softcap"][0], {"softcap": 30}, "softcap", "about 50, expected 30"),
+        (correct, {"alignment": "top-left", "max_length": 20}, "alignment", "bottom-right"),
+        (
+            formula(top_left=True),
+            {"alignment": "bottom-right", "max_length": 20},
+            "alignment",
+            "top-left",
+        ),
+        (correct, {"grouping": "cycled", "max_length": 20}, "heads-grouped", "not cycled"),
+        (
+            lambda q, k, v: functions.softmax(q @ k.mT / q.shape[-1] ** 0.5, axis=-2) @ v,
+            {"causal": False},
+            "softmax-over-queries",
+            "over queries",
+        ),
+    ],
+)
+def test_a_function_is_held_to_what_is_declared(fn, declared, cause, evidence):
+    failure = first_failure(fn, **declared)
+    assert failure.cause == cause and evidence in failure.message
+
+
+def backward_only(step):
+    """Leaves an array's value alone, and passes its gradient through `step`."""
+    return lambda x: x.detach() + (step(x) - step(x).detach())
+
+
+GRADIENT_BUGS = {
+    "detached k": (lambda q, k, v: correct(q, k.detach(), v), "k is zero everywhere"),
+    "detached output": (lambda q, k, v: correct(q, k, v).detach(), "detached"),
+    "dq without the scale": (
+        lambda q, k, v: correct(backward_only(lambda x: 8 * x)(q), k, v),
+        "a common factor of 8",
+    ),
+    "one head of dv, 2%": (
+        lambda q, k, v: correct(q, k, backward_only(times(1.02, ALL, 1))(v)),
+        "only at head 1",
+    ),
+    "one row of a long dk": (
+        lambda q, k, v: correct(q, backward_only(times(1.03, ALL, ALL, 256))(k), v),
+        "key 256",
+    ),
+    "unmasked backward pass": (
+        lambda q, k, v: (
+            correct(q, k, v).detach() + ((x := LISTED["no mask"][0](q, k, v)) - x.detach())
+        ),
+        "the backward pass leaks",
+    ),
+}
+
+
+@pytest.mark.parametrize("name", GRADIENT_BUGS)
+def test_a_bug_in_gradients_alone_is_caught(name):
+    need("torch")
+    fn, evidence = GRADIENT_BUGS[name]
+    failure = first_failure(fn, "torch", max_length=260 if "long" in name else 12, head_dim=64)
+    assert failure.check == "gradients" and evidence in failure.message
+
+
+def test_a_stopped_gradient_is_caught_in_jax():
+    jax = need("jax")
+    fn = jax.jit(lambda q, k, v: correct(jax.lax.stop_gradient(q), k, v))
+    failure = first_failure(fn, "jax", max_length=12, head_dim=16, heads=2)
+    assert "gradient of q is zero everywhere" in failure.message
+
+
+def test_the_example_of_a_mask_bug_shows_the_weight():
+    fn = UNLISTED["one cell"][0]
+    example = first_failure(fn, seed=7).example
+    assert example.seed == 7
+    assert (fn(**example.inputs)[:, :, 5, 6] > 0).all()
+    assert (correct(**example.inputs)[:, :, 5, 6] == 0).all()
+
+
+def test_the_example_of_a_leak_is_a_pair_that_differs_only_later():
+    fn = LISTED["renormalised"][0]
+    failure = first_failure(fn)
+    assert "query 1 changes" in failure.message and "from position 2 on" in failure.message
+    before, after = (
+        {name: x.astype(np.float32) for name, x in inputs.items()}
+        for inputs in (failure.example.inputs, failure.example.changed)
+    )
+    assert all(np.array_equal(before[name][:, :, :2], after[name][:, :, :2]) for name in "qkv")
+    assert not np.array_equal(fn(**before)[:, :, :2], fn(**after)[:, :, :2])
+
+
+def test_the_example_of_a_long_bug_is_cut_down():
+    batch, heads, length, _ = first_failure(UNLISTED["one row, 2%"][0]).example.inputs["q"].shape
+    assert batch == heads == 1 and 200 < length < 210
+
+
+def test_the_recovered_mask_is_drawn_beside_the_expected_one():
+    picture = first_failure(formula(lambda i, j: (j <= i + 1) & (j != 0) | (i + j == 0))).picture
+    assert picture.splitlines()[1:4] == [
+        "    recovered                  expected",
+        " 0  # X . . . . . . . . . .    # . . . . . . . . . . .",
+        " 1  o # X . . . . . . . . .    # # . . . . . . . . . .",
+    ]
