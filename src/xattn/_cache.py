@@ -26,6 +26,7 @@ class _State(NamedTuple):
     values: Array  # (..., Hkv, capacity, Dv)
     lengths: Array  # (...) int32; capacity + 1 marks an item that overflowed
     padding: Array  # (...) int32: the rows at the end of the last append that were not stored
+    like: Array  # (...) of the user's dtype, which the buffers may widen
 
 
 class KVCache:
@@ -71,10 +72,11 @@ class KVCache:
                 f"last; got shapes {tuple(k_like.shape)} and {tuple(v_like.shape)}"
             )
         k, v = (_swap(x, layout, backend) for x in arrays.values())
-        zeros = backend.storage.zeros
-        buffers = [zeros((*x.shape[:-2], int(capacity), x.shape[-1]), x.dtype, x) for x in (k, v)]
-        counters = [zeros(tuple(k.shape[:-3]), backend.xp.int32, k) for _ in range(2)]
-        return cls._restore(layout, [*buffers, *counters], 0)
+        zeros, batch = backend.storage.zeros, tuple(k.shape[:-3])
+        held = backend.storage.held_as(k.dtype)
+        buffers = [zeros((*x.shape[:-2], int(capacity), x.shape[-1]), held, x) for x in (k, v)]
+        per_item = [zeros(batch, d, k) for d in (backend.xp.int32, backend.xp.int32, k.dtype)]
+        return cls._restore(layout, [*buffers, *per_item], 0)
 
     @property
     def capacity(self) -> int:
@@ -103,7 +105,7 @@ class KVCache:
         filled = None if storage.is_traced(state.lengths) else self._filled
         if counts is None and filled is not None and filled + tokens <= capacity:
             starts, counts, filled = filled, tokens, filled + tokens
-            lengths, padding = _advance_all(backend, state.lengths, tokens)
+            lengths, padding = backend.xp.full_like(state.lengths, filled), state.padding
         else:
             counts = self._check_counts(backend, tokens if counts is None else counts, tokens)
             advance = backend.staged(_advance, 3)
@@ -114,7 +116,7 @@ class KVCache:
         values = storage.write(state.values, v, starts, counts, reuse)
         if reuse:
             self._used_up = True
-        return self._unflatten(self._layout, (keys, values, lengths, padding), filled)
+        return self._unflatten(self._layout, (keys, values, lengths, padding, state.like), filled)
 
     def attend(
         self,
@@ -146,7 +148,9 @@ class KVCache:
         filled = None if backend.storage.is_traced(state.lengths) else self._filled
         if filled is None:
             place = backend.staged(_place, 3)
-            lengths, offsets = place(backend, self.capacity, q.shape[-2], *state[2:])
+            lengths, offsets = place(
+                backend, self.capacity, q.shape[-2], state.lengths, state.padding
+            )
         else:
             lengths, offsets = filled, filled - q.shape[-2]
         result = attention(
@@ -160,7 +164,7 @@ class KVCache:
         if filled is None:
             spoil = backend.staged(_spoil_overflowed, 2)
             out, lse = spoil(backend, self.capacity, state.lengths, out, lse)
-        out = _swap(out, self._layout, backend)
+        out = _swap(backend.cast(out, state.like.dtype), self._layout, backend)
         return (out, lse) if return_lse else out
 
     def copy(self) -> Self:
@@ -219,8 +223,8 @@ class KVCache:
         return f'({", ".join(map(str, axes))}) in a cache with layout="{self._layout}"'
 
     def _check_tokens(self, k: Array, v: Array) -> list[Array]:
-        """k and v in the stored layout."""
-        backend, given = check_arrays({"the cache": self._state.keys, "k": k, "v": v})
+        """k and v as they are stored."""
+        backend, given = check_arrays({"the cache": self._state.like, "k": k, "v": v})
         found = [_swap(given[name], self._layout, backend) for name in "kv"]
         for name, x, buffer in zip("kv", found, self._state[:2], strict=True):
             if x.ndim < 2 or (x.shape[:-2], x.shape[-1]) != (buffer.shape[:-2], buffer.shape[-1]):
@@ -234,7 +238,7 @@ class KVCache:
                 "k and v must have the same length; "
                 f"got shapes {tuple(k.shape)} and {tuple(v.shape)}"
             )
-        return found
+        return [backend.cast(x, self._state.keys.dtype) for x in found]
 
     def _check_counts(self, backend: Backend, counts: Any, tokens: int) -> Array:
         """``counts`` as an array beside the lengths. Their values are checked if they have any."""
@@ -261,14 +265,14 @@ class KVCache:
         return backend.beside(counts, lengths)
 
     def _check_queries(self, q: Array, layout: Layout | None) -> Array:
-        """q in the stored layout."""
+        """q in the layout and dtype of the buffers."""
         if layout is not None and layout != self._layout:
             raise ValueError(
                 f'layout must be that of the cache, "{self._layout}"; got {describe(layout)}. '
                 "Give it to KVCache.empty"
             )
         keys = self._state.keys
-        backend, given = check_arrays({"the cache": keys, "q": q})
+        backend, given = check_arrays({"the cache": self._state.like, "q": q})
         x = _swap(given["q"], self._layout, backend)
         heads, kv_heads = (a.shape[-3] if a.ndim > 2 else 1 for a in (x, keys))
         if x.ndim < 2 or x.shape[-1] != keys.shape[-1] or heads % max(kv_heads, 1):
@@ -276,7 +280,7 @@ class KVCache:
                 f"q must have shape {self._expected(keys, f'a multiple of {kv_heads}', 'L')}; "
                 f"got {tuple(q.shape)}"
             )
-        return x
+        return backend.cast(x, keys.dtype)
 
 
 def _swap(x: Array, layout: Layout, backend: Backend) -> Array:
@@ -288,10 +292,6 @@ def _read(x: Array, backend: Backend) -> np.ndarray | None:
     if backend.storage.is_traced(x):
         return None
     return x if isinstance(x, np.ndarray) else backend.to_host(x)
-
-
-def _advance_all(backend: Backend, lengths: Array, tokens: int) -> tuple[Array, Array]:
-    return backend.xp.asarray(lengths + tokens), backend.xp.asarray(lengths * 0)
 
 
 def _advance(
@@ -317,13 +317,11 @@ def _spoil_overflowed(
     backend: Backend, capacity: int, lengths: Array, out: Array, lse: Array
 ) -> tuple[Array, Array]:
     xp = backend.xp
+    factor = xp.where(lengths > capacity, xp.nan, xp.ones_like(lengths, dtype=xp.float32))
 
     def spoil(x: Array, own_axes: int) -> Array:
-        # A product, so that gradients are NaN too.
-        factor = xp.astype(
-            xp.where(lengths > capacity, xp.nan, xp.ones_like(lengths, dtype=xp.float32)), x.dtype
-        )
+        # A product, so that the gradients are NaN too.
         shape = (*lengths.shape, *(1,) * own_axes) if lengths.ndim else ()
-        return x * xp.reshape(factor, (*(1,) * (x.ndim - len(shape)), *shape))
+        return x * xp.reshape(backend.cast(factor, x.dtype), (1,) * (x.ndim - len(shape)) + shape)
 
     return spoil(out, 3), None if lse is None else spoil(lse, 2)

@@ -12,6 +12,10 @@ class Storage:
     def register(self, container: Any) -> None:
         """Let the framework's transformations take instances of this class apart."""
 
+    def held_as(self, dtype: Any) -> Any:
+        """The dtype of a buffer for numbers of this one."""
+        return dtype
+
     def zeros(self, shape: Shape, dtype: Any, like: Array) -> Array:
         return array_namespace(like).zeros(shape, dtype=dtype, device=device(like))
 

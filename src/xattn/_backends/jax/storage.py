@@ -1,4 +1,4 @@
-"""The buffers of a `KVCache` on JAX: a scatter, whose operand is donated outside transformations."""
+"""The buffers of a `KVCache` on JAX: a scatter, into a donated buffer where that is safe."""
 
 import threading
 from typing import Any
@@ -45,6 +45,11 @@ class JaxStorage(Storage):
             if container not in self._registered:
                 jax.tree_util.register_pytree_with_keys(container, flatten, container._unflatten)
                 self._registered.add(container)
+
+    def held_as(self, dtype: Any) -> Any:
+        # On a CPU, XLA converts a whole bfloat16 array to float32 to read or write any part of it.
+        widen = dtype == jnp.bfloat16 and jax.default_backend() == "cpu"
+        return jnp.float32 if widen else dtype
 
     def zeros(self, shape: Shape, dtype: Any, like: Array) -> Array:
         placed = not self.is_traced(like) and like.committed

@@ -1,4 +1,4 @@
-"""The buffers of a `KVCache` on PyTorch: written in place, unless a derivative needs the old ones."""
+"""The buffers of a `KVCache` on PyTorch: written in place, unless a derivative forbids it."""
 
 from typing import Any
 
