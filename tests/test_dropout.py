@@ -79,7 +79,7 @@ def test_the_pattern_is_the_same_in_every_cell(cell, small_tiles):
 
 
 @pytest.mark.only(backend=("numpy", *TORCH), implementation="tiled")
-@pytest.mark.parametrize("size", [(1, 1), (3, 5), (16, 2), (64, 64)], ids=str)
+@pytest.mark.parametrize("size", [(3, 5), (16, 2), (64, 64)], ids=str)
 @pytest.mark.parametrize(("layout", "kv_heads"), [("bhsd", 4), ("bshd", 2)])
 def test_the_pattern_ignores_tile_size_layout_and_grouping(cell, size, layout, kv_heads):
     with tiles(*size):

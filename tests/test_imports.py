@@ -17,7 +17,7 @@ LAYERS = [
     {"_core"},
     {"_backends"},
     {"_inputs", "_api", "_results", "_self_attention"},
-    {"conformance", "_cache", "cost", "ring"},
+    {"conformance", "_cache", "cost", "_ring"},
     {"cli", "integrations"},
 ]
 LAYER = {part: level for level, parts in enumerate(LAYERS) for part in parts}

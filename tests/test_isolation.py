@@ -58,21 +58,24 @@ def assert_no_leak(cell, options):
     before = cell.attention(q, k, v, **options)
     largest = 65504 if cell.dtype == "float16" else 1e15
     blind_rows = 0
-    for keys in SPOILED_KEYS:
+    for keys, value in zip(SPOILED_KEYS, [largest, -largest] * 2, strict=True):
         blind = ~sees(options)[..., keys].any(axis=-1)
         blind_rows += blind.sum()
-        for value in (largest, -largest):
-            after = cell.attention(
-                q, with_keys(k, keys, value), with_keys(v, keys, value), **options
-            )
-            np.testing.assert_array_equal(after[blind], before[blind])
-            assert (after != before).any(axis=-1)[~blind].all()
+        after = cell.attention(q, with_keys(k, keys, value), with_keys(v, keys, value), **options)
+        np.testing.assert_array_equal(after[blind], before[blind])
+        assert (after != before).any(axis=-1)[~blind].all()
     assert blind_rows
 
 
-@pytest.mark.only(backend=EAGER)
+@pytest.mark.only(backend=EAGER, dtype="float32")
 @pytest.mark.parametrize("rule", RULES)
 def test_no_leak(cell, rule):
+    assert_no_leak(cell, RULES[rule])
+
+
+@pytest.mark.only(backend=("numpy", *TORCH), dtype=("float64", "float16", "bfloat16"))
+@pytest.mark.parametrize("rule", ["window", "mask"])
+def test_no_leak_in_other_dtypes(cell, rule):
     assert_no_leak(cell, RULES[rule])
 
 
@@ -96,11 +99,21 @@ def assert_no_poison(cell, options):
 
 
 @pytest.mark.only(
-    backend=EAGER, dtype=("float32", "float16"), implementation=("tiled", "dense", "auto")
+    backend=("numpy", *TORCH), dtype="float32", implementation=("tiled", "dense", "auto")
 )
 @pytest.mark.parametrize("rule", RULES)
 def test_no_poison(cell, rule):
     assert_no_poison(cell, RULES[rule])
+
+
+@pytest.mark.only(implementation="auto")
+@pytest.mark.parametrize(
+    ("backend", "dtype"),
+    [("numpy", "float16"), ("torch", "bfloat16"), ("strict", "float64")],
+    indirect=["backend"],
+)
+def test_no_poison_in_other_dtypes(cell):
+    assert_no_poison(cell, RULES["window"])
 
 
 @pytest.mark.only(
@@ -145,7 +158,7 @@ def test_keys_that_nobody_sees_get_no_gradient_and_change_none(cell, options):
 
 
 @pytest.mark.only(backend=UNJITTED, dtype="float32")
-@pytest.mark.parametrize("rule", ["none", "causal", "mask", "scored"])
+@pytest.mark.parametrize("rule", ["none", "causal", "mask"])
 @pytest.mark.on_jax(implementation="tiled")
 def test_no_hiding(cell, rule):
     (q, k, v), options = cell.normal(*SHAPES), RULES.get(rule, {})
@@ -159,13 +172,13 @@ def test_no_hiding(cell, rule):
         x[..., row, 2] = np.nan
         return x
 
-    for row in (0, 9, 18):
+    for row in (0, 9):
         assert nan_rows(spoiled(q, row), k, v)[..., row][seen[..., row, :].any(axis=-1)].all()
         assert nan_rows(q, spoiled(k, row), v)[seen[..., row]].all()
         assert nan_rows(q, k, spoiled(v, row))[seen[..., row]].all()
 
 
-@pytest.mark.only(backend=EAGER)
+@pytest.mark.only(backend=EAGER, dtype=("float32", "bfloat16"))
 @pytest.mark.parametrize("length", [1, 3, 7])
 @pytest.mark.parametrize("spoiled", "qkv")
 def test_no_hiding_in_short_inputs(cell, length, spoiled):

@@ -53,12 +53,13 @@ def test_pytorch_rows(backend, theirs, ours):
     assert_close(actual, expected, "float32")
 
 
-@pytest.mark.only(backend="jax")
+@pytest.mark.only(backend="jax-jit")
 @rows("JAX")
-def test_jax_rows(backend, theirs, ours):
+def test_jax_rows(backend, quick_compiler, theirs, ours):
     jax, qkv = backend.module, inputs(backend, "bshd", kv_heads=2)
-    expected = jax.nn.dot_product_attention(*qkv, **keywords(theirs, backend))
-    actual = xattn.attention(*qkv, layout="bshd", **keywords(ours, backend, jnp=jax.numpy))
+    theirs, ours = keywords(theirs, backend), keywords(ours, backend, jnp=jax.numpy)
+    expected = backend.call(jax.nn.dot_product_attention, *qkv, **theirs)
+    actual = backend.call(xattn.attention, *qkv, layout="bshd", **ours)
     if isinstance(expected, tuple):
         assert_close(actual[1].mT, expected[1], "float32")
         actual, expected = actual[0], expected[0]
@@ -89,7 +90,7 @@ def test_what_changes(backend):
     assert peer([1.0, 3.0], [False, False]) == {"torch": 0, "jax": 2}[backend.framework]
     assert np.isnan(peer([1.0, np.nan], [True, False]))
     if backend.framework == "jax":
-        with pytest.raises(TypeError, match="bool"):
+        with pytest.raises(ValueError, match="bool"):
             peer([0.0, 1.0], [1.0, 0.0])
     else:
         assert peer([0.0, 1.0], [1.0, 0.0]) == pytest.approx(1 / (1 + np.e))

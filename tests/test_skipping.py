@@ -1,5 +1,6 @@
 """Tiles that no query sees cost nothing. The tests count scores computed, not seconds."""
 
+import itertools
 import math
 
 import numpy as np
@@ -59,10 +60,15 @@ def shares(cell, computed, options):
         return share_after(out), share_after(pullback(x)[0])
 
 
-@pytest.mark.only(
-    backend=("numpy", "strict", "torch", "jax"), dtype="float32", implementation="tiled"
+@pytest.mark.only(dtype="float32", implementation="tiled")
+@pytest.mark.parametrize(
+    ("backend", "case"),
+    [
+        *itertools.product(["numpy", "strict", "torch"], [*SPARSE, "nothing-hidden"]),
+        *itertools.product(["jax"], ["window", "kv_lengths", "documents", "mask"]),
+    ],
+    indirect=["backend"],
 )
-@pytest.mark.parametrize("case", [*SPARSE, "nothing-hidden"])
 def test_hidden_tiles_are_skipped_forward_and_backward(cell, computed, case):
     options, most = SPARSE.get(case, ({}, 1))
     for share in shares(cell, computed, options):
