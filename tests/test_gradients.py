@@ -268,3 +268,15 @@ def test_attention_vjp_pulls_back_from_lse_too(backend, small_tiles):
     )
     actual = map(backend.numpy, pullback(backend.arrays(cotangents)))
     assert_gradients(dict(zip("qkv", actual, strict=True)), expected, "float32")
+
+
+@pytest.mark.only(backend=("numpy", "torch", "jax-jit"), dtype="float32")
+def test_a_huge_bias_on_a_whole_row_does_not_inflate_its_gradient(cell, small_tiles):
+    """An additive mask that hides a whole row leaves it uniform, and rounds log(S) out of lse."""
+    q, k, v = cell.normal(*SHAPES)
+    bias = np.zeros((19, 19))
+    bias[3] = np.finfo(np.float32).min
+    d_out = np.zeros_like(q)
+    d_out[..., 3, :] = 1
+    *_, dv = cell.vjp(q, k, v, d_out, bias=bias)
+    cell.assert_close(dv, np.full_like(v, 2 / 19))  # two query heads share each value

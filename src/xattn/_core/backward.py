@@ -50,11 +50,19 @@ def backward(
         def add(grads: Gradients, name: str, box: tuple, update: Array) -> Gradients:
             return {**grads, name: ops.add_at(grads[name], box, update)}
 
-        if "sinks" in wanted:
-            share = xp.exp(ops.load(call.sinks, rows) - norm)
-            grads = add(grads, "sinks", rows, xp.where(empty, 0.0, -share * baseline))
+        sink_weight = 0.0 if call.sinks is None else xp.exp(ops.load(call.sinks, rows) - norm)
         if call.alibi is not None:
             norm = norm - alibi_shift(call, block, ops)
+        if call.bias is not None:
+            # A bias such as -1e9 on a whole row rounds the log of the sum out of lse, and the
+            # weights then add up to more than 1.
+            excess = ops.where_needed(
+                is_coarse(norm), lambda: _sum_weights(call, block, q, norm, ops) + sink_weight, 1.0
+            )
+            excess = xp.where(excess > 0, excess, 1.0)
+            d_rows, baseline = d_rows / excess, baseline / excess
+        if "sinks" in wanted:
+            grads = add(grads, "sinks", rows, xp.where(empty, 0.0, -sink_weight * baseline))
 
         # A hidden pair's zero must not meet a NaN in a product. A bad q already has a NaN lse,
         # and a bad d_out gets one, so the keys that the row does see are still spoilt.
@@ -103,6 +111,21 @@ def backward(
 
     zeros = {name: ops.full(getattr(call, name).shape, 0.0) for name in wanted}
     return ops.fold_rows(call, pull_back, zeros)
+
+
+def is_coarse(lse: Array) -> Array:
+    """Where float32 holds lse to worse than about 1e-5."""
+    return abs(lse) > 256
+
+
+def _sum_weights(call: Call, block: Block, q: Array, lse: Array, ops: Ops) -> Array:
+    def step(total: Array, keys: Span, edge: bool) -> Array:
+        k = ops.load(call.k, block.at_keys(keys))
+        hidden = hidden_pairs(call, block, keys, ops) if edge else None
+        scores = tile_scores(call, block, keys, q, k, hidden, ops).values
+        return total + ops.row_sum(ops.exp(ops.subtract(scores, lse)))
+
+    return ops.fold_keys(block, step, ops.full(lse.shape, 0.0))
 
 
 def _over_rows(x: Array, y: Array, ops: Ops) -> Array:

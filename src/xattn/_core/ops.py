@@ -84,6 +84,12 @@ class Ops:
             return nothing()
         return state
 
+    def where_needed(self, flags: Array, make: Callable[[], Array], otherwise: float) -> Array:
+        """``where(flags, make(), otherwise)``, which may skip ``make`` if no flag is set."""
+        if not self.maybe_any(flags):
+            return self.full(flags.shape, otherwise)
+        return self.xp.where(flags, make(), otherwise)
+
     # Slices. An axis of size 1 is broadcast, so it is never sliced.
 
     def take(self, x: Array, box: Box) -> Array:

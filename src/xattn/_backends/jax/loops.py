@@ -193,6 +193,10 @@ class StagedOps(DenseOps):
             result = self._repeat(start, stop, most, visit, result)
         return result
 
+    def where_needed(self, flags: Array, make: Callable[[], Array], otherwise: float) -> Array:
+        unneeded = self.full(flags.shape, otherwise)
+        return lax.cond(flags.any(), lambda: jnp.where(flags, make(), unneeded), lambda: unneeded)
+
     def take(self, x: Array, box: Box) -> Array:
         starts, sizes = _window(x, box)
         if sizes == x.shape:
