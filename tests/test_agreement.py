@@ -143,3 +143,18 @@ def test_huge_windows_and_offsets_do_not_overflow(cell, options):
 def test_equal_scores_of_any_size_give_equal_weights(cell, small_tiles, level):
     q, k, v = np.ones((19, 1)), np.full((19, 1), level), np.arange(19.0)[:, None]
     cell.assert_close(cell.attention(q, k, v, causal=True), v / 2)
+
+
+@pytest.mark.only(backend="torch", dtype="float32", implementation="fused")
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"window": (100, 0)},
+        {"window": (0, 0), "sinks": [0.5, -1.0, 0.0, 2.0]},
+        {"window": (37, 90), "q_offset": -200, "kv_lengths": 600},
+    ],
+    ids=["causal", "sinks", "both-sides"],
+)
+def test_a_window_whose_strips_go_to_the_kernel_stacked(cell, options):
+    q, k, v = cell.normal((2, 4, 701, 8), (1, 2, 733, 8), (1, 2, 733, 8))
+    cell.check(q, k, v, return_lse=True, **options)

@@ -214,3 +214,38 @@ def test_meta_tensors_give_the_shape(cell, torch):
     inputs = [torch.empty(shape, device="meta") for shape in SHAPES]
     out = attend(cell, causal=True, window=(4, 0))(*inputs)
     assert (out.shape, out.device.type) == (SHAPES[0], "meta")
+
+
+@pytest.mark.only(implementation=("tiled", "auto"))
+@pytest.mark.filterwarnings("ignore:`torch.jit.script` is deprecated")
+@pytest.mark.parametrize("transform", ["vmap", "grad", "jvp"])
+def test_func_transforms_inside_compile(cell, torch, transform):
+    def f(x):
+        return attend(cell, causal=True)(x, x, x)
+
+    function = {
+        "vmap": torch.vmap(f),
+        "grad": torch.func.grad(lambda x: f(x).sin().sum()),
+        "jvp": lambda x: torch.func.jvp(f, (x,), (x.cos(),))[1],
+    }[transform]
+    (x,) = cell.backend.arrays(cell.normal(SHAPES[0]))
+    compiled = torch.compile(function, fullgraph=True, backend="aot_eager")
+    cell.assert_close(cell.backend.numpy(compiled(x)), cell.backend.numpy(function(x)))
+
+
+@pytest.mark.parametrize("mode", ["real", "fake"])
+def test_a_traced_graph_keeps_no_values_of_the_example(cell, torch, mode):
+    from torch.fx.experimental.proxy_tensor import make_fx
+
+    def f(x, lengths):
+        return xattn.attention(x, x, x, kv_lengths=lengths, implementation=cell.implementation)
+
+    (x,) = cell.backend.arrays(cell.normal(SHAPES[0]))
+    example, other = cell.backend.arrays((np.array([3, 3]), np.array([19, 7])))
+    graph = make_fx(f, tracing_mode=mode)(x, example)
+    cell.assert_close(cell.backend.numpy(graph(x, other)), cell.backend.numpy(f(x, other)))
+
+
+def test_a_bshd_result_can_be_viewed_with_its_heads_joined(cell, torch):
+    (x,) = cell.backend.arrays(cell.normal((2, 19, 4, 8)))
+    assert attend(cell, causal=True, layout="bshd")(x, x, x).is_contiguous()

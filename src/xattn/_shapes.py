@@ -117,5 +117,10 @@ def from_call(x: Array, sizes: Sizes, xp: Any, layout: str = "bhsd") -> Array:
     *batch, kv_heads, groups, length, n = x.shape
     if sizes.headless:
         return xp.reshape(x, (length, n))
-    x = xp.reshape(x, (*batch, kv_heads * groups, length, n))
-    return swap_heads_and_length(x, xp) if layout == "bshd" else x
+    heads = kv_heads * groups
+    x = xp.reshape(x, (*batch, heads, length, n))
+    if layout == "bhsd":
+        return x
+    # By way of the joined heads, so that the user can join them without a copy.
+    joined = xp.reshape(swap_heads_and_length(x, xp), (*batch, length, heads * n))
+    return xp.reshape(joined, (*batch, length, heads, n))

@@ -9,8 +9,15 @@ import torch
 from array_api_compat import torch as xp
 
 from xattn._backends.base import Backend
-from xattn._backends.torch import compiled, derivatives, fused, passes
-from xattn._backends.torch.ops import DenseOps, autocasting, no_autocast, to_host, transformed
+from xattn._backends.torch import derivatives, fused, operators, passes
+from xattn._backends.torch.ops import (
+    DenseOps,
+    autocasting,
+    no_autocast,
+    to_host,
+    traced,
+    transformed,
+)
 from xattn._backends.torch.storage import TorchStorage
 from xattn._call import Array, Call
 from xattn._core.backward import Gradients
@@ -70,7 +77,7 @@ class TorchBackend(Backend):
         return x.long().clamp(low, high)  # the bounds may be symbolic
 
     def on_cpu(self, x: Array) -> bool:
-        return x.is_cpu and not (torch.compiler.is_compiling() or transformed() or x.requires_grad)
+        return x.is_cpu and not (traced() or transformed() or x.requires_grad)
 
     def to_host(self, x: Array) -> np.ndarray | None:
         return to_host(x)
@@ -100,7 +107,7 @@ class TorchBackend(Backend):
         """Reshaping to a call's axes and back costs as much as the kernel does on short input."""
         if (
             given.q.is_cpu
-            and not (torch.compiler.is_compiling() or transformed() or autocasting(given.q))
+            and not (traced() or transformed() or autocasting(given.q))
             and not derivatives.recorded(given)
             and self._fuses(given, implementation, False)
         ):
@@ -113,14 +120,15 @@ class TorchBackend(Backend):
             with no_autocast(call.q):
                 return forward(call, DenseOps(call.q))
         fuse = self._fuses(call, implementation, need_lse)
-        compiling = torch.compiler.is_compiling()
-        if fuse and not call.q.is_cpu and (compiling or not transformed()):
+        if fuse and not call.q.is_cpu and not transformed():
             out = fused.as_one_kernel(call)
             if out is not None:
                 return out, None
-        if compiling:
-            return compiled.attend(call, fuse)
-        if transformed() or derivatives.recorded(call):
+        if torch.compiler.is_compiling():
+            from xattn._backends.torch.compiled import attend
+
+            return attend(fuse, *call.spec, *call[1:])
+        if traced() or transformed() or derivatives.recorded(call):
             return derivatives.attend(call, fuse)
         return passes.run_forward(call, fuse)
 
@@ -134,7 +142,7 @@ class TorchBackend(Backend):
         wanted: Collection[str],
     ) -> Gradients:
         fuse = self._fuses(call, implementation, True)
-        engine = compiled if torch.compiler.is_compiling() else derivatives
+        engine = operators if torch.compiler.is_compiling() else derivatives
         return engine.pull_back(call, fuse, results, d_out, d_lse, wanted)
 
 

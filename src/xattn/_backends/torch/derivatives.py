@@ -11,7 +11,8 @@ from typing import Any
 import torch
 
 from xattn._backends.plan import reach
-from xattn._backends.torch.ops import DenseOps, TiledOps, no_autocast, work_dtype
+from xattn._backends.torch import operators
+from xattn._backends.torch.ops import DenseOps, TiledOps, no_autocast, traced, work_dtype
 from xattn._backends.torch.passes import run_backward, run_forward
 from xattn._call import Array, Call, Shape, Spec
 from xattn._core.backward import Gradients
@@ -101,7 +102,8 @@ class _Forward(_Pass):
         return forward(Call(spec, *tensors), DenseOps(tensors[0]))
 
     def run(self, tensors: Tensors) -> Tensors:
-        results = run_forward(Call(self.spec, *tensors), self.fuse)
+        run = operators.attend if traced() else run_forward
+        results = run(Call(self.spec, *tensors), self.fuse)
         return [x.to(work_dtype(tensors[0])) for x in results]
 
 
@@ -134,7 +136,8 @@ class _Backward(_Pullback):
         *arrays, d_out, d_lse, out, lse = tensors
         d_out = torch.zeros_like(out) if d_out is None else d_out
         names = [_FIELDS[n] for n in self.wanted]
-        grads = run_backward(Call(self.spec, *arrays), self.fuse, out, lse, d_out, d_lse, names)
+        run = operators.pull_back if traced() else run_backward
+        grads = run(Call(self.spec, *arrays), self.fuse, (out, lse), d_out, d_lse, names)
         return [grads[_FIELDS[n]].to(arrays[n].dtype) for n in self.wanted]
 
 

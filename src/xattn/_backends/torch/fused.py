@@ -12,19 +12,11 @@ from xattn._backends.torch.kernels import Tile
 from xattn._backends.torch.ops import is_finite, no_autocast
 from xattn._backends.torch.walk import KernelWalk
 from xattn._call import Array, Call
-from xattn._core.backward import Gradients
+from xattn._core.backward import Gradients, is_coarse
 from xattn._core.ops import Block
 from xattn._core.softmax import combine, no_keys, normalise, reopen, with_sinks
 from xattn._core.visibility import key_interval
 from xattn._shapes import Sizes
-
-
-@torch.compiler.assume_constant_result
-def _cuda_has_kernels(index: int) -> bool:
-    """Whether SDPA has a linear-memory kernel for every tile, and is allowed to use it."""
-    cuda = torch.backends.cuda
-    enabled = cuda.mem_efficient_sdp_enabled() and cuda.flash_sdp_enabled()
-    return enabled and torch.cuda.get_device_capability(index)[0] >= 8
 
 
 def obstacle(call: Call, need_lse: bool) -> str | None:
@@ -47,10 +39,12 @@ def obstacle(call: Call, need_lse: bool) -> str | None:
         return "on a GPU, SDPA needs a bias of q's dtype"
     if q.shape[-1] % 8 or q.shape[-1] > 256:
         return "on a GPU, SDPA needs a head size D that is a multiple of 8, up to 256"
-    if q.is_cuda and not _cuda_has_kernels(q.device.index):
+    if not q.is_cuda:
+        return None if q.is_meta else f"there is no kernel for the device {q.device.type}"
+    from xattn._backends.torch.cuda import has_kernels
+
+    if not has_kernels(q.device.index):
         return "SDPA's kernels are switched off, or need a GPU of compute capability 8"
-    if not (q.is_cuda or q.is_meta):
-        return f"there is no kernel for the device {q.device.type}"
     return None
 
 
@@ -143,6 +137,8 @@ def forward(call: Call) -> tuple[Array, ...] | None:
 
 
 def backward(call: Call, out: Array, lse: Array, d_out: Array) -> Gradients | None:
+    if call.bias is not None and call.q.is_cpu and is_coarse(lse.nan_to_num(neginf=0.0)).any():
+        return None
     ops = KernelWalk(call, slide=False)
     # The CPU kernel sums 16-bit gradients in 16 bits.
     dtype = ops.dtype if kernels.gives_lse(call.q) else call.q.dtype

@@ -7,7 +7,6 @@ from typing import Any
 import numpy as np
 import torch
 from array_api_compat import torch as xp
-from torch._subclasses.fake_tensor import FakeTensor
 from torch.autograd import forward_ad
 
 from xattn._backends.eager import EagerOps
@@ -21,6 +20,14 @@ def transformed() -> bool:
     return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
 
 
+def traced() -> bool:
+    """Whether operations are being recorded as a graph, so that no value may steer them."""
+    if torch.compiler.is_compiling():
+        return True
+    keys, mode = torch._C._TorchDispatchModeKey, torch._C._get_dispatch_mode
+    return torch._C._len_torch_dispatch_stack() > 0 and bool(mode(keys.FAKE) or mode(keys.PROXY))
+
+
 def autocasting(like: Array) -> bool:
     if like.is_cpu:
         return torch.is_autocast_enabled("cpu")
@@ -32,7 +39,7 @@ def no_autocast(like: Array) -> AbstractContextManager[Any]:
 
 
 def has_values(x: Array) -> bool:
-    return not (x.is_meta or isinstance(x, FakeTensor))
+    return not (x.is_meta or traced())
 
 
 def to_host(x: Array) -> np.ndarray | None:
@@ -50,16 +57,15 @@ def is_finite(x: Array) -> bool:
     return math.isfinite(x.sum(dtype=torch.float32) if x.dtype == torch.float16 else x.sum())
 
 
-@torch.compiler.assume_constant_result
-def _tf32_allowed() -> bool:
-    return torch.backends.cuda.matmul.fp32_precision == "tf32"
-
-
 class DenseOps(Ops):
     def __init__(self, like: Array) -> None:
         self.xp, self.dtype, self.device = xp, work_dtype(like), like.device
-        # The setting is global and the user's, so it is stepped around rather than changed.
-        self.avoid_tf32 = like.is_cuda and like.dtype == torch.float32 and _tf32_allowed()
+        self.avoid_tf32 = False
+        if like.is_cuda and like.dtype == torch.float32:
+            from xattn._backends.torch.cuda import tf32_allowed
+
+            # The setting is global and the user's, so it is stepped around rather than changed.
+            self.avoid_tf32 = tf32_allowed()
 
     def matmul(self, x: Array, y: Array) -> Array:
         return (x.double() @ y.double()).float() if self.avoid_tf32 else x @ y

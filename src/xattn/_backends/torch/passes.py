@@ -1,6 +1,6 @@
 """Forward and backward on plain tensors: by the fused kernel if it is sound, else by the core."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 
 from xattn._backends.torch import fused, kernels
 from xattn._backends.torch.ops import TiledOps, no_autocast
@@ -25,12 +25,12 @@ def run_forward(call: Call, fuse: bool) -> tuple[Array, ...]:
 def run_backward(
     call: Call,
     fuse: bool,
-    out: Array,
-    lse: Array,
+    results: Sequence[Array],
     d_out: Array,
     d_lse: Array,
     wanted: Collection[str],
 ) -> Gradients:
+    out, lse = results
     with no_autocast(call.q):
         if fuse and d_lse is None and all(name in ("q", "k", "v") for name in wanted):
             grads = fused.backward(call, out, lse, d_out)
