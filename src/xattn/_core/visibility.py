@@ -83,13 +83,18 @@ def survey(call: Call, block: Block, keys: Span, ops: Ops) -> tuple[Array, Array
     xp, pairs = ops.xp, block.at_pairs(keys)
     others = tuple(range(call.q.ndim - 1))
     some = every = xp.ones((keys.size,), dtype=xp.bool, device=ops.device)
-    allowed = []
+
+    def by_key(extreme: Callable[..., Array], x: Array) -> Array:
+        # Rows first, and extremes for `any` and `all`: only that is vectorised everywhere.
+        return extreme(extreme(x, axis=-2, keepdims=True), axis=others)
+
     if call.mask is not None:
-        allowed.append(ops.take(call.mask, pairs))
+        x = xp.astype(ops.take(call.mask, pairs), xp.uint8)
+        some, every = some & (by_key(xp.max, x) > 0), every & (by_key(xp.min, x) > 0)
     if call.bias is not None:
-        allowed.append(ops.take(call.bias, pairs) != -xp.inf)
-    for x in allowed:
-        some, every = some & xp.any(x, axis=others), every & xp.all(x, axis=others)
+        x = ops.stop_gradient(ops.take(call.bias, pairs))
+        some = some & (by_key(xp.max, x) != -xp.inf)
+        every = every & (by_key(xp.min, x) > -xp.inf)
     if call.q_ids is not None:
         # Looking each key's id up among the queries' avoids comparing every pair.
         q_ids, k_ids = ops.take(call.q_ids, pairs), ops.take(call.k_ids, pairs)

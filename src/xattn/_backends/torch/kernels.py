@@ -56,7 +56,9 @@ def _operands(tile: Tile, *rows: Array) -> tuple[list[Array], Array]:
         fold = fold and (q.shape[-2] == 1 or mask.shape[-3] == mask.shape[-2] == 1)
         shared = all(n == 1 for n in mask.shape[:-4])
         mask = _four_axes(mask, tuple(mask.shape[:-4]) if shared else batch, fold)
-        mask = mask.expand(*mask.shape[:-1], tile.k.shape[-2]).contiguous()
+        mask = mask.expand(*mask.shape[:-1], tile.k.shape[-2])
+        if mask.stride(-1) != 1 or not gives_lse(q):  # a GPU's kernels need aligned rows
+            mask = mask.contiguous()
     if 0 in q.stride():  # the output is laid out like q
         q = q.contiguous()
     return [_as_matrices(_four_axes(x, batch, fold)) for x in (q, tile.k, tile.v, *rows)], mask
