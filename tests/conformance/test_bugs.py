@@ -63,6 +63,11 @@ def test_a_few_percent_shows_even_in_bfloat16(fn):
     first_failure(widened(fn), dtypes="bfloat16", max_length=300)
 
 
+def test_a_fault_past_length_2048_is_found():
+    failure = first_failure(functions.online(2048, rescale="none"), heads=1, max_length=2060)
+    assert failure.cause == "no-rescaling" and "query 2048" in failure.message
+
+
 def test_a_window_of_4096_is_found():
     fn = formula(lambda i, j: (j <= i) & (j > i - 4096))
     report = check(fn, backend="numpy", dtypes="float32", heads=1)

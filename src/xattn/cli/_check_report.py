@@ -42,7 +42,7 @@ def print_reports(console: Console, mode: str, reports: Sequence[Report], passed
 def _print_matrix(console: Console, reports: Sequence[Report]) -> None:
     # A narrow terminal has room for the two comparisons only; the verdict covers the rest.
     columns = dict(list(_MATRIX_COLUMNS.items())[0 if console.width >= 130 else -2 :])
-    rows = []
+    rows: list[Sequence[str | Text]] = []
     for report in reports:
         by_check = {result.check: result for result in report.results}
         cell = [report.backend, report.results[0].dtype, report.name]
@@ -78,7 +78,7 @@ def _print_targets(console: Console, reports: Sequence[Report]) -> None:
     for report in reports:
         dtypes = dict.fromkeys(result.dtype for result in report.results)
         cells = {(result.check, result.dtype): result for result in report.results}
-        rows = [
+        rows: list[Sequence[str | Text]] = [
             [check, *(_margin(cells.get((check, dtype))) for dtype in dtypes)]
             for check in dict.fromkeys(result.check for result in report.results)
         ]

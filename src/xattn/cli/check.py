@@ -14,6 +14,7 @@ from typing import Any
 
 from rich.progress import Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
 
+from xattn._options import IMPLEMENTATIONS
 from xattn.cli import _check_files as files
 from xattn.cli import _check_report as show
 from xattn.cli._console import UsageError, make_console
@@ -53,7 +54,7 @@ def add_parser(subparsers: Any) -> argparse.ArgumentParser:
     for flag, choices, default in (
         ("--backend", BACKENDS, "all installed, or the one that the target imports"),
         ("--dtype", DTYPE_ORDER, "all"),
-        ("--implementation", _suite.IMPLEMENTATIONS, "all; for xattn only"),
+        ("--implementation", IMPLEMENTATIONS, "all; for xattn only"),
     ):
         listed = f"one or more of {','.join(choices)} (default: {default})"
         add(flag, type=_names(choices), action="extend", metavar="NAMES", help=listed)
@@ -206,7 +207,7 @@ def _check(
     dtypes = list(dict.fromkeys(args.dtype or DTYPE_ORDER))
     if args.peers:
         return _suite.check_peers(frameworks, dtypes, full=args.full, **common)
-    implementations = list(dict.fromkeys(args.implementation or _suite.IMPLEMENTATIONS))
+    implementations: list[Any] = list(dict.fromkeys(args.implementation or IMPLEMENTATIONS))
     reports = _suite.check_xattn(frameworks, dtypes, implementations, full=args.full, **common)
     if all(result.status == "unsupported" for report in reports for result in report.results):
         raise UsageError(f"there is nothing to check: {reports[0].results[0].message}")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any, TypeVar
 
 import numpy as np
@@ -39,7 +40,7 @@ def remembered(subject: Subject, shape: Shape, name: object, compute: Callable[[
     return result
 
 
-def expected_output(subject: Subject, shape: Shape, inputs: Inputs) -> tuple[np.ndarray, ...]:
+def _expected(subject: Subject, shape: Shape, inputs: Inputs) -> tuple[np.ndarray, ...]:
     """The true output, and the size that each row would have if its terms did not cancel.
 
     A long row averages many values, so it is small: a fixed tolerance would pass anything there.
@@ -53,7 +54,7 @@ def expected_output(subject: Subject, shape: Shape, inputs: Inputs) -> tuple[np.
         size[:, head] = np.sqrt(np.einsum("bij,bij->bi", weights, weights) * np.mean(v**2))[
             ..., None
         ]
-    return out, np.maximum(size, np.sqrt(np.mean(out**2, axis=-1, keepdims=True)))
+    return out, size
 
 
 def agrees(subject: Subject, shape: Shape, errors: np.ndarray, slack: float = 1) -> bool:
@@ -82,10 +83,11 @@ def describe(
 
 
 def _compare(
-    subject: Subject, shape: Shape, name: str, inputs: Inputs, slack: float = 1
+    subject: Subject, shape: Shape, inputs: Inputs, expected: Inputs, slack: float
 ) -> str | None:
     """None if the output is right, or else the evidence."""
-    wanted, size = remembered(subject, shape, name, lambda: expected_output(subject, shape, inputs))
+    wanted, size = expected
+    size = np.maximum(size, np.sqrt(np.mean(wanted**2, axis=-1, keepdims=True)))
     found = subject(*inputs)
     errors = np.where(subject.mask(shape).live[:, None], np.abs(found - wanted) / size, 0)
     if agrees(subject, shape, errors, slack):
@@ -106,7 +108,8 @@ def accuracy(subject: Subject, shape: Shape) -> None:
              (64 * q, subject.round(k / 64), subject.round(v + 3)), 1),
         ]  # fmt: skip
     for recipe, inputs, slack in cases:
-        if evidence := _compare(subject, shape, recipe, inputs, slack):
+        expected = remembered(subject, shape, recipe, partial(_expected, subject, shape, inputs))
+        if evidence := _compare(subject, shape, inputs, expected, slack):
             raise subject.failure("accuracy", f"the output is off: {evidence}", recipe)
 
 
@@ -115,15 +118,23 @@ def rescaling(subject: Subject, shape: Shape) -> None:
     ramp = np.linspace(-2, 2, shape.keys)
     ramp[-1] = 4
     v = subject.normal(shape, "rescaling")[2]
+    spec, mask = subject.spec, subject.mask(shape)
+    scale, values = spec.scale_for(shape.depth), np.moveaxis(v[:, spec.key_heads(shape)], 2, 0)
 
-    def compare(name: str, scores: np.ndarray) -> str | None:
-        products = scores / subject.spec.scale_for(shape.depth)
-        return _compare(subject, shape, name, (*with_products(subject, shape, products), v), 2)
+    def compare(targets: np.ndarray) -> str | None:
+        q, k = with_products(subject, shape, targets / scale)
+        # All queries are alike, so running sums give the truth with no matrix of weights.
+        scores = scale * k[0, 0] @ q[0, 0, 0]
+        terms = np.exp(spec.softcap * np.tanh(scores / spec.softcap) if spec.softcap else scores)
+        total = mask.total(terms)[:, None]
+        sums = np.moveaxis(mask.total(terms[:, None, None, None] * values), 0, 2)
+        size = np.sqrt(mask.total(terms**2))[:, None]
+        return _compare(subject, shape, (q, k, v), (sums / total, size / total), 2)
 
-    if evidence := compare("rising", ramp):
+    if evidence := compare(ramp):
         recipe = "scores that rise from -2 to 2 along the keys, then 4 at the last; normal v"
         failure = subject.failure("accuracy", f"the output is off: {evidence}", recipe)
-        if compare("falling", ramp[::-1]) is None:
+        if compare(ramp[::-1]) is None:
             failure.cause = "no-rescaling"
             failure.message = (
                 "an online softmax does not rescale what it has summed when the maximum grows: "

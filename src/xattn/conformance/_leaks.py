@@ -108,7 +108,8 @@ def hidden_nan(subject: Subject, shape: Shape) -> None:
     last = np.arange(shape.keys) == shape.keys - 1
     keys = last if (mask.total(last * 1.0) == 0).any() else last[::-1]
     sees = mask.total(keys * 1.0) > 0
-    blind, through, kept = mask.live & ~sees, {}, True
+    blind, kept = mask.live & ~sees, True
+    through: dict[str, tuple[float, int, Inputs]] = {}
     for index, name in ((1, "k"), (2, "v")):
         for poison in (np.nan, np.inf):
             changed = list(inputs)

@@ -84,6 +84,9 @@ def _every_shape(subject: Subject, base: Shape, far: bool) -> Iterator[Step]:
         if depth in ENTROPY_DEPTHS or spec.head_dim:
             yield Step(entropy, shape, form)
 
+    if not spec.head_dim:
+        yield from _steps(spec.shape(1, 2, 150, 128), mask, scale, accuracy, form="D = 128")
+
     # Long inputs cost less with a small D, and less again with one batch item.
     thin = 64 if "D = 16" in subject.unsupported else 16
     few = 2 if (spec.heads or 2) <= 2 else 1
@@ -112,7 +115,7 @@ def _every_shape(subject: Subject, base: Shape, far: bool) -> Iterator[Step]:
     )
     if far and (shape := spec.shape(1, 1, length, thin)).keys > long.keys:
         form = None if spec.max_length else f"length {shape.keys}"
-        yield from _steps(shape, mask, form=form)
+        yield from _steps(shape, mask, distribution, scale, rescaling, form=form)
 
 
 def _unequal_lengths(subject: Subject) -> Iterator[Step]:

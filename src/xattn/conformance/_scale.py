@@ -67,7 +67,7 @@ def scale(subject: Subject, shape: Shape) -> None:
         return
 
     at, wrong = worst(errors), ~(errors <= slack * subject.limit(shape))
-    everywhere = wrong[..., rows].all()
+    everywhere = bool(wrong[..., rows].all())
     gap = product_for(subject, shape, score) if everywhere else power_of_two(score / expected)
     found = measure(gap)
     value = float(np.median(found[..., rows]) if everywhere else found[at])
@@ -79,9 +79,7 @@ def scale(subject: Subject, shape: Shape) -> None:
     message += f"scale is {value:.{digits}g}{formula}, expected {expected:.{digits}g}"
     message += "" if spec.scale else " = 1/sqrt(D)"
     if not everywhere:
-        message += f", at query {at[2]}" + extent(
-            wrong | ~rows & wrong.any(-1)[..., None], *ROW_AXES[:2]
-        )
+        message += f", at query {at[2]}" + extent(wrong, *ROW_AXES[:2])
     subject.conventions["scale"] = f"{value:.3g}{formula}"
     recipe = f"q . k = {gap / 2:g} for even keys and {-gap / 2:g} for odd keys, which v marks"
     raise subject.failure(cause, message, recipe)

@@ -77,7 +77,11 @@ class Spec:
             value = getattr(self, name)
             if value is None:
                 continue
-            if isinstance(value, bool) or not isinstance(value, Real) or not 0 < value < math.inf:
+            if (
+                isinstance(value, bool)
+                or not isinstance(value, Real)
+                or not 0 < float(value) < math.inf
+            ):
                 raise ValueError(
                     f"{name} must be a positive, finite number or None, got {value!r}"
                     + ("; unscaled is scale=1.0" if name == "scale" else "")

@@ -93,7 +93,7 @@ class Subject:
         try:
             out = self.fn(q, k, v)
             self.framework.synchronize(out)
-        except Exception as error:
+        except (Exception, SystemExit) as error:
             raise CallError(describe_error(error)) from error
         if not self.framework.is_array(out):
             kind = f"{type(out).__module__}.{type(out).__name__}".removeprefix("builtins.")

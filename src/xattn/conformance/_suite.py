@@ -14,6 +14,7 @@ from typing import Any
 import numpy as np
 
 from xattn import attention
+from xattn._options import Implementation
 from xattn.conformance._accuracy import remembered
 from xattn.conformance._frameworks import Framework
 from xattn.conformance._plan import base_shape, brief_long_shape
@@ -23,7 +24,6 @@ from xattn.conformance._run import run
 from xattn.conformance._spec import Spec
 from xattn.conformance._subject import Subject
 
-IMPLEMENTATIONS = ("auto", "tiled", "dense", "fused")
 # xattn's promise: the absolute and relative error on standard-normal inputs.
 PROMISED = {"float64": 1e-12, "float32": 1e-5, "float16": 2e-3, "bfloat16": 2e-2}
 
@@ -35,7 +35,7 @@ Progress = Callable[[str], None]
 def check_xattn(
     frameworks: Sequence[Framework],
     dtypes: Sequence[str],
-    implementations: Sequence[str],
+    implementations: Sequence[Implementation],
     *,
     seed: int,
     full: bool,
