@@ -114,8 +114,10 @@ def test_torch_peak_is_under_a_byte_a_score(backend, implementation, case):
 @pytest.mark.only(backend="torch")
 @pytest.mark.filterwarnings("ignore:`torch.jit.script` is deprecated")
 def test_torch_forward_mode_is_linear_and_dense_is_quadratic(backend):
-    # Forward mode works on strips of about a million scores, whatever the tile size.
-    assert torch_peak(backend, "causal", "tiled", "jvp", length=6144) < 6144**2
+    # Forward mode works on strips of queries with all their keys, so its growth is the measure:
+    # twice the length takes twice the memory, where L x S would take four times.
+    short, long = (torch_peak(backend, "causal", "tiled", "jvp", n) for n in (LENGTH, 2 * LENGTH))
+    assert long < 2.5 * short
     assert torch_peak(backend, "causal", "dense", "backward") > LENGTH**2
 
 

@@ -96,6 +96,32 @@ def test_compiled_unseeded_dropout_draws_anew_and_backward_follows(cell, torch):
     assert not torch.equal(out, compiled(identity, identity, v))
 
 
+@pytest.mark.only(implementation="tiled")
+@pytest.mark.filterwarnings("ignore:`torch.jit.script` is deprecated")
+@pytest.mark.parametrize("name", ["grad", "jvp", "vmap", "backward-twice"])
+def test_other_transforms_with_compile(cell, torch, name):
+    function, (x,) = attend(cell, causal=True), cell.backend.arrays(cell.normal((2, 2, 5, 4)))
+
+    def loss(x):
+        return function(x, x, x).sin().sum()
+
+    def run(stage):
+        if name == "backward-twice":
+            leaf = x.clone().requires_grad_()
+            (gradient,) = torch.autograd.grad(stage(loss)(leaf), leaf, create_graph=True)
+            return torch.autograd.grad(gradient.square().sum(), leaf)[0]
+        if name == "jvp":
+            return stage(lambda x: torch.func.jvp(loss, (x,), (x,))[1])(x)
+        return stage(getattr(torch.func, name)(loss))(x)
+
+    compiler = functools.partial(torch.compile, fullgraph=True, backend="aot_eager")
+    if name == "backward-twice":
+        with pytest.raises(RuntimeError, match="double backward"):
+            run(compiler)
+    else:
+        torch.testing.assert_close(run(compiler), run(lambda function: function))
+
+
 class Graphs(list):
     """A compiler backend that notes the size of each graph, nested ones included."""
 
@@ -162,6 +188,14 @@ def test_backward_inside_autocast(cell, torch):
     with torch.autocast(cell.backend.device.type, torch.bfloat16):
         results = out_and_gradients(torch, function, inputs)
     torch.testing.assert_close(results, out_and_gradients(torch, function, inputs))
+
+
+def test_autocast_casts_keys_and_values_to_the_dtype_of_q(cell, torch):
+    q, k, v = cell.backend.arrays(cell.normal(*SHAPES))
+    function, v = attend(cell, causal=True), v.bfloat16()
+    with torch.autocast(cell.backend.device.type, torch.bfloat16):
+        out = function(q, k, v)
+    torch.testing.assert_close(out, function(q, k, v.float()))
 
 
 def test_self_attention_under_autocast(backend, torch):
