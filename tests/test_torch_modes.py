@@ -109,7 +109,7 @@ def test_other_transforms_with_compile(cell, torch, name):
         if name == "backward-twice":
             leaf = x.clone().requires_grad_()
             (gradient,) = torch.autograd.grad(stage(loss)(leaf), leaf, create_graph=True)
-            return torch.autograd.grad(gradient.square().sum(), leaf)[0]
+            return gradient.square().sum().backward()
         if name == "jvp":
             return stage(lambda x: torch.func.jvp(loss, (x,), (x,))[1])(x)
         return stage(getattr(torch.func, name)(loss))(x)
