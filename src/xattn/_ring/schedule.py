@@ -9,6 +9,7 @@ from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from functools import lru_cache, partial
 from itertools import groupby, pairwise
+from operator import iadd
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -168,10 +169,12 @@ def _circulate(
     state: Any = rows, held, [{} for _ in held]
     del rows, held  # the first sums are as large as the results, and dead after one step
 
-    # Steps with the same hops are one loop, so a traced program does not grow with the ring.
+    # Steps with the same hops are one loop, so that a traced program does not grow with the ring.
+    # Eager steps stay apart, since a loop keeps its first state alive.
+    traced = ring.backend.compiles_per_spec
     hops = [b - a for a, b in pairwise(route)]
     steps = zip(route, [0, *hops] if moving else [0] * len(route), [*hops, 0], strict=True)
-    for _, alike in groupby(steps, lambda step: step[1:]):
+    for _, alike in groupby(steps, lambda step: step[1:] if traced else step):
         run = list(alike)
         state = ring.repeat(len(run), partial(step, *run[0]), state)
     rows, _, owed = state
@@ -263,4 +266,5 @@ def _join(ring: Ring, shard: Shard, name: str) -> Array:
 
 
 def _plus(sums: Arrays, terms: Arrays) -> Arrays:
-    return {name: total + terms[name] for name, total in sums.items()}
+    """It may overwrite the arrays of ``sums``."""
+    return {name: iadd(total, terms[name]) for name, total in sums.items()}

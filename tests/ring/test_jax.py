@@ -1,0 +1,165 @@
+"""The ring on several JAX CPU devices. Each case compiles, so each mixes several options."""
+
+import os
+import re
+import subprocess
+import sys
+from functools import partial
+
+import numpy as np
+import pytest
+from backends import assert_close, need, normal, tiles
+from ring.cases import DOCUMENTS, EVERYTHING, SINGLE, assert_matches, assert_no_leak, make_case
+from ring.worlds import free_port
+from scripts import ROOT
+
+import xattn
+
+jax = need("jax")
+
+from ring.jax_devices import attend, on_ring, ring_of, trainer  # noqa: E402
+
+jnp = jax.numpy
+
+
+@pytest.mark.parametrize(
+    ("size", "order", "case", "more"),
+    [
+        (4, "zigzag", make_case(EVERYTHING), {}),
+        (3, "contiguous", make_case(EVERYTHING, "float32"), {"check_vma": False}),
+        (2, "zigzag", make_case({"causal": True}, "bfloat16"), {}),
+        (3, "contiguous", make_case({}, "float16"), {"implementation": "dense"}),
+        (1, "zigzag", make_case({"causal": True}, "float32", queries=24, width=3, key_batch=1), {}),
+        (2, "contiguous", make_case(SINGLE["sinks"], "float32", keys=0), {}),
+    ],
+    ids=["everything", "untracked", "bfloat16", "dense", "one-device", "no-keys"],
+)
+def test_matches_one_device(size, order, case, more):
+    with jax.enable_x64(case.dtype == "float64"):
+        assert_matches(trainer(case, ring_of(size), order, **more)(case), case)
+
+
+def test_beside_a_sharded_batch_with_several_tiles_a_shard():
+    options = {"causal": True, "segment_ids": DOCUMENTS, **SINGLE["alibi"], **SINGLE["sinks"]}
+    case = make_case(options, "float32")
+    mesh = jax.make_mesh((2, 2), ("batch", "tokens"), devices=jax.devices("cpu")[:4])
+    with tiles(5, 8), jax.set_mesh(mesh):
+        assert_matches(trainer(case, mesh, "contiguous")(case), case)
+
+
+@pytest.mark.parametrize(
+    ("order", "options"),
+    [("contiguous", {"window": (3, 5)}), ("zigzag", {"causal": True, "segment_ids": DOCUMENTS})],
+)
+def test_hidden_keys_do_not_leak_across_shard_edges(order, options):
+    case = make_case(options, "float32")
+    train = trainer(case, ring_of(4), order)
+    assert_matches(train(case), case)
+    assert_no_leak(train, case, [1e15, np.nan])
+
+
+def test_unseen_shards_cost_no_arithmetic(monkeypatch):
+    backend, visits = xattn._backends.backend_of(jnp.ones(1)), []
+
+    def counting(call, *args, attend=backend.attend):
+        jax.debug.callback(lambda rank: visits.append(int(rank)), jax.lax.axis_index("tokens"))
+        return attend(call, *args)
+
+    monkeypatch.setattr(backend, "attend", counting)
+    # No other test has this depth, so none shares the compiled program.
+    jax.jit(on_ring(partial(attend, causal=True), ring_of(4)))(jnp.ones((8, 7))).block_until_ready()
+    jax.effects_barrier()
+    assert np.bincount(visits).tolist() == [1, 2, 3, 4]
+
+
+def training_program(size, shard, **options):
+    mesh = jax.sharding.AbstractMesh((size,), ("tokens",))
+    ring = on_ring(partial(attend, **options), mesh)
+    x = jax.ShapeDtypeStruct((size * shard, 4), jnp.float32)
+    return str(jax.make_jaxpr(jax.grad(lambda x: ring(x).sum()))(x))
+
+
+def test_the_program_does_not_grow_with_the_ring_and_gathers_nothing():
+    small, large = (training_program(size, 16, causal=True) for size in (4, 64))
+    assert 0 < small.count("ppermute") == large.count("ppermute")
+    assert "all_gather" not in large and "callback" not in large
+
+
+def test_a_window_ends_the_ring_early():
+    def scans(left):
+        return set(re.findall(r"length=(\d+)", training_program(64, 16, window=(left, 0))))
+
+    assert scans(5 * 16) == {"5", "4"}  # five hops; going backward, the first step stands apart
+
+
+def test_without_jit_and_under_checkpoint_and_vmap():
+    (x,) = normal((2, 8, 4))
+    ring = jax.vmap(on_ring(jax.checkpoint(partial(attend, causal=True)), ring_of(2)))
+    out, pullback = xattn.attention_vjp(x, x, x, causal=True)
+    x = jnp.asarray(x, jnp.float32)
+    assert_close(on_ring(partial(attend, causal=True), ring_of(2))(x[0]), out[0], "float32")
+    found = jax.jit(jax.grad(lambda x: jnp.square(ring(x)).sum()))(x)
+    assert_close(found, sum(pullback(2 * out)), "float32")
+
+
+def test_other_derivatives_raise():
+    x, ring = jnp.ones((8, 4)), on_ring(attend, ring_of(2))
+    gradient = jax.grad(lambda x: ring(x).sum())
+    with pytest.raises(TypeError, match="forward-mode"):
+        jax.jit(lambda x: jax.jvp(ring, (x,), (x,)))(x)
+    for second in (jax.jacfwd(gradient), jax.grad(lambda x: gradient(x).sum())):
+        with pytest.raises(NotImplementedError, match="no second derivative"):
+            jax.jit(second)(x)
+
+
+@pytest.mark.parametrize("check_vma", [True, False])
+def test_devices_that_disagree_on_a_value_are_an_error(check_vma):
+    def with_own_seed(x):
+        return attend(x, dropout=0.1, seed=x[0, 0].astype(int))
+
+    ring = jax.jit(on_ring(with_own_seed, ring_of(3), check_vma=check_vma))
+    x = jnp.ones((6, 4))
+    assert np.isfinite(ring(x)).all()
+    with pytest.raises(Exception, match=r"disagree on seed \(ranks 0, 2: .*; rank 1: "):
+        ring(x.at[2].set(2)).block_until_ready()
+
+
+@pytest.mark.parametrize(
+    ("options", "kind", "words"),
+    [
+        ({"axis_name": None}, TypeError, "inside jax.shard_map"),
+        ({"axis_name": "heads"}, ValueError, "'heads', which is not bound"),
+        ({"axis_name": ("tokens",)}, TypeError, "the one axis"),
+        ({"group": 0}, TypeError, "group is for PyTorch"),
+        ({"mask": np.ones((4, 4), bool)}, ValueError, "does not take mask"),
+        ({"dropout": 0.1}, ValueError, "needs a seed"),
+        ({"implementation": "fused"}, ValueError, "ruled out"),
+    ],
+)
+def test_bad_arguments(options, kind, words):
+    def call(x):
+        return xattn.ring_attention(x, x, x, **{"axis_name": "tokens"} | options)
+
+    with pytest.raises(kind, match=words):
+        jax.eval_shape(on_ring(call, ring_of(2)), jnp.ones((8, 4)))
+
+
+def test_two_processes():
+    environment = os.environ | {"JAX_PLATFORMS": "cpu", "XLA_FLAGS": ""}
+    environment = {name: x for name, x in environment.items() if "proxy" not in name.lower()}
+    command = [sys.executable, "-m", "ring.jax_devices", str(free_port())]
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    processes = [
+        subprocess.Popen([*command, n], cwd=ROOT / "tests", env=environment, **pipes) for n in "01"
+    ]
+    try:
+        outputs = [process.communicate(timeout=400) for process in processes]
+    finally:
+        for process in processes:
+            process.kill()
+            process.communicate()
+    for process, (printed, errors) in zip(processes, outputs, strict=True):
+        assert process.returncode == 0, errors
+        assert "matches" in printed
+        assert "disagree on causal (rank 0: False; rank 1: True)" in printed
+        assert "disagree on q (rank 0: jax.Array of shape (4, 4)" in printed
