@@ -247,6 +247,7 @@ LISTED = {
         "overflows",
     ),
     "no rescaling": (online(rescale="none"), "no-rescaling", "does not rescale"),
+    "no rescaling, tiles of 16": (online(16, rescale="none"), "no-rescaling", "does not rescale"),
     "no rescaling, tiles of 1024": (online(1024, rescale="none"), "no-rescaling", "rescale"),
     "only the sum is rescaled": (online(4, rescale="sum"), "no-rescaling", "does not rescale"),
     "dropped tile": (online(keys=lambda n: n - n % 64), "dropped-tile", "partial tile"),

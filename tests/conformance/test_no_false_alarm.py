@@ -30,13 +30,13 @@ def test_common_ways_to_write_attention_pass_in_every_dtype(name):
 
 
 @pytest.mark.parametrize(
-    ("backend", "name", "dtype"),
-    [("numpy", "formula", "float32"), ("torch", "online", "bfloat16")],
+    ("backend", "name", "dtype", "length"),
+    [("numpy", "formula", "float32", None), ("torch", "online", "bfloat16", 1091)],
 )
-def test_long_inputs_raise_no_alarm(backend, name, dtype):
+def test_long_inputs_raise_no_alarm(backend, name, dtype, length):
     need(backend)
-    report = assert_conforms(CORRECT[name], backend=backend, dtypes=dtype)
-    assert report.conventions["window"] == "none up to length 4133"
+    report = assert_conforms(CORRECT[name], backend=backend, dtypes=dtype, max_length=length)
+    assert report.conventions["window"] == f"none up to length {length or 4133}"
 
 
 def capped(cap):

@@ -57,7 +57,7 @@ def plan(
     yield from _steps(base, repeatability, independence, mask, distribution, precision, scale)
     yield from _steps(base, leak, rescaling, magnitude, accuracy, hidden_nan)
     if subject.framework.name != "jax":
-        yield Step(strides, base, "strided views")
+        yield Step(strides, base, "strides")
     if brief:
         for depth in ENTROPY_DEPTHS if entropies else ():
             yield Step(entropy, base_shape(spec, depth))
@@ -80,17 +80,21 @@ def _every_shape(subject: Subject, base: Shape, far: bool) -> Iterator[Step]:
             shape = spec.shape(5, 9, 37, depth)
             yield from _steps(shape, independence, form=form)
         if shape != base:
-            yield from _steps(shape, mask, distribution, scale, magnitude, accuracy, form=form)
+            yield from _steps(shape, mask, distribution, scale, rescaling, form=form)
+            yield from _steps(shape, magnitude, accuracy, form=form)
         if depth in ENTROPY_DEPTHS or spec.head_dim:
             yield Step(entropy, shape, form)
 
     if not spec.head_dim:
-        yield from _steps(spec.shape(1, 2, 150, 128), mask, scale, accuracy, form="D = 128")
+        yield from _steps(spec.shape(1, 2, 150, 128), *_CORE, form="D = 128")
 
     # Long inputs cost less with a small D, and less again with one batch item.
     thin = 64 if "D = 16" in subject.unsupported else 16
-    few = 2 if (spec.heads or 2) <= 2 else 1
-    medium, long = spec.shape(2, 3, 299, 64), spec.shape(few, 2, LONG, thin)
+    medium, long = spec.shape(2, 3, 299, 64), spec.shape(2, 2, LONG, thin)
+    long = replace(long, batch=min(long.batch, 2 if long.heads <= 2 else 1))
+    if (subject.framework.name, subject.dtype) == ("numpy", "float16"):
+        # NumPy multiplies float16 matrices without BLAS, a hundred times more slowly.
+        medium, long = spec.shape(2, 1, 299, thin), spec.shape(1, 1, LONG, thin)
     lengths = [spec.shape(2, 3, 1, 64), spec.shape(1, 1, 65, 64), spec.shape(2, 3, 256, thin)]
     for shape in dict.fromkeys([*lengths, medium, long]):
         if shape == medium != base:
