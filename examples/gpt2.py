@@ -1,4 +1,4 @@
-"""GPT-2 in array-API operations and xattn, on any backend.
+"""GPT-2 in array-API operations, with xattn's KV cache, on any backend.
 
     python examples/gpt2.py --backend torch "The cat sat on"
 
@@ -8,6 +8,7 @@ It needs `pip install "xattn[examples]"`, and downloads 550 MB of weights on its
 import argparse
 import importlib.util
 import math
+import time
 
 from array_api_compat import array_namespace, device
 from huggingface_hub import hf_hub_download
@@ -32,8 +33,17 @@ def load_weights(backend):
     return {name: asarray(w) for name, w in weights.items() if not name.endswith(".attn.bias")}
 
 
-def forward(weights, tokens):
-    """Return the final hidden states, (T, 768), of a list of T tokens."""
+def empty_caches(weights, capacity):
+    """Return one cache for each layer."""
+    embeddings = weights["wte.weight"]
+    like = array_namespace(embeddings).reshape(embeddings[:1, :], (1, HEADS, -1))
+    return [
+        xattn.KVCache.empty(like, like, capacity=capacity, layout="bshd") for _ in range(LAYERS)
+    ]
+
+
+def forward(weights, tokens, caches):
+    """Add a list of T tokens to the caches, and return their final hidden states, (T, 768)."""
     embeddings = weights["wte.weight"]
     xp = array_namespace(embeddings)
 
@@ -49,11 +59,14 @@ def forward(weights, tokens):
         return 0.5 * x * (1 + xp.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x * x * x)))
 
     tokens = xp.asarray(tokens, device=device(embeddings))
-    x = xp.take(embeddings, tokens, axis=0) + weights["wpe.weight"][: tokens.shape[0], :]
-    for layer in (f"h.{index}" for index in range(LAYERS)):
+    positions = caches[0].lengths + xp.arange(tokens.shape[0], device=device(embeddings))
+    x = xp.take(embeddings, tokens, axis=0) + xp.take(weights["wpe.weight"], positions, axis=0)
+    for index in range(LAYERS):
+        layer = f"h.{index}"
         qkv = linear(norm(x, f"{layer}.ln_1"), f"{layer}.attn.c_attn")
         q, k, v = xp.unstack(xp.reshape(qkv, (x.shape[0], 3, HEADS, -1)), axis=1)
-        heads = xattn.attention(q, k, v, causal=True, layout="bshd")
+        caches[index] = caches[index].append(k, v)
+        heads = caches[index].attend(q)
         x = x + linear(xp.reshape(heads, x.shape), f"{layer}.attn.c_proj")
         hidden = gelu(linear(norm(x, f"{layer}.ln_2"), f"{layer}.mlp.c_fc"))
         x = x + linear(hidden, f"{layer}.mlp.c_proj")
@@ -67,15 +80,13 @@ def logits(weights, hidden):
 
 def generate(weights, prompt, count):
     """Yield up to `count` tokens, each the likeliest after those before it."""
-    tokens = list(prompt)
+    caches, unread = empty_caches(weights, len(prompt) + count), prompt
     for _ in range(count):
-        # JAX compiles anew for each shape, so pad to a round length: no token sees later ones.
-        hidden = forward(weights, tokens + [END_OF_TEXT] * (-len(tokens) % 32))
-        scores = logits(weights, hidden[len(tokens) - 1, :][None, :])
+        scores = logits(weights, forward(weights, unread, caches)[-1:, :])
         token = int(array_namespace(scores).argmax(scores))
         if token == END_OF_TEXT:
             return
-        tokens.append(token)
+        unread = [token]
         yield token
 
 
@@ -97,10 +108,16 @@ def main(argv=None):
             f"GPT-2 holds {CONTEXT} tokens, and the prompt's {len(prompt)} with {args.tokens} "
             "more do not fit: shorten the prompt or lower --tokens"
         )
-    new = generate(load_weights(args.backend), prompt, args.tokens)
+    new, times = [], []
+    for token in generate(load_weights(args.backend), prompt, args.tokens):
+        new.append(token)
+        times.append(time.perf_counter())
     text = tokenizer.decode([*prompt, *new])
     # The model can emit any byte, and a terminal would obey control characters.
     print("".join(c if c.isprintable() or c in "\n\t" else ascii(c)[1:-1] for c in text))
+    # The first token pays for the prompt, and on JAX the second pays for compiling a step.
+    if len(new) > 2:
+        print(f"{(len(new) - 2) / (times[-1] - times[1]):.1f} tokens a second")
 
 
 if __name__ == "__main__":

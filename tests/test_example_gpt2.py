@@ -1,5 +1,7 @@
 """examples/gpt2.py computes what transformers does, with the real weights."""
 
+import re
+
 import numpy as np
 import pytest
 from backends import need
@@ -54,14 +56,17 @@ def test_logits_and_greedy_tokens_match_transformers(gpt2, expected, backend):
     prompt, logits, continuation = expected
     assert len(prompt) > 300
     weights = gpt2.load_weights(backend.framework)
-    actual = gpt2.logits(weights, gpt2.forward(weights, prompt))
+    caches = gpt2.empty_caches(weights, len(prompt) + NEW_TOKENS)
+    actual = gpt2.logits(weights, gpt2.forward(weights, prompt, caches))
     assert np.abs(backend.read(actual, "float32") - logits).max() < 1e-3
     assert list(gpt2.generate(weights, prompt, NEW_TOKENS)) == continuation
 
 
-def test_command_continues_the_prompt(gpt2, capsys):
-    gpt2.main(["--tokens", "2", "One, two, three, four"])
-    assert capsys.readouterr().out == "One, two, three, four, five\n"
+def test_command_continues_the_prompt_and_gives_its_speed(gpt2, capsys):
+    gpt2.main(["--tokens", "4", "One, two, three, four"])
+    text, speed = capsys.readouterr().out.splitlines()
+    assert text == "One, two, three, four, five, six"
+    assert re.fullmatch(r"\d+\.\d tokens a second", speed)
 
 
 def test_command_prints_no_control_characters(gpt2, capsys):

@@ -62,14 +62,16 @@ def attention_fn(
         options = {"q_offset": 0} | options | {"causal": True}  # Flax aligns the first tokens
     if mask is not None:
         options["mask"] = jnp.asarray(mask).astype(bool)
+        if query.shape[-3] == 1 and ("window" in options or "alibi" in options):
+            options.setdefault("q_offset", _last_seen(options["mask"], key.shape[-3]))
     if bias is not None:
         options["bias"] = jnp.asarray(bias)
     options["layout"] = "bshd"
 
     if module is not None:
         collection = nnx.Intermediate if isinstance(module, nnx.Module) else "intermediates"
-        weights = attention_weights(query, key, **options | {"implementation": "auto"})
-        module.sow(collection, "attention_weights", weights)
+        rules = {name: x for name, x in options.items() if name != "implementation"}
+        module.sow(collection, "attention_weights", attention_weights(query, key, **rules))
 
     if deterministic or dropout_rate == 0:
         return attention(query, key, value, **options)
@@ -78,6 +80,12 @@ def attention_fn(
     seed = jax.random.bits(dropout_rng, dtype=jnp.uint32)
     attend = _with_one_pattern if broadcast_dropout else attention
     return attend(query, key, value, dropout=dropout_rate, seed=seed, **options)
+
+
+def _last_seen(mask: Array, keys: int) -> Array:
+    """Where a decoding query stands in each item, which Flax says only through the mask."""
+    places = jnp.where(mask, jnp.arange(keys).reshape((1,) * max(mask.ndim - 1, 2) + (keys,)), 0)
+    return places.max(axis=(-3, -2, -1))
 
 
 def _with_one_pattern(

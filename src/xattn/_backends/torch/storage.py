@@ -31,7 +31,7 @@ class TorchStorage(Storage):
         target = buffer.data if reuse and not torch.compiler.is_compiling() else buffer
         if isinstance(starts, int):
             if not reuse:
-                return buffer.slice_scatter(new, -2, starts, starts + counts)  # type: ignore[operator]
+                return buffer.slice_scatter(new, -2, starts, starts + counts)
             super().write(target, new, starts, counts, reuse)
             return buffer
         # A scatter cannot leave rows out, so those past the count get their own contents back.

@@ -33,8 +33,8 @@ def attention_forward(
 ) -> tuple[Array, Array | None]:
     """From ``"bhsd"`` to ``(out in "bshd", weights or None)``.
 
-    ``s_aux`` is one sink a head, and ``sinks`` one a query, ``(B, Hq, L, 1)``. ``others`` is whatever
-    the model's caller passed, most of which is meant for other layers.
+    ``s_aux`` is one sink a head, and ``sinks`` one a query, ``(B, Hq, L, 1)``. ``others`` is
+    whatever the model's caller passed, most of which is meant for other layers.
     """
     _refuse_what_would_be_lost(module, attention_mask, others)
     q, k, v = _in_one_dtype(query, key, value)
@@ -79,7 +79,7 @@ def _refuse_what_would_be_lost(module: Any, mask: Array | None, others: dict[str
 
 
 def _in_one_dtype(q: Array, k: Array, v: Array) -> tuple[Array, Array, Array]:
-    """Rotary embeddings and caches leave a mix of dtypes. Under autocast, use the one SDPA would."""
+    """Rotary embeddings and caches leave a mix of dtypes. Autocast picks one, as for SDPA."""
     dtype, kind = q.dtype, q.device.type
     if dtype == torch.float32 and not q.is_meta and torch.is_autocast_enabled(kind):
         dtype = torch.get_autocast_dtype(kind)
@@ -96,9 +96,8 @@ def _without_a_mask(q: Array, causal: bool, sliding_window: int | None) -> dict[
 def _from_mask(mask: Array, q: Array, k: Array) -> dict[str, Any]:
     """A mask says everything about which keys are seen, as it does in eager attention."""
     if isinstance(mask, LazyMask):
-        options = mask.options() if mask.shape[2:] == (q.shape[-2], k.shape[-2]) else None
-        if options is not None:
-            return dict(options)
+        if mask.intact() and mask.shape[2:] == (q.shape[-2], k.shape[-2]):
+            return dict(mask.options)
         mask = mask.dense()
     if not mask.is_floating_point():
         return {"mask": mask}

@@ -13,44 +13,44 @@ from transformers import masking_utils as hf
 from transformers.utils.import_utils import is_tracing
 
 from xattn._call import Array
-from xattn.integrations.transformers._rules import read_rules
+from xattn.integrations.transformers._rules import Rules, read_rules
 
 _T = torch.Tensor
-_METADATA = {
-    *(getattr(_T, name).__get__ for name in ("shape", "ndim", "dtype", "device", "requires_grad")),
-    *(getattr(_T, name).__get__ for name in ("is_cuda", "is_cpu", "is_meta", "layout", "grad_fn")),
-    *(_T.size, _T.dim, _T.numel, _T.__len__, _T.is_floating_point, torch.is_floating_point),
-}
+# What models and the compiler ask of a tensor without reading its values
+_PROPERTIES = (
+    "shape ndim dtype device layout names requires_grad grad grad_fn is_leaf _base _version "
+    "is_cpu is_cuda is_meta is_mkldnn is_nested is_quantized is_sparse"
+)
+_METHODS = (
+    "size dim numel __len__ is_floating_point is_complex element_size stride storage_offset "
+    "untyped_storage is_conj is_neg is_inference _is_view"
+)
+_METADATA = (
+    *(getattr(_T, name).__get__ for name in _PROPERTIES.split() if hasattr(_T, name)),
+    *(getattr(_T, name) for name in _METHODS.split()),
+    torch.is_floating_point,
+)
+_SET_REQUIRES_GRAD = _T.requires_grad.__set__
 
 
 class LazyMask(torch.Tensor):
     """``(B, 1, L, S)``: 0 where a query sees a key, and the dtype's least number elsewhere."""
 
     request: dict[str, Any]  # the arguments of the mask function
-    _options: dict[str, Any] | None
-    _values: Array
-
-    @staticmethod
-    def of(request: dict[str, Any]) -> "LazyMask":
-        shape = request["batch_size"], 1, request["q_length"], request["kv_length"]
-        # NaN, so that code which reaches the memory without `__torch_function__` cannot go unseen.
-        blank = torch.full((), torch.nan, dtype=request["dtype"], device=request["device"])
-        mask = blank.expand(shape).as_subclass(LazyMask)
-        mask.request, mask._options, mask._values = request, None, None
-        return mask
+    options: dict[str, Any]  # the same as keywords for xattn
+    built: Array  # the values, once something has asked for them
 
     def dense(self) -> Array:
-        if self._values is None:
-            self._values = hf.eager_mask(**self.request)
-        return self._values
+        if self.built is None:
+            self.built = hf.eager_mask(**self.request)
+        return self.built
 
-    def options(self) -> dict[str, Any] | None:
-        """The keywords for xattn; None once the values are out, where they may have been changed."""
-        if self._values is not None:
-            return None
-        if self._options is None:
-            self._options = _as_options(**self.request)
-        return self._options
+    def intact(self) -> bool:
+        """Whether the rules still describe the values, which may have been written to."""
+        if self.built is None:
+            return True
+        counted = not (torch.compiler.is_compiling() or self.built.is_inference())
+        return counted and self.built._version == 0
 
     @classmethod
     def __torch_function__(
@@ -60,7 +60,7 @@ class LazyMask(torch.Tensor):
         if func in _METADATA:
             with torch._C.DisableTorchFunctionSubclass():
                 return func(*args, **kwargs)
-        if args and isinstance(args[0], cls) and args[0]._values is None:
+        if args and isinstance(args[0], cls) and args[0].built is None:
             kept = args[0]._keep_rules(func, args[1:], kwargs)
             if kept is not None:
                 return kept
@@ -69,7 +69,7 @@ class LazyMask(torch.Tensor):
 
     def _keep_rules(self, func: Callable[..., Any], args: tuple, kwargs: Any) -> "LazyMask | None":
         """The result of what generation, checkpointing and device maps do to every mask."""
-        if func in (_T.contiguous, _T.detach):
+        if func in (_T.contiguous, _T.detach) or (func == _SET_REQUIRES_GRAD and not args[0]):
             return self
         if func is _T.to and not any(isinstance(x, LazyMask) for x in args):
             moved = torch.empty(0, dtype=self.dtype, device=self.device).to(*args, **kwargs)
@@ -92,6 +92,7 @@ def make_mask(
     local_size: int | None = None,
     allow_is_causal_skip: bool = True,
     allow_is_bidirectional_skip: bool = False,
+    config: Any = None,
     **unused: Any,
 ) -> Array | None:
     """The function that is registered with ``AttentionMaskInterface``."""
@@ -118,22 +119,31 @@ def make_mask(
     # One row is small, and a static cache's row is about to enter a compiled graph.
     if q_length == 1 and not allow_is_causal_skip:
         return hf.eager_mask(**request)
-    return LazyMask.of(request)
+    rules = _rules_of(request)
+    chunked = getattr(config, "attention_chunk_size", None) is not None
+    if torch.compiler.is_compiling() and allow_is_causal_skip and local_size and not chunked:
+        rules = Rules(local_size - 1, 0)  # transformers allows the skip only for a plain window
+    # NaN, so that code which reaches the memory without `__torch_function__` cannot go unseen.
+    blank = torch.full((), torch.nan, dtype=dtype, device=device)
+    mask = blank.expand(batch_size, 1, q_length, kv_length).as_subclass(LazyMask)
+    mask.request, mask.options, mask.built = request, _as_options(rules, request), None
+    return mask
 
 
-def _as_options(**request: Any) -> dict[str, Any]:
-    queries, keys = request["q_length"], request["kv_length"]
-    q_offset, kv_offset, device = request["q_offset"], request["kv_offset"], request["device"]
+def _rules_of(request: dict[str, Any]) -> Rules | None:
+    def places(side: str) -> Array:
+        indices = torch.arange(request[f"{side}_length"], device=request["device"])
+        return indices + request[f"{side}_offset"]
 
-    def places() -> tuple[Array, Array]:
-        rows, columns = torch.arange(queries, device=device), torch.arange(keys, device=device)
-        return rows + q_offset, columns + kv_offset
+    return read_rules(request["mask_function"], lambda: (places("q"), places("kv")))
 
-    rules = read_rules(request["mask_function"], places)
+
+def _as_options(rules: Rules | None, request: dict[str, Any]) -> dict[str, Any]:
     if rules is None:
         return {"mask": hf.sdpa_mask(**request, allow_is_causal_skip=False)}
+    queries, keys, kv_offset = request["q_length"], request["kv_length"], request["kv_offset"]
     # A sliding cache drops its oldest keys, so key 0 stands at `kv_offset`.
-    offset = q_offset - kv_offset
+    offset = request["q_offset"] - kv_offset
     options = {"window": (rules.left, rules.right), "q_offset": offset, "segment_ids": rules.ids}
     if request["attention_mask"] is not None:
         padding = request["attention_mask"][:, kv_offset : kv_offset + keys].bool()

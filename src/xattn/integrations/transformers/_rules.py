@@ -40,7 +40,8 @@ def _least(a: int | None, b: int | None) -> int | None:
 
 
 def _code(function: Callable[..., Any]) -> Any:
-    return getattr(function, "__code__", None)
+    # torch.compile cannot look inside a closure, so there none is recognised.
+    return None if torch.compiler.is_compiling() else getattr(function, "__code__", None)
 
 
 def _captured(function: Any, name: str) -> Any:
