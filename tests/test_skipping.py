@@ -20,6 +20,7 @@ SPARSE = {
     "kv_lengths": ({"kv_lengths": np.array([60])}, 0.26),
     "documents": ({"segment_ids": np.array([7, 2, 9, 4])[PLACES // 64]}, 0.26),
     "mask": ({"mask": PLACES[:, None] // 64 == PLACES // 64}, 0.26),
+    "gap": ({"mask": (PLACES < 32) | (PLACES >= 224)}, 0.26),
     "left-padding": ({"mask": PLACES >= 192}, 0.26),
 }
 
@@ -65,7 +66,7 @@ def shares(cell, computed, options):
     ("backend", "case"),
     [
         *itertools.product(["numpy", "strict", "torch"], [*SPARSE, "nothing-hidden"]),
-        *itertools.product(["jax"], ["window", "kv_lengths", "documents", "mask"]),
+        *itertools.product(["jax"], ["window", "kv_lengths", "documents", "gap"]),
     ],
     indirect=["backend"],
 )

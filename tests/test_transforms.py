@@ -186,3 +186,22 @@ def test_the_table(cell, small_tiles, quick_compiler, transform):
             else:
                 size = np.abs(wanted).max(initial=1)
                 assert_close(backend.numpy(compute()), wanted, "float64", factor=size)
+
+
+@pytest.mark.only(backend=("torch", "torch-cuda"), dtype="float64", implementation="tiled")
+@pytest.mark.parametrize("kv_lengths", [1050, np.array([1100, 700])], ids=["int", "array"])
+def test_higher_derivatives_keep_positions_across_strips(cell, kv_lengths):
+    torch = cell.backend.module
+    x, t = cell.backend.arrays(cell.normal((2, 1, 1100, 4), (2, 1, 1100, 4)), "float64")
+    options = {"window": (40, 3), "kv_lengths": kv_lengths, "dropout": 0.3, "seed": 1}
+    options |= {"alibi": [0.1], "sinks": [0.5]}
+
+    def derivatives(implementation):
+        def f(x):
+            return xattn.attention(x, x, x, implementation=implementation, **options)
+
+        gradient = torch.func.grad(lambda x: f(x).sin().sum())
+        return [torch.func.jvp(g, (x,), (t,))[1] for g in (f, gradient)]
+
+    for actual, expected in zip(derivatives("tiled"), derivatives("dense"), strict=True):
+        cell.assert_close(cell.backend.numpy(actual), cell.backend.numpy(expected))
