@@ -162,3 +162,14 @@ def test_a_forked_child_can_call(busy):
         done.set()
     """)
     assert printed.split() == ["0"] * 3
+
+
+@pytest.mark.only(backend="torch", dtype="float32", implementation="tiled")
+def test_strided_segment_ids_raise_no_warning(cell):
+    torch = cell.backend.module
+    x, ids = torch.ones(8, 4), torch.arange(16)[::2] // 6
+    torch.set_warn_always(True)
+    try:
+        assert (xattn.attention(x, x, x, segment_ids=ids) == 1).all()
+    finally:
+        torch.set_warn_always(False)

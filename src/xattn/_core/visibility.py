@@ -98,7 +98,8 @@ def survey(call: Call, block: Block, keys: Span, ops: Ops) -> tuple[Array, Array
     if call.q_ids is not None:
         # Looking each key's id up among the queries' avoids comparing every pair.
         q_ids, k_ids = ops.take(call.q_ids, pairs), ops.take(call.k_ids, pairs)
-        known, wanted = xp.sort(xp.reshape(q_ids, (-1,))), xp.reshape(k_ids, (-1,))
+        known = xp.sort(xp.reshape(q_ids, (-1,)))
+        wanted = xp.reshape(k_ids, (-1,), copy=True)  # PyTorch warns of a strided search
         nearest = (
             xp.take(known, xp.searchsorted(known[:-1], wanted)) if known.shape[0] > 1 else known
         )
