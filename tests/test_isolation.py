@@ -194,3 +194,10 @@ def test_a_nan_query_that_sees_nothing_gives_zeros(cell):
     q, k, v = cell.normal(*SHAPES)
     q[..., 0, :] = np.nan
     assert not cell.attention(q, k, v, causal=True, q_offset=-1)[..., 0, :].any()
+
+
+@pytest.mark.only(dtype="float32")
+def test_an_empty_row_does_not_show_a_hidden_values_sign(cell):
+    q, k, v = np.ones((40, 1)), np.ones((1, 1)), -np.ones((1, 1))
+    out = cell.attention(q, k, v, mask=np.arange(40)[:, None] > 0)
+    assert out[0, 0] == 0 and not np.signbit(out[0, 0])

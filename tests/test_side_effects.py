@@ -167,7 +167,7 @@ def test_a_forked_child_can_call(busy):
 @pytest.mark.only(backend="torch", dtype="float32", implementation="tiled")
 def test_strided_segment_ids_raise_no_warning(cell):
     torch = cell.backend.module
-    x, ids = torch.ones(8, 4), torch.arange(16)[::2] // 6
+    x, ids = torch.ones(8, 4), (torch.arange(16) // 6)[::2]
     torch.set_warn_always(True)
     try:
         assert (xattn.attention(x, x, x, segment_ids=ids) == 1).all()

@@ -77,7 +77,10 @@ def cpu_forward(tile: Tile) -> tuple[Array, Array]:
     out, lse = cpu_kernel(tile, q, k, v, mask)
     shape = tile.q.shape
     out, lse = out.reshape(shape), lse.reshape(*shape[:-1], 1)
-    return out, lse if tile.empty is None else lse.masked_fill(tile.empty, -torch.inf)
+    if tile.empty is None:
+        return out, lse
+    # The kernel's zeros there are 0 * v, which has a hidden value's sign.
+    return out.masked_fill_(tile.empty, 0.0), lse.masked_fill(tile.empty, -torch.inf)
 
 
 def cpu_backward(tile: Tile, out: Array, lse: Array, d_out: Array) -> tuple[Array, ...]:
