@@ -198,6 +198,6 @@ def test_a_nan_query_that_sees_nothing_gives_zeros(cell):
 
 @pytest.mark.only(dtype="float32")
 def test_an_empty_row_does_not_show_a_hidden_values_sign(cell):
-    q, k, v = np.ones((40, 1)), np.ones((1, 1)), -np.ones((1, 1))
+    q, k, v = np.ones((40, 4)), np.ones((1, 4)), -np.ones((1, 4))
     out = cell.attention(q, k, v, mask=np.arange(40)[:, None] > 0)
     assert out[0, 0] == 0 and not np.signbit(out[0, 0])
