@@ -165,6 +165,7 @@ def test_an_additive_row_that_hides_everything_is_a_mean_as_in_eager_attention()
         (1, {}, {}),
         (1, {"sliding_window": 3}, {"window": (2, 0)}),
         (14, {"sliding_window": 3, "is_causal": False}, {"window": (2, 2)}),
+        (5, {"sliding_window": 3, "is_causal": False}, {}),
     ],
 )
 def test_keywords_decide_when_there_is_no_mask(queries, given, meant):

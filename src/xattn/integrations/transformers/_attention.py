@@ -40,7 +40,7 @@ def attention_forward(
     q, k, v = _in_one_dtype(query, key, value)
     if attention_mask is None:
         causal = getattr(module, "is_causal", False) if is_causal is None else is_causal
-        options = _without_a_mask(q, bool(causal), sliding_window)
+        options = _without_a_mask(q, k, bool(causal), sliding_window)
     else:
         options = _from_mask(attention_mask, q, k)
     if position_bias is not None:
@@ -86,7 +86,10 @@ def _in_one_dtype(q: Array, k: Array, v: Array) -> tuple[Array, Array, Array]:
     return q.to(dtype), k.to(dtype), v.to(dtype)
 
 
-def _without_a_mask(q: Array, causal: bool, sliding_window: int | None) -> dict[str, Any]:
+def _without_a_mask(q: Array, k: Array, causal: bool, sliding_window: int | None) -> dict[str, Any]:
+    if not causal and q.shape[-2] != k.shape[-2]:
+        # Such queries have no place among the keys. DiffusionGemma's window only sizes its cache.
+        return {}
     reach = None if sliding_window is None else sliding_window - 1
     # One query is the newest token. Several are the first: more keys are a static cache's slots.
     offset = 0 if causal and q.shape[-2] > 1 else None
