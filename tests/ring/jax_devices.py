@@ -1,6 +1,7 @@
 """The ring under `shard_map`. Run as a module, this is one of two `jax.distributed` processes."""
 
 import functools
+import os
 import sys
 
 import jax
@@ -89,7 +90,8 @@ def main(port, process):
     jax.distributed.initialize(address, 2, process, coordinator_bind_address=address)
     mesh, case = ring_of(2), make_case(EVERYTHING, "float32")
     assert [device.process_index for device in mesh.devices] == [0, 1]
-    assert_matches(trainer(case, mesh, "zigzag")(case), case)
+    train = trainer(case, mesh, "zigzag")
+    assert_matches(train(case), case)
     print("matches")
 
     for rows, causal in [(8, process == 1), (8 + 4 * process, True)]:
@@ -97,7 +99,15 @@ def main(port, process):
         try:
             jax.jit(lambda: ring(jnp.ones((rows, 4))))().block_until_ready()  # noqa: B023
         except (jax.errors.JaxRuntimeError, ValueError) as error:
-            print(error)
+            print(error, flush=True)
+
+    jax._src.distributed.global_state.client.wait_at_barrier("last words", 300_000)
+    if process == 0:
+        try:
+            train(case)
+        except (jax.errors.JaxRuntimeError, ValueError):
+            print("noticed the death", flush=True)
+    os._exit(0)
 
 
 if __name__ == "__main__":

@@ -162,4 +162,5 @@ def test_two_processes():
         assert process.returncode == 0, errors
         assert "matches" in printed
         assert "disagree on causal (rank 0: False; rank 1: True)" in printed
-        assert "disagree on q (rank 0: jax.Array of shape (4, 4)" in printed
+        assert "disagree on q (rank 0: float32 of shape (4, 4); rank 1: " in printed
+    assert "noticed the death" in outputs[0][0]

@@ -256,6 +256,7 @@ def test_other_derivatives_raise(world, mode):
 @pytest.mark.parametrize("moment", ["before", "attend", "pull_back", "absent"])
 def test_a_lost_rank_is_an_error_on_the_others(tmp_path, moment):
     with World(4, tmp_path) as doomed:
+        doomed.run(ranks.join_the_impatient_group)
         outcomes = doomed.attempt(ranks.lose_a_rank, moment)
     assert isinstance(outcomes.pop(1), type(None) if moment == "absent" else EOFError)
     for error in outcomes:

@@ -2,6 +2,7 @@
 
 import contextlib
 import datetime
+import functools
 import itertools
 import os
 import warnings
@@ -130,11 +131,18 @@ def in_mode(mode):
         return [x.detach().numpy() for x in modes[mode]()]
 
 
+@functools.cache
+def impatient_group():
+    dist.barrier()
+    return dist.new_group(timeout=datetime.timedelta(seconds=4))
+
+
+def join_the_impatient_group():
+    impatient_group()
+
+
 def lose_a_rank(moment):
     """Rank 1 dies at the given moment, or lives on and never makes the call."""
-    dist.barrier()
-    group = dist.new_group(timeout=datetime.timedelta(seconds=5))
-    dist.barrier()
     if dist.get_rank() == 1:
         if moment == "absent":
             return None
@@ -142,4 +150,4 @@ def lose_a_rank(moment):
             os._exit(1)
         setattr(TorchBackend, moment, lambda *_: os._exit(1))
     x = torch.ones(2, 6, 4, requires_grad=True)
-    return xattn.ring_attention(x, x, x, group=group).sum().backward()
+    return xattn.ring_attention(x, x, x, group=impatient_group()).sum().backward()

@@ -6,7 +6,7 @@ import os
 import socket
 import warnings
 
-PATIENCE = 60  # seconds; reached only if a rank hangs
+PATIENCE = 180  # seconds; reached only if a rank hangs
 
 
 def loopback():

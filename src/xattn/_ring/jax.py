@@ -15,7 +15,7 @@ from jax.custom_derivatives import SymbolicZero, custom_vjp_primal_tree_values
 from xattn._backends.jax import BACKEND
 from xattn._backends.jax.loops import vary_alike
 from xattn._call import DIFFERENTIABLE, Array, Call
-from xattn._core.ops import State
+from xattn._core.ops import Ops, State
 from xattn._options import describe
 from xattn._ring import schedule
 from xattn._ring.request import Facts, Settings, check_agreement, replicated, with_checksums
@@ -37,6 +37,9 @@ class JaxRing(Ring):
         pairs = [(rank, (rank + hop) % self.size) for rank in range(self.size)]
         arrived = lax.ppermute(shard, self.axis_name, pairs)
         return lambda: arrived
+
+    def ops(self, call: Call) -> Ops:
+        return self.backend.dense_ops(call.q)
 
     def repeat(self, count: int, body: Callable[[Any, State], State], state: State) -> State:
         if count == 1:
@@ -79,7 +82,7 @@ def _backward(ring: JaxRing, saved: Any, cotangents: tuple[Any, Any]) -> tuple[C
     call, (out, lse), wanted = saved
     d_out, d_lse = (None if isinstance(x, SymbolicZero) else x for x in cotangents)
     d_out = jnp.zeros_like(out) if d_out is None else d_out
-    run = _opaque(lambda *arrays: schedule.backward(ring, *arrays, wanted=tuple(wanted)))
+    run = _opaque(lambda *arrays: schedule.backward(ring, list(wanted), *arrays))
     grads = run(call, out, lse, d_out, d_lse)
     return (Call(call.spec, *map(grads.get, Call._fields[1:])),)
 

@@ -12,7 +12,6 @@ from xattn._options import (
     check_flag,
     check_name,
     check_window,
-    describe,
 )
 from xattn._ring.order import ORDERS
 from xattn._shapes import Sizes
@@ -61,14 +60,13 @@ def check_request(
             f"got {sizes.queries} queries and {sizes.keys} keys"
         )
 
-    ids = [x for x in (call.q_ids, call.k_ids) if x is not None]
+    ids = [] if call.q_ids is None else [call.q_ids[..., 0, 0, :, 0], call.k_ids[..., 0, 0, 0, :]]
     facts = {
-        **{name: describe(getattr(call, name)) for name in arrays},
+        **{name: _kind(getattr(call, name)) for name in arrays},
         **{name: options[name] for name in ("layout", "causal")},
         "window": check_window(options["window"], False),
         **{name: getattr(call.spec, name) for name in ("scale", "softcap", "dropout")},
-        "segment_ids": " and ".join(f"{tuple(x.shape[:-4])} rows of {x.dtype}" for x in ids)
-        or None,
+        "segment_ids": " and ".join(map(_kind, ids)) or None,
         **{name: "given" if x is not None else None for name, x in replicated(call).items()},
         "order": order,
         "implementation": implementation,
@@ -76,6 +74,10 @@ def check_request(
     }
     settings = Settings(backend, sizes, order, implementation, bool(return_lse))
     return settings, call, {name: str(fact) for name, fact in facts.items()}
+
+
+def _kind(x: Array) -> str:
+    return f"{x.dtype} of shape {tuple(x.shape)}"
 
 
 def replicated(call: Call) -> dict[str, Array]:

@@ -17,8 +17,8 @@ import numpy as np
 from xattn._backends import Backend
 from xattn._call import Array, Call, Spec
 from xattn._core.backward import Gradients
-from xattn._core.ops import Span, State, whole
-from xattn._core.softmax import merge
+from xattn._core.ops import Ops, Span, State, whole
+from xattn._core.softmax import Partial, combine, no_keys, normalise, reopen, with_sinks
 from xattn._core.visibility import survey
 from xattn._ring.order import chunks_of, split
 
@@ -30,7 +30,7 @@ Meet: TypeAlias = Callable[[Call, Arrays, Arrays, Arrays], tuple[Arrays, Arrays]
 
 @dataclass(frozen=True)
 class Ring:
-    """A framework supplies `rank` and `send`. One that traces also replaces the loop and branch."""
+    """A framework supplies `rank` and `send`. One that traces also replaces the other three."""
 
     backend: Backend
     size: int
@@ -43,6 +43,10 @@ class Ring:
     def send(self, shard: Shard, hop: int) -> Callable[[], Shard]:
         """Start passing ``shard`` ``hop`` ranks on. The result waits for the one that arrives."""
         raise NotImplementedError
+
+    def ops(self, call: Call) -> Ops:
+        """Arithmetic that may work in place."""
+        return self.backend.tiled_ops(call)
 
     def repeat(self, count: int, body: Callable[[Any, State], State], state: State) -> State:
         for n in range(count):
@@ -63,38 +67,35 @@ class _Chunk(NamedTuple):
 
 def forward(ring: Ring, call: Call) -> tuple[Array, Array]:
     """``(out, lse)`` of this rank's queries over every rank's keys, in the working precision."""
-    backend, ops = ring.backend, ring.backend.dense_ops(call.q)
+    backend, ops = ring.backend, ring.ops(call)
 
     def nothing_yet(rows: Arrays) -> Arrays:
-        shape = rows["q"].shape[:-1]
-        # A sink is a key whose value is zero, so it is where the merging starts.
-        lse = ops.full((*shape, 1), 0.0) + (-np.inf if call.sinks is None else call.sinks)
-        return {"out": ops.full((*shape, call.v.shape[-1]), 0.0), "lse": lse}
+        return no_keys(rows["q"].shape[:-1], call.v.shape[-1], ops)._asdict()
 
     def meet(pair: Call, rows: Arrays, so_far: Arrays, unused: Arrays) -> tuple[Arrays, Arrays]:
-        part = backend.attend(pair, ring.implementation, True)
-        out, lse = merge([(so_far["out"], so_far["lse"]), (part[0], part[1])], ops)
-        return {"out": out, "lse": lse}, unused
+        out, lse = backend.attend(pair, ring.implementation, True)
+        return combine(Partial(**so_far), reopen(out, lse, ops), ops)._asdict(), unused
 
     with backend.exact(call.q):
         sums, _ = _circulate(ring, call, {}, nothing_yet, (), meet)
-        return _join(ring, sums, "out"), _join(ring, sums, "lse")
+        total = Partial(*(_join(ring, sums, name) for name in Partial._fields))
+        return normalise(total if call.sinks is None else with_sinks(total, call.sinks, ops), ops)
 
 
 def backward(
     ring: Ring,
+    wanted: Collection[str],
     call: Call,
     out: Array,
     lse: Array,
     d_out: Array,
     d_lse: Array,
-    wanted: Collection[str],
 ) -> Gradients:
     """The gradients of this rank's q, k and v, and its queries' share of alibi's and the sinks'.
 
     ``d_lse`` may be None. Each gradient has the dtype of its input.
     """
-    backend, ops = ring.backend, ring.backend.dense_ops(call.q)
+    backend, ops = ring.backend, ring.ops(call)
     staying = [name for name in ("q", "alibi") if name in wanted]
     moving = [name for name in ("k", "v") if name in wanted]
 
@@ -103,7 +104,8 @@ def backward(
         return backend.pull_back(pair, ring.implementation, results, *d_rows, names)
 
     def zeros(rows: Arrays) -> Arrays:
-        return {name: ops.full(rows.get(name, call.alibi).shape, 0.0) for name in staying}
+        shared = {"alibi": call.alibi}
+        return {name: ops.full((rows | shared)[name].shape, 0.0) for name in staying}
 
     def meet(pair: Call, rows: Arrays, ours: Arrays, theirs: Arrays) -> tuple[Arrays, Arrays]:
         grads = pull_back(pair, rows, staying + moving)
@@ -120,11 +122,11 @@ def backward(
         if "alibi" in wanted:
             grads["alibi"] = sum(sums["alibi"] for sums in ours)
         if "sinks" in wanted:
-            grads |= pull_back(without_keys(call), rows, ["sinks"])
+            grads |= pull_back(_without_keys(call), rows, ["sinks"])
         return {name: backend.cast(grads[name], getattr(call, name).dtype) for name in wanted}
 
 
-def without_keys(call: Call) -> Call:
+def _without_keys(call: Call) -> Call:
     spec = call.spec._replace(left=None, right=None)
     return Call(spec, call.q, call.k[..., :0, :], call.v[..., :0, :], sinks=call.sinks)
 
@@ -141,11 +143,11 @@ def _circulate(
 
     It gives the sums of this rank's queries, and the ``moving`` sums of this rank's keys.
     """
-    rank, ops = ring.rank(), ring.backend.dense_ops(call.q)
+    rank, ops = ring.rank(), ring.ops(call)
     lengths = call.q.shape[-2], call.k.shape[-2]
     route = [0]
     if 0 not in (*call.q.shape, *call.k.shape):
-        route = distances(call.spec, *lengths, ring.size, ring.order)
+        route = _distances(call.spec, *lengths, ring.size, ring.order)
 
     def chunks(owner: Any, length: int, shard: Shard, sums: Shard) -> list[_Chunk]:
         starts = [n * (length // len(shard)) for n in chunks_of(owner, ring.size, ring.order)]
@@ -159,7 +161,7 @@ def _circulate(
         next_held, earlier = send(held, ahead), send(owed, behind)
         zeros = [{name: ops.full(arrays[name].shape, 0.0) for name in moving} for arrays in held]
         keys = chunks((rank - first - n) % ring.size, lengths[1], held, zeros)
-        rows, keys = _each_pair(ring, partial(_visit, ring, call, meet), rows, keys)
+        rows, keys = _each_pair(ring, partial(_visit, ring, ops, call, meet), rows, keys)
         owed = [chunk.sums for chunk in keys]
         return rows, next_held(), list(map(_plus, owed, earlier())) if behind else owed
 
@@ -167,7 +169,6 @@ def _circulate(
     rows = chunks(rank, lengths[0], queries, [first_sums(arrays) for arrays in queries])
     held = _cut(ring, {"k": call.k, "v": call.v, "k_ids": call.k_ids})
     state: Any = rows, held, [{} for _ in held]
-    del rows, held  # the first sums are as large as the results, and dead after one step
 
     # Steps with the same hops are one loop, so that a traced program does not grow with the ring.
     # Eager steps stay apart, since a loop keeps its first state alive.
@@ -182,7 +183,7 @@ def _circulate(
 
 
 @lru_cache(maxsize=64)
-def distances(spec: Spec, queries: int, keys: int, ranks: int, order: str) -> list[int]:
+def _distances(spec: Spec, queries: int, keys: int, ranks: int, order: str) -> list[int]:
     """How many ranks behind it some rank finds keys that it sees. The ring skips the others."""
     rank, distance = np.arange(ranks)[:, None], np.arange(ranks)
     ours, theirs = (chunks_of(r, ranks, order) for r in (rank, (rank - distance) % ranks))
@@ -202,9 +203,11 @@ def _reaches(spec: Spec, offset: Any, rows: int, keys: int) -> Any:
     return near & (spec.right is None or offset + rows + spec.right > 0)
 
 
-def _visit(ring: Ring, call: Call, meet: Meet, rows: _Chunk, keys: _Chunk) -> tuple[Arrays, Arrays]:
+def _visit(
+    ring: Ring, ops: Ops, call: Call, meet: Meet, rows: _Chunk, keys: _Chunk
+) -> tuple[Arrays, Arrays]:
     """The sums of both chunks after they have met, if they need to."""
-    backend, ops, q = ring.backend, ring.backend.dense_ops(call.q), rows.arrays["q"]
+    backend, q = ring.backend, rows.arrays["q"]
     xp, count, sums = backend.xp, keys.arrays["k"].shape[-2], (rows.sums, keys.sums)
     if count == 0 or 0 in q.shape[:-1]:
         return sums

@@ -107,7 +107,7 @@ class _Backward(_FirstOrder):
     @staticmethod
     def forward(ring: TorchRing, wanted: list[str], spec: Spec, *tensors: Array) -> Any:
         out, lse, d_out, d_lse, *arrays = (x if x is None else x.detach() for x in tensors)
-        grads = schedule.backward(ring, Call(spec, *arrays), out, lse, d_out, d_lse, wanted)
+        grads = schedule.backward(ring, wanted, Call(spec, *arrays), out, lse, d_out, d_lse)
         return tuple(grads[name] for name in wanted)
 
     @staticmethod
