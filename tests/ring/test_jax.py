@@ -164,3 +164,18 @@ def test_two_processes():
         assert "disagree on causal (rank 0: False; rank 1: True)" in printed
         assert "disagree on q (rank 0: float32 of shape (4, 4); rank 1: " in printed
     assert "noticed the death" in outputs[0][0]
+
+
+def test_a_long_ring_that_jumps_over_its_far_side():
+    # Twelve ranks, as a mapped axis: the window reaches three of them back and four ahead.
+    x, d_out = normal((24, 4), (24, 4))
+    out, pullback = xattn.attention_vjp(x, x, x, window=(5, 8))
+
+    def on_each_rank(x, d_out):
+        out, pullback = jax.vjp(partial(attend, window=(5, 8)), x)
+        return out, *pullback(d_out)
+
+    shards = (jnp.asarray(y.reshape(12, 2, 4), jnp.float32) for y in (x, d_out))
+    found, dx = jax.jit(jax.vmap(on_each_rank, axis_name="tokens"))(*shards)
+    assert_close(found.reshape(24, 4), out, "float32")
+    assert_close(dx.reshape(24, 4), sum(pullback(d_out)), "float32")

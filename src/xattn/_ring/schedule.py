@@ -8,7 +8,7 @@ it adds up gradients, and those of a shard's keys follow that shard one step beh
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from functools import lru_cache, partial
-from itertools import groupby, pairwise
+from itertools import groupby, pairwise, product
 from operator import iadd
 from typing import Any, NamedTuple, TypeAlias
 
@@ -157,10 +157,13 @@ def _circulate(
         return ring.send(shard, hop) if hop else lambda: shard
 
     def step(first: int, behind: int, ahead: int, n: Any, state: Any) -> Any:
+        """Step ``n`` of a run that starts ``first`` ranks back. The keys in hand go ``ahead``
+        ranks on, and the sums owed to the previous ones make the hop that those have made.
+        """
         rows, held, owed = state
         next_held, earlier = send(held, ahead), send(owed, behind)
         zeros = [{name: ops.full(arrays[name].shape, 0.0) for name in moving} for arrays in held]
-        keys = chunks((rank - first - n) % ring.size, lengths[1], held, zeros)
+        keys = chunks((rank - first - n * ahead) % ring.size, lengths[1], held, zeros)
         rows, keys = _each_pair(ring, partial(_visit, ring, ops, call, meet), rows, keys)
         owed = [chunk.sums for chunk in keys]
         return rows, next_held(), list(map(_plus, owed, earlier())) if behind else owed
@@ -189,11 +192,9 @@ def _distances(spec: Spec, queries: int, keys: int, ranks: int, order: str) -> l
     ours, theirs = (chunks_of(r, ranks, order) for r in (rank, (rank - distance) % ranks))
     rows, columns = queries // len(ours), keys // len(theirs)
     seen = np.broadcast_to(distance == 0, (ranks, ranks))
-    for a in ours:
-        for b in theirs:
-            seen = seen | _reaches(
-                spec, ranks * spec.offset + a * rows - b * columns, rows, columns
-            )
+    for a, b in product(ours, theirs):
+        offset = ranks * spec.offset + a * rows - b * columns
+        seen = seen | _reaches(spec, offset, rows, columns)
     return np.flatnonzero(seen.any(axis=0)).tolist()
 
 
