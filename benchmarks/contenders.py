@@ -16,6 +16,7 @@ class Work:
     shape: tuple[int, int, int, int] = (1, 12, 4096, 64)  # batch, heads, length, D
     kv_heads: int | None = None
     decode: bool = False  # one query
+    two_axes: bool = False  # (length, D) arrays
     window: int | None = None  # in tokens, the query's own included
     documents: int | None = None
     softcap: float | None = None
@@ -29,7 +30,8 @@ class Work:
         q = batch, heads, 1 if self.decode else length, depth
         k = batch, self.kv_heads or heads, length, depth
         rng = np.random.default_rng(0)
-        return [rng.standard_normal(shape, dtype=np.float32) for shape in (q, k, k, q)]
+        axes = slice(-2 if self.two_axes else 0, None)
+        return [rng.standard_normal(shape[axes], dtype=np.float32) for shape in (q, k, k, q)]
 
     def segment_ids(self) -> np.ndarray:
         """Documents of uneven lengths."""
@@ -160,7 +162,12 @@ def _on_jax(work: Work, attend: Callable[..., Any], layout: str) -> Run:
     def run() -> Any:
         return jax.block_until_ready(step(inputs, d_out))
 
-    run.layout = layout
+    def planned_memory() -> float:
+        """XLA's threads keep freed memory, so a second run adds none that the process can see."""
+        plan = step.lower(inputs, d_out).compile().memory_analysis()
+        return (plan.temp_size_in_bytes + plan.output_size_in_bytes) / 2**20
+
+    run.layout, run.planned_memory = layout, planned_memory
     return run
 
 

@@ -2,6 +2,7 @@
 
 import ctypes
 import gc
+import math
 import os
 import platform
 import statistics
@@ -26,8 +27,10 @@ def interleave(runs: dict[str, Run], seconds: float, rounds: int = 7) -> dict[st
     """
     bursts = {}
     for name, run in runs.items():
+        bursts[name] = 1
         run()
-        bursts[name] = max(1, int(0.05 / _time(run, 1)))
+        while (once := _time(run, bursts[name])) * bursts[name] < 0.1:
+            bursts[name] = math.ceil(0.12 / once)
     samples: dict[str, list[float]] = {name: [] for name in runs}
     deadline = time.perf_counter() + seconds
     while rounds > 0 or time.perf_counter() < deadline:
@@ -57,7 +60,12 @@ def _status(field: str) -> float:
 
 
 def added_memory(run: Run) -> float | None:
-    """The MiB by which one run raises this process's resident memory. Linux with glibc only."""
+    """The MiB by which one run raises this process's resident memory. Linux with glibc only.
+
+    A run that knows its ``planned_memory`` is asked instead.
+    """
+    if hasattr(run, "planned_memory"):
+        return run.planned_memory()
     if platform.libc_ver()[0] != "glibc":
         return None
     gc.collect()

@@ -19,7 +19,8 @@ def added(backend: str, length: int) -> float | None:
         return Work((1, 1, length, 64), softcap=50.0, backward=True)
 
     XATTN[backend](work(1100))()  # loads the libraries and starts their threads
-    return harness.added_memory(XATTN[backend](work(length)))
+    run = XATTN[backend](work(length))
+    return harness.added_memory(lambda: run())  # the process's figure, not the compiler's plan
 
 
 def main() -> None:

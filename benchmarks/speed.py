@@ -53,14 +53,13 @@ def cpu_cases() -> list[Case]:
     ]
     built_in = [("NumPy", "dense formula", dense_numpy), ("PyTorch", "SDPA", sdpa)]
     built_in.append(("JAX", "jax.nn", jax_nn))
-    for shape, target in (
-        ((64, 12, 128, 64), 0.9),
-        ((1, 1, 8192, 128), 0.9),
-        ((1, 1, 12, 32), None),
-    ):
+    for shape in (64, 12, 128, 64), (1, 1, 8192, 128):
         title = " x ".join(map(str, shape))
-        cases += [Case(b, title, Work(shape), {name: (peer, target)}) for b, name, peer in built_in]
-    return cases
+        cases += [Case(b, title, Work(shape), {name: (peer, 0.9)}) for b, name, peer in built_in]
+    tiny = Work((1, 1, 12, 32), two_axes=True)
+    return cases + [
+        Case(b, "12 x 32", tiny, {name: (peer, None)}) for b, name, peer in built_in[:2]
+    ]
 
 
 def cuda_cases() -> list[Case]:
@@ -99,9 +98,9 @@ def measure(case: Case, seconds: float, rate: float) -> None:
             np.testing.assert_allclose(mine, theirs, tolerance, tolerance, err_msg=name)
 
     times = harness.interleave(runs, seconds)
-    probe = harness.added_memory if work.device == "cpu" else harness.added_cuda_memory
-    blind = work.device != "cpu" and case.backend == "JAX"  # its allocator cannot be reset
-    memory = {name: mebibytes(None if blind else probe(run)) for name, run in runs.items()}
+    on_torch_gpu = work.device != "cpu" and case.backend == "PyTorch"
+    probe = harness.added_cuda_memory if on_torch_gpu else harness.added_memory
+    memory = {name: mebibytes(probe(run)) for name, run in runs.items()}
     shown = {name: f"{duration(t.median)} ± {t.spread / 2:.0%}" for name, t in times.items()}
     for name, (_, target) in case.peers.items():
         ratio = times[name].median / times["xattn"].median

@@ -64,7 +64,7 @@ def choose_tiles(call: Call, budget: Budget, *, uniform: bool = False) -> Tiles:
             while queries > budget.fewest_queries and 4 * queries > band:
                 queries //= 2
         queries = even_split(rows, queries)
-        reach = min(count, band + queries - 1)
+        reach = min(count, band + queries)
         keys = even_split(reach, budget.keys) if uniform else max(1, min(reach, budget.keys))
     # With few rows, the keys and values take more room than the scores.
     height = queries if _forced else max(queries, depth // (2 * heads[-1] or 1))

@@ -27,8 +27,10 @@ class NumpyOps(EagerOps):
     masks = {}  # noqa: RUF012 - kept between calls: making one is a tenth of a tiny call
 
     def each(self, blocks: list[Block], work: Callable[[Block], None]) -> None:
+        # Head by head, so that its keys stay in cache; its cheap blocks last, to end together.
+        in_order = sorted(blocks, key=lambda block: (block.heads, -_cost(block)))
         with borrowed_cores() as threads:
-            run_all(work, sorted(blocks, key=_cost, reverse=True), threads)
+            run_all(work, in_order, threads)
 
     def fold_rows(
         self, call: Call, body: Callable[[Gradients, Block], Gradients], sums: Gradients

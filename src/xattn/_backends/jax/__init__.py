@@ -22,7 +22,9 @@ from xattn._tiling import ACCELERATOR, Budget, Tiles, choose_tiles, forced
 
 jax.tree_util.register_static(Spec)
 
-_CPU = Budget(queries=512, keys=512, scores=2**18, fewest_queries=128, grain=1)
+# XLA runs a batch of small products at a third of the rate of one large one, so tiles are one
+# head wherever the length allows.
+_CPU = Budget(queries=512, keys=512, scores=2**17, fewest_queries=256, grain=1)
 _FLOATS = tuple(jnp.dtype(name) for name in ("float32", "bfloat16", "float16", "float64"))
 
 
