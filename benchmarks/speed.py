@@ -1,11 +1,13 @@
 """xattn beside its peers: checks that they agree, then times them in turn.
 
-    python benchmarks/speed.py [--device cuda] [--only TEXT] [--seconds N]
+    python benchmarks/speed.py [--device cuda] [--only TEXT] [--seconds N] [--profile]
 
 It prints a Markdown table. A ratio is the peer's time over xattn's, so above 1 xattn is faster.
 """
 
 import argparse
+import cProfile
+import pstats
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
@@ -112,11 +114,24 @@ def measure(case: Case, seconds: float, rate: float) -> None:
         )
 
 
+def profile(case: Case) -> None:
+    """Where the calling thread spends xattn's time."""
+    run, profiler = (case.ours or XATTN[case.backend])(case.work), cProfile.Profile()
+    run()
+    for _ in range(10):
+        profiler.runcall(run)
+    own = {name: entry[2] for name, entry in pstats.Stats(profiler).stats.items()}
+    print(f"{case.backend} {case.title}")
+    for name in sorted(own, key=own.get, reverse=True)[:8]:
+        print(f"  {own[name] / sum(own.values()):4.0%}  {name[2]}")
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("--device", choices=("cpu", "cuda"), default="cpu")
     parser.add_argument("--only", action="append", help='cases whose "backend title" has this text')
     parser.add_argument("--seconds", type=float, default=6, help="least time to spend on a case")
+    parser.add_argument("--profile", action="store_true", help="profile xattn instead of timing")
     args = parser.parse_args()
 
     card = ""
@@ -136,6 +151,10 @@ def main() -> None:
         if not cases:
             parser.error(f"no case matches {args.only!r}")
 
+    if args.profile:
+        for case in cases:
+            profile(case)
+        return
     rate = matmul_rate(args.device)
     print(f"{card}{harness.hardware()}. Matmul rate: {rate / 1e9:.0f} GFLOP/s.\n")
     names = "Backend", "Work", "Peer", "xattn", "Peer's time", "Ratio", "Target"
