@@ -87,7 +87,7 @@ def test_the_core_names_no_framework():
         assert not named & {"numpy", "torch", "jax", "cupy", "ml_dtypes"}, path
 
 
-@pytest.mark.parametrize("part", LAYER)
+@pytest.mark.parametrize("part", sorted(LAYER))
 def test_imports_run_one_way(part):
     for path in sources(part):
         for name in imports(path):
