@@ -7,22 +7,22 @@ import numpy as np
 import pytest
 
 import xattn
-from xattn.conformance._distribution import distribution, entropy
-from xattn.conformance._frameworks import Framework
-from xattn.conformance._leaks import leak
-from xattn.conformance._masks import mask
-from xattn.conformance._plan import ENTROPY_DEPTHS, SHORT, Step, base_shape
-from xattn.conformance._run import run_steps
-from xattn.conformance._scale import scale
-from xattn.conformance._spec import Spec
-from xattn.conformance._subject import Subject
+from xattn._frameworks.loading import LoadedFramework
+from xattn.conformance._probes.distribution import distribution, entropy
+from xattn.conformance._probes.leaks import leak
+from xattn.conformance._probes.masks import mask
+from xattn.conformance._probes.scale import scale
+from xattn.conformance._runner.plan import ENTROPY_DEPTHS, SHORT, Step, base_shape
+from xattn.conformance._runner.run import run_steps
+from xattn.conformance._runner.spec import Spec
+from xattn.conformance._runner.subject import Subject
 
 CAUSAL = Spec()
 # With tiles of 4 by 8, a cut at every position falls inside tiles, on edges and in a ragged end.
 SEVERAL_TILES = CAUSAL.shape(2, 3, 19, 32)
 
 
-class CellArrays(Framework):
+class CellArrays(LoadedFramework):
     """Hands the probes' inputs to a cell, which makes its own arrays and checks the result's."""
 
     def __init__(self):
@@ -80,7 +80,7 @@ def test_a_scale_of_one_is_used_as_given(cell):
 def test_the_probes_would_notice_a_fault_in_a_cell():
     ahead = functools.partial(xattn.attention, window=(None, 1))
     for fault in (mask, leak):
-        subject = Subject(ahead, Framework(np), "float32")
+        subject = Subject(ahead, LoadedFramework(np), "float32")
         with np.errstate(all="ignore"):
             (result,) = run_steps(subject, [Step(fault, SEVERAL_TILES)])
         assert result.status == "fail"

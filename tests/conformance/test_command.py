@@ -11,8 +11,9 @@ from backends import need
 from scripts import read_table
 
 import xattn
+from xattn._frameworks import loading
 from xattn.cli import main
-from xattn.conformance import _frameworks, _suite
+from xattn.conformance._runner import suite
 
 SOURCE = """
 import numpy as np
@@ -92,14 +93,14 @@ def test_the_matrix_has_errors_tolerances_entropy_and_versions(command):
     ],
 )
 def test_a_broken_xattn_fails(command, monkeypatch, broken, message):
-    monkeypatch.setattr(_suite, "attention", broken)
+    monkeypatch.setattr(suite, "attention", broken)
     status, out, _ = command("--backend", "numpy", *ONE_CELL)
     assert status == 1 and message in out and cells(out, "numpy")[0][3] == "FAIL"
 
 
 def test_backends_that_disagree_fail():
     outputs = {"numpy": np.ones(3), "torch": np.ones(3), "jax": np.ones(3) + 1e-4}
-    (result,) = _suite._against_others("numpy", outputs, "float32")
+    (result,) = suite._against_others("numpy", outputs, "float32")
     assert result.status == "fail" and "from jax's" in result.message
 
 
@@ -125,16 +126,16 @@ def test_the_peers_are_as_the_docs_show(command):
 
 def test_the_gpu_plan_adds_model_sized_shapes_and_names_the_card(command, monkeypatch):
     """No GPU is needed: NumPy stands in for one, with the long shapes cut down."""
-    card = _frameworks.Framework(np)
+    card = loading.LoadedFramework(np)
     card.gpu, card.hardware, shapes = True, "Test Card", set()
 
     def attention(q, k, v, **options):
         shapes.add((q.shape[1], k.shape[1], q.shape[2], q.shape[3]))
         return xattn.attention(q, k, v, **options)
 
-    monkeypatch.setattr(_frameworks, "load", lambda name, device: card)
-    monkeypatch.setattr(_suite, "attention", attention)
-    monkeypatch.setattr(_suite, "_XATTN", replace(_suite._XATTN, max_length=50))
+    monkeypatch.setattr(loading, "load", lambda name, device: card)
+    monkeypatch.setattr(suite, "attention", attention)
+    monkeypatch.setattr(suite, "_XATTN", replace(suite._XATTN, max_length=50))
     status, out, _ = command("--backend", "torch", "--device", "cuda", *ONE_CELL)
     assert status == 0 and "Test Card" in out
     assert shapes >= {(12, 12, 50, 64), (32, 8, 50, 128), (32, 8, 1, 128)}
@@ -144,8 +145,8 @@ def test_the_gpu_plan_adds_model_sized_shapes_and_names_the_card(command, monkey
 def test_on_a_gpu(command, backend):
     need(backend)
     try:
-        card = _frameworks.load(backend, "cuda")
-    except _frameworks.UnavailableError as error:
+        card = loading.load(backend, "cuda")
+    except loading.UnavailableError as error:
         pytest.skip(str(error))
     status, out, _ = command("--device", "cuda", "--backend", backend)
     assert status == 0 and card.hardware in out, out

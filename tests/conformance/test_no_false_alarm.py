@@ -9,13 +9,13 @@ from backends import need
 from conformance.functions import CORRECT, correct, formula
 
 import xattn
+from xattn._frameworks.loading import load
 from xattn.conformance import assert_conforms
-from xattn.conformance._frameworks import load
-from xattn.conformance._plan import Step, base_shape, brief_long_shape, plan
-from xattn.conformance._run import run_steps
-from xattn.conformance._spec import Spec
-from xattn.conformance._subject import Subject
-from xattn.conformance._suite import peer
+from xattn.conformance._runner.plan import Step, base_shape, brief_long_shape, plan
+from xattn.conformance._runner.run import run_steps
+from xattn.conformance._runner.spec import Spec
+from xattn.conformance._runner.subject import Subject
+from xattn.conformance._runner.suite import peer
 
 # Small fixed sizes keep these quick, and a function of its own below meets every size.
 SMALL = {"heads": 2, "head_dim": 24, "max_length": 70}

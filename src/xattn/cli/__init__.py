@@ -9,9 +9,9 @@ from collections.abc import Sequence
 from typing import NoReturn
 
 from xattn import __version__
+from xattn._frameworks.loading import UnavailableError
 from xattn.cli import check, cost
 from xattn.cli._console import UsageError, one_line
-from xattn.conformance._frameworks import UnavailableError
 
 __all__ = ["main"]
 

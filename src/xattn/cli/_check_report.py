@@ -9,8 +9,8 @@ from rich.console import Console
 from rich.text import Text
 
 from xattn.cli._console import make_table, one_line
-from xattn.conformance._plan import SHORT
 from xattn.conformance._report import Report, Result, findings
+from xattn.conformance._runner.plan import SHORT
 
 _STYLES = {"pass": "green", "warn": "yellow", "fail": "bold red", "unsupported": "dim"}
 _MATRIX_COLUMNS = {

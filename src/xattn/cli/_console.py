@@ -10,7 +10,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from xattn.conformance._text import one_line
+from xattn._text import one_line
 
 __all__ = ["UsageError", "make_console", "make_table", "one_line"]
 

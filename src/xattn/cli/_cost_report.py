@@ -9,8 +9,8 @@ from typing import Any
 
 from rich.console import Console
 
+from xattn._frameworks.loading import LoadedFramework
 from xattn.cli._console import make_table, one_line
-from xattn.conformance._frameworks import Framework
 from xattn.cost._config import Model
 from xattn.cost._count import Layer, Stack, stack_cost, stack_crossover, unmasked
 from xattn.cost._measure import Sweep
@@ -51,7 +51,7 @@ def counted(
     }
 
 
-def measured(sweep: Sweep, framework: Framework, dtype: str) -> Json:
+def measured(sweep: Sweep, framework: LoadedFramework, dtype: str) -> Json:
     return {
         "backend": framework.name,
         "version": framework.version,

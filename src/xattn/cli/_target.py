@@ -12,8 +12,8 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+from xattn._text import describe_error
 from xattn.cli._console import UsageError
-from xattn.conformance._text import describe_error
 
 _BACKEND_OF = {"torch": "torch", "jax": "jax", "jaxlib": "jax", "flax": "jax"}
 

@@ -14,19 +14,20 @@ from typing import Any
 
 from rich.progress import Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
 
+from xattn._frameworks import loading
+from xattn._frameworks.loading import BACKENDS, LoadedFramework, UnavailableError
 from xattn._options import IMPLEMENTATIONS
 from xattn.cli import _check_files as files
 from xattn.cli import _check_report as show
 from xattn.cli._console import UsageError, make_console
 from xattn.cli._target import guess_backend, load_target
-from xattn.conformance import _frameworks, _suite
 from xattn.conformance._check import DTYPE_ORDER, choose_dtypes
-from xattn.conformance._frameworks import BACKENDS, Framework, UnavailableError
 from xattn.conformance._report import Report
-from xattn.conformance._run import run as run_checks
-from xattn.conformance._run import versions
-from xattn.conformance._spec import ALIGNMENTS, GROUPINGS, LAYOUTS, Spec
-from xattn.conformance._subject import OutputError
+from xattn.conformance._runner import suite
+from xattn.conformance._runner.run import run as run_checks
+from xattn.conformance._runner.run import versions
+from xattn.conformance._runner.spec import ALIGNMENTS, GROUPINGS, LAYOUTS, Spec
+from xattn.conformance._runner.subject import OutputError
 
 _EXAMPLES = """\
 examples:
@@ -164,8 +165,10 @@ def _declared(args: argparse.Namespace) -> Spec:
         raise UsageError(str(error)) from error
 
 
-def _load_frameworks(args: argparse.Namespace, fn: Callable[..., Any] | None) -> list[Framework]:
-    names = args.backend or ([guess_backend(fn)] if fn is not None else _frameworks.installed())
+def _load_frameworks(
+    args: argparse.Namespace, fn: Callable[..., Any] | None
+) -> list[LoadedFramework]:
+    names = args.backend or ([guess_backend(fn)] if fn is not None else loading.installed())
     if args.peers and "numpy" in (args.backend or ()):
         raise UsageError("NumPy has no attention of its own: choose --backend torch or jax")
     if not args.backend and fn is None and (args.peers or args.device != "cpu"):
@@ -175,10 +178,10 @@ def _load_frameworks(args: argparse.Namespace, fn: Callable[..., Any] | None) ->
                 f"{'--peers' if args.peers else '--device ' + args.device} needs PyTorch or JAX: "
                 "install one with pip install 'xattn[torch]' or 'xattn[jax]'"
             )
-    frameworks: list[Framework] = []
+    frameworks: list[LoadedFramework] = []
     for name in dict.fromkeys(names):
         try:
-            frameworks.append(_frameworks.load(name, args.device))
+            frameworks.append(loading.load(name, args.device))
         except ValueError as error:
             raise UsageError(str(error)) from error
         except UnavailableError as error:
@@ -192,7 +195,7 @@ def _check(
     args: argparse.Namespace,
     fn: Callable[..., Any] | None,
     spec: Spec,
-    frameworks: list[Framework],
+    frameworks: list[LoadedFramework],
     progress: Callable[[str], None],
 ) -> list[Report]:
     common = {"seed": args.seed, "strict": args.strict, "progress": progress}
@@ -206,9 +209,9 @@ def _check(
             raise UsageError(f"{args.target}: {error}") from error
     dtypes = list(dict.fromkeys(args.dtype or DTYPE_ORDER))
     if args.peers:
-        return _suite.check_peers(frameworks, dtypes, full=args.full, **common)
+        return suite.check_peers(frameworks, dtypes, full=args.full, **common)
     implementations: list[Any] = list(dict.fromkeys(args.implementation or IMPLEMENTATIONS))
-    reports = _suite.check_xattn(frameworks, dtypes, implementations, full=args.full, **common)
+    reports = suite.check_xattn(frameworks, dtypes, implementations, full=args.full, **common)
     if all(result.status == "unsupported" for report in reports for result in report.results):
         raise UsageError(f"there is nothing to check: {reports[0].results[0].message}")
     return reports

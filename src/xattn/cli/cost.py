@@ -11,9 +11,9 @@ from typing import Any
 
 from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
 
+from xattn._frameworks.loading import BACKENDS, DTYPES, LoadedFramework, load
 from xattn.cli import _cost_report
 from xattn.cli._console import UsageError, make_console, one_line
-from xattn.conformance._frameworks import BACKENDS, DTYPES, Framework, load
 from xattn.cost import _config, _files
 from xattn.cost._api import make_layer
 from xattn.cost._config import Model
@@ -172,7 +172,7 @@ def _counted(stack: Stack, args: argparse.Namespace) -> Stack:
     return stack
 
 
-def _framework(args: argparse.Namespace) -> Framework:
+def _framework(args: argparse.Namespace) -> LoadedFramework:
     try:
         return load(args.backend or "numpy", args.device)
     except ValueError as error:
@@ -181,7 +181,7 @@ def _framework(args: argparse.Namespace) -> Framework:
 
 def _measure(
     stack: Stack,
-    framework: Framework,
+    framework: LoadedFramework,
     dtype: str,
     lengths: list[int] | None,
     args: argparse.Namespace,

@@ -6,9 +6,9 @@ def test_attention():
     assert_conforms(my_attention, backend="torch")
 """
 
+from xattn._frameworks.loading import UnavailableError
 from xattn.conformance._causal import check_causal
 from xattn.conformance._check import assert_conforms, check
-from xattn.conformance._frameworks import UnavailableError
 from xattn.conformance._report import CausalReport, Example, Report, Result
 
 __all__ = [

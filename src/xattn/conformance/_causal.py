@@ -10,11 +10,11 @@ from typing import Any
 import array_api_compat as compat
 import numpy as np
 
+from xattn._frameworks.loading import LoadedFramework, load
 from xattn.conformance._check import name_of
-from xattn.conformance._frameworks import Framework, load
 from xattn.conformance._report import CausalReport, Example, Result
-from xattn.conformance._run import versions
-from xattn.conformance._spec import require_integer
+from xattn.conformance._runner.run import versions
+from xattn.conformance._runner.spec import require_integer
 
 
 def check_causal(
@@ -136,7 +136,7 @@ def check_causal(
     return report(f"no output changes with a later input, at {len(cuts)} of {length - 1} cuts")
 
 
-def _framework_of(x: Any) -> Framework:
+def _framework_of(x: Any) -> LoadedFramework:
     for name, test in (
         ("numpy", compat.is_numpy_array),
         ("torch", compat.is_torch_array),

@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from xattn.conformance._frameworks import Framework, load
+from xattn._frameworks.loading import LoadedFramework, load
 from xattn.conformance._report import Report
-from xattn.conformance._run import run
-from xattn.conformance._spec import Spec, require_integer
+from xattn.conformance._runner.run import run
+from xattn.conformance._runner.spec import Spec, require_integer
 
 # float32 goes first: every function has it, and it shows a fault most plainly.
 DTYPE_ORDER = ("float32", "float64", "float16", "bfloat16")
@@ -99,7 +99,7 @@ def assert_conforms(fn: Callable[[Any, Any, Any], Any], *, backend: str, **decla
     return report
 
 
-def choose_dtypes(framework: Framework, dtypes: Any) -> list[str]:
+def choose_dtypes(framework: LoadedFramework, dtypes: Any) -> list[str]:
     """The names of the dtypes to check."""
     if dtypes is None:
         return [name for name in DTYPE_ORDER if name in framework.dtypes]

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from xattn.conformance._text import one_line
+from xattn._text import one_line
 
 
 @dataclass(frozen=True, eq=False)

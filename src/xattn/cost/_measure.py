@@ -17,7 +17,7 @@ import xattn
 from xattn.cost._count import Layer, Stack, changed, stack_cost, unmasked
 
 if TYPE_CHECKING:
-    from xattn.conformance._frameworks import Framework
+    from xattn._frameworks.loading import LoadedFramework
 
 FIRST_LENGTH = 128
 _REPEATS = 7
@@ -109,7 +109,9 @@ def _forecast(stack: Stack, last: Sample, length: int) -> float:
 class Bench:
     """`Bench(stack, framework, "float32", max_bytes)(length)` is a `Sample` of the mean layer."""
 
-    def __init__(self, stack: Stack, framework: Framework, dtype: str, max_bytes: float) -> None:
+    def __init__(
+        self, stack: Stack, framework: LoadedFramework, dtype: str, max_bytes: float
+    ) -> None:
         self._stack, self._framework, self._dtype = stack, framework, dtype
         self._max_bytes = max_bytes
         self._weights: dict[Layer, list[list[Any]]] = {}
@@ -196,7 +198,7 @@ class Bench:
         return min(times)
 
 
-def feed_forward(framework: Framework) -> Callable[..., Any]:
+def feed_forward(framework: LoadedFramework) -> Callable[..., Any]:
     """`f(x, up, down)` with GELU, or `f(x, up, down, gate)` with SwiGLU, in the framework's ops."""
     if framework.name == "numpy":
         gelu, silu, matmul = _gelu, _silu, _matmul
@@ -211,7 +213,7 @@ def feed_forward(framework: Framework) -> Callable[..., Any]:
     return _compiled(framework, forward)
 
 
-def _compiled(framework: Framework, function: Callable[..., Any]) -> Callable[..., Any]:
+def _compiled(framework: LoadedFramework, function: Callable[..., Any]) -> Callable[..., Any]:
     return framework.module.jit(function) if framework.name == "jax" else function
 
 

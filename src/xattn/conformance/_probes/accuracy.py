@@ -8,10 +8,10 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from xattn.conformance._probes.weights import is_short, with_products
 from xattn.conformance._reference import reference_weights
-from xattn.conformance._spec import Shape
-from xattn.conformance._subject import ROW_AXES, Inputs, Subject, extent, worst
-from xattn.conformance._weights import is_short, with_products
+from xattn.conformance._runner.spec import Shape
+from xattn.conformance._runner.subject import ROW_AXES, Inputs, Subject, extent, worst
 
 T = TypeVar("T")
 

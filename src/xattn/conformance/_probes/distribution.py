@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import numpy as np
 
-from xattn.conformance._accuracy import reference, rescaling
-from xattn.conformance._spec import Shape
-from xattn.conformance._subject import ROW_AXES, Failure, Subject, extent, first, worst
-from xattn.conformance._weights import is_short, recover
+from xattn.conformance._probes.accuracy import reference, rescaling
+from xattn.conformance._probes.weights import is_short, recover
+from xattn.conformance._runner.spec import Shape
+from xattn.conformance._runner.subject import ROW_AXES, Failure, Subject, extent, first, worst
 
 _ENTROPY_ROWS = 576  # Enough for a mean that is good to about 0.02 nats.
 

@@ -11,19 +11,19 @@ from typing import Any, Literal
 import numpy as np
 
 from xattn import __version__
-from xattn.conformance._accuracy import accuracy
-from xattn.conformance._frameworks import Framework
-from xattn.conformance._plan import SHORT, Step, base_shape, plan
+from xattn._frameworks.loading import LoadedFramework
+from xattn.conformance._probes.accuracy import accuracy
 from xattn.conformance._report import Example, Report, Result
-from xattn.conformance._spec import Shape, Spec
-from xattn.conformance._subject import CallError, Failure, OutputError, Subject
+from xattn.conformance._runner.plan import SHORT, Step, base_shape, plan
+from xattn.conformance._runner.spec import Shape, Spec
+from xattn.conformance._runner.subject import CallError, Failure, OutputError, Subject
 
 _FIXED_SIZES = "If its sizes are fixed, declare heads, head_dim, max_length or length_multiple"
 
 
 def run(
     fn: Callable[..., Any],
-    framework: Framework,
+    framework: LoadedFramework,
     spec: Spec,
     dtypes: Sequence[str],
     *,
@@ -72,7 +72,7 @@ def run(
     )
 
 
-def versions(frameworks: Iterable[Framework]) -> dict[str, str]:
+def versions(frameworks: Iterable[LoadedFramework]) -> dict[str, str]:
     basics = {"xattn": __version__, "python": platform.python_version(), "numpy": np.__version__}
     return basics | {framework.name: framework.version for framework in frameworks}
 

@@ -6,9 +6,9 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from xattn.conformance._spec import Shape
-from xattn.conformance._subject import ROW_AXES, Failure, Inputs, Subject, extent, first
-from xattn.conformance._weights import with_products
+from xattn.conformance._probes.weights import with_products
+from xattn.conformance._runner.spec import Shape
+from xattn.conformance._runner.subject import ROW_AXES, Failure, Inputs, Subject, extent, first
 
 # Larger than what they replace, so that a shared maximum moves and a faint leak shows.
 _GAINS = (2, 8, 256)

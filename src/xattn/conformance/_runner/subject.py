@@ -10,9 +10,9 @@ from typing import Any
 
 import numpy as np
 
-from xattn.conformance._frameworks import Framework
-from xattn.conformance._spec import Mask, Shape, Spec
-from xattn.conformance._text import describe_error
+from xattn._frameworks.loading import LoadedFramework
+from xattn._text import describe_error
+from xattn.conformance._runner.spec import Mask, Shape, Spec
 
 Inputs = tuple[np.ndarray, ...]
 
@@ -50,7 +50,7 @@ class Subject:
     """One function in one dtype, with what the probes have learnt about it so far."""
 
     fn: Callable[..., Any]
-    framework: Framework
+    framework: LoadedFramework
     dtype: str
     spec: Spec = field(default_factory=Spec)
     seed: int = 0

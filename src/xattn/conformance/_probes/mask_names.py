@@ -9,8 +9,8 @@ from functools import cached_property
 
 import numpy as np
 
-from xattn.conformance._spec import Mask, Shape
-from xattn.conformance._subject import ROW_AXES, Subject, extent, first
+from xattn.conformance._runner.spec import Mask, Shape
+from xattn.conformance._runner.subject import ROW_AXES, Subject, extent, first
 
 _SIDE = 12  # The picture shows this many queries and keys.
 

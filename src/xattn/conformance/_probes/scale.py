@@ -6,9 +6,9 @@ import math
 
 import numpy as np
 
-from xattn.conformance._spec import Shape
-from xattn.conformance._subject import ROW_AXES, Subject, extent, worst
-from xattn.conformance._weights import as_values, power_of_two, with_products
+from xattn.conformance._probes.weights import as_values, power_of_two, with_products
+from xattn.conformance._runner.spec import Shape
+from xattn.conformance._runner.subject import ROW_AXES, Subject, extent, worst
 
 
 def score_gaps(subject: Subject, shape: Shape, gap: float, common: float = 0) -> np.ndarray:

@@ -6,16 +6,16 @@ import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 
-from xattn.conformance._accuracy import accuracy, rescaling
-from xattn.conformance._distribution import distribution, entropy
-from xattn.conformance._gradients import gradients
-from xattn.conformance._leaks import hidden_nan, leak
-from xattn.conformance._magnitudes import magnitude, precision
-from xattn.conformance._masks import alignment, empty_rows, mask
-from xattn.conformance._purity import independence, repeatability, strides
-from xattn.conformance._scale import scale
-from xattn.conformance._spec import Shape, Spec
-from xattn.conformance._subject import Subject
+from xattn.conformance._probes.accuracy import accuracy, rescaling
+from xattn.conformance._probes.distribution import distribution, entropy
+from xattn.conformance._probes.gradients import gradients
+from xattn.conformance._probes.leaks import hidden_nan, leak
+from xattn.conformance._probes.magnitudes import magnitude, precision
+from xattn.conformance._probes.masks import alignment, empty_rows, mask
+from xattn.conformance._probes.purity import independence, repeatability, strides
+from xattn.conformance._probes.scale import scale
+from xattn.conformance._runner.spec import Shape, Spec
+from xattn.conformance._runner.subject import Subject
 
 Probe = Callable[[Subject, Shape], None]
 

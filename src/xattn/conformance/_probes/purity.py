@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import numpy as np
 
-from xattn.conformance._spec import GROUPINGS, Shape
-from xattn.conformance._subject import ROW_AXES, Inputs, Subject, extent, first, worst
+from xattn.conformance._runner.spec import GROUPINGS, Shape
+from xattn.conformance._runner.subject import ROW_AXES, Inputs, Subject, extent, first, worst
 
 _NORMAL = "standard-normal q, k and v"
 

@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from xattn.conformance._text import describe_error
+from xattn._text import describe_error
 
 BACKENDS = ("numpy", "torch", "jax")
 DTYPES = ("float64", "float32", "float16", "bfloat16")
@@ -27,7 +27,7 @@ def installed() -> tuple[str, ...]:
     return tuple(name for name in BACKENDS if importlib.util.find_spec(name) is not None)
 
 
-def load(backend: str, device: object = None) -> Framework:
+def load(backend: str, device: object = None) -> LoadedFramework:
     """`load("torch", "cuda:1")` is that backend on that device, or an error that says why not."""
     if backend not in BACKENDS:
         raise ValueError(f"backend must be 'numpy', 'torch' or 'jax', got {backend!r}")
@@ -41,11 +41,11 @@ def load(backend: str, device: object = None) -> Framework:
             f"the {backend} backend is missing ({describe_error(error)}): "
             f"install it with pip install 'xattn[{backend}]'"
         ) from error
-    kind = {"numpy": Framework, "torch": _Torch, "jax": _Jax}[backend]
+    kind = {"numpy": LoadedFramework, "torch": _Torch, "jax": _Jax}[backend]
     return kind(module, gpu=match[1] != "cpu", index=int(match[2] or 0))
 
 
-class Framework:
+class LoadedFramework:
     """NumPy on the CPU. The subclasses override what their framework does differently."""
 
     name = "numpy"
@@ -105,7 +105,7 @@ class Framework:
         raise NotImplementedError(f"{self.name} has no automatic differentiation")
 
 
-class _Torch(Framework):
+class _Torch(LoadedFramework):
     name = "torch"
     differentiable = True
 
@@ -150,7 +150,7 @@ class _Torch(Framework):
         return grads
 
 
-class _Jax(Framework):
+class _Jax(LoadedFramework):
     name = "jax"
     differentiable = True
 

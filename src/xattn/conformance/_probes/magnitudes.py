@@ -6,10 +6,10 @@ import math
 
 import numpy as np
 
-from xattn.conformance._scale import comparing_rows, product_for, typical_gap
-from xattn.conformance._spec import Shape
-from xattn.conformance._subject import EPS, ROW_AXES, Failure, Subject, extent, first
-from xattn.conformance._weights import as_values, power_of_two, with_products
+from xattn.conformance._probes.scale import comparing_rows, product_for, typical_gap
+from xattn.conformance._probes.weights import as_values, power_of_two, with_products
+from xattn.conformance._runner.spec import Shape
+from xattn.conformance._runner.subject import EPS, ROW_AXES, Failure, Subject, extent, first
 
 _LADDER = tuple(2.0**n for n in (4, 7, 10, 14, 17, 20, 27, 34, 42, 50))
 _FLOAT16_PRODUCT = 49152  # Code that keeps q . k in float16 must still be able to hold it.

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import numpy as np
 
-from xattn.conformance._spec import Shape
-from xattn.conformance._subject import Subject
+from xattn.conformance._runner.spec import Shape
+from xattn.conformance._runner.subject import Subject
 
 # Beyond this many calls for one weight matrix, probes use sums over keys instead.
 FEW_CALLS = 5

@@ -14,15 +14,15 @@ from typing import Any
 import numpy as np
 
 from xattn import attention
+from xattn._frameworks.loading import LoadedFramework
 from xattn._options import Implementation
-from xattn.conformance._accuracy import remembered
-from xattn.conformance._frameworks import Framework
-from xattn.conformance._plan import base_shape, brief_long_shape
+from xattn.conformance._probes.accuracy import remembered
 from xattn.conformance._reference import reference_attention
 from xattn.conformance._report import Report, Result
-from xattn.conformance._run import run
-from xattn.conformance._spec import Spec
-from xattn.conformance._subject import Subject
+from xattn.conformance._runner.plan import base_shape, brief_long_shape
+from xattn.conformance._runner.run import run
+from xattn.conformance._runner.spec import Spec
+from xattn.conformance._runner.subject import Subject
 
 # xattn's promise: the absolute and relative error on standard-normal inputs.
 PROMISED = {"float64": 1e-12, "float32": 1e-5, "float16": 2e-3, "bfloat16": 2e-2}
@@ -33,7 +33,7 @@ Progress = Callable[[str], None]
 
 
 def check_xattn(
-    frameworks: Sequence[Framework],
+    frameworks: Sequence[LoadedFramework],
     dtypes: Sequence[str],
     implementations: Sequence[Implementation],
     *,
@@ -46,7 +46,7 @@ def check_xattn(
     references: dict[Any, Any] = {}
     outputs: dict[tuple[str, str], dict[str, np.ndarray]] = defaultdict(dict)
 
-    def check_cells(framework: Framework, progress: Progress) -> Iterator[Report]:
+    def check_cells(framework: LoadedFramework, progress: Progress) -> Iterator[Report]:
         has_entropy = False
         for dtype, implementation in product(dtypes, implementations):
             if dtype not in framework.dtypes:
@@ -85,8 +85,8 @@ def check_xattn(
 
 
 def _for_each(
-    frameworks: Sequence[Framework],
-    job: Callable[[Framework, Progress], Iterator[Report]],
+    frameworks: Sequence[LoadedFramework],
+    job: Callable[[LoadedFramework, Progress], Iterator[Report]],
     progress: Progress,
 ) -> list[Report]:
     """Run a job for each framework. JAX spends its time compiling, so it gets its own thread."""
@@ -162,7 +162,7 @@ def _verdict(check: str, dtype: str, error: float, tolerance: float, other: str)
     return Result(check, dtype, "fail", message, check, error, tolerance)
 
 
-def peer(framework: Framework) -> tuple[str, Callable[..., Any], Spec]:
+def peer(framework: LoadedFramework) -> tuple[str, Callable[..., Any], Spec]:
     """A framework's own causal attention, with the conventions that its documentation gives."""
     if framework.name == "torch":
         sdpa = framework.module.nn.functional.scaled_dot_product_attention
@@ -183,7 +183,7 @@ def peer(framework: Framework) -> tuple[str, Callable[..., Any], Spec]:
 
 
 def check_peers(
-    frameworks: Sequence[Framework],
+    frameworks: Sequence[LoadedFramework],
     dtypes: Sequence[str],
     *,
     seed: int,
@@ -194,7 +194,7 @@ def check_peers(
     """For each framework, a report on xattn and one on the framework's own attention."""
     ours = functools.partial(attention, causal=True)
 
-    def check_pair(framework: Framework, progress: Progress) -> Iterator[Report]:
+    def check_pair(framework: LoadedFramework, progress: Progress) -> Iterator[Report]:
         for name, fn, spec in ((f"xattn on {framework.name}", ours, _XATTN), peer(framework)):
             yield run(
                 fn,

@@ -7,16 +7,16 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from xattn.conformance._mask_names import Recovered, draw, name_mask
-from xattn.conformance._spec import Mask, Shape
-from xattn.conformance._subject import CallError, Failure, OutputError, Subject, first
-from xattn.conformance._weights import (
+from xattn.conformance._probes.mask_names import Recovered, draw, name_mask
+from xattn.conformance._probes.weights import (
     as_values,
     is_short,
     power_of_two,
     recover_from,
     with_products,
 )
+from xattn.conformance._runner.spec import Mask, Shape
+from xattn.conformance._runner.subject import CallError, Failure, OutputError, Subject, first
 
 _RECIPE = "q = k = 0, and columns of the identity as v, so that the output is the weights"
 _MOST_CALLS = 24

@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import numpy as np
 
-from xattn.conformance._accuracy import agrees, describe, reference, remembered
-from xattn.conformance._spec import Shape
-from xattn.conformance._subject import (
+from xattn._text import describe_error
+from xattn.conformance._probes.accuracy import agrees, describe, reference, remembered
+from xattn.conformance._probes.weights import is_short
+from xattn.conformance._runner.spec import Shape
+from xattn.conformance._runner.subject import (
     ROW_AXES,
     CallError,
     Inputs,
@@ -15,8 +17,6 @@ from xattn.conformance._subject import (
     extent,
     first,
 )
-from xattn.conformance._text import describe_error
-from xattn.conformance._weights import is_short
 
 
 def gradients(subject: Subject, shape: Shape) -> None:

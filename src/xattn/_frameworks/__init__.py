@@ -1,0 +1,1 @@
+"""Adapts each array library."""

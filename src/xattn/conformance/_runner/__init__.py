@@ -1,0 +1,1 @@
+"""Declares the function under test, plans the probes and runs them."""
