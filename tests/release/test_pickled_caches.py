@@ -1,0 +1,34 @@
+"""A cache that the release pickled loads, holds its tokens and takes more."""
+
+import pickle
+
+import numpy as np
+import pytest
+from backends import assert_close
+from release.cases import CACHES, PREFILL, cache_tokens, laid_out
+from release.surface import RECORDED
+
+from xattn.conformance._reference import reference_attention
+
+
+@pytest.mark.only(backend=("numpy", "torch", "jax"))
+@pytest.mark.parametrize("case", CACHES, ids=str)
+def test_a_cache_continues(backend, case):
+    dtype, layout, lengths = case
+    cache = pickle.loads((RECORDED / f"caches-{backend.name}.pickle").read_bytes())[case]
+    assert (cache.capacity, cache.layout, tuple(cache.lengths.tolist())) == (7, layout, lengths)
+
+    def native(x):
+        return backend.array(laid_out(x, layout), dtype)
+
+    def attend(q):
+        return laid_out(backend.read(cache.attend(native(q)), dtype), layout)
+
+    q, k, v = tokens = cache_tokens(dtype)
+    prefill = attend(q[:, :, :PREFILL])
+    cache = cache.append(native(k[:, :, PREFILL:]), native(v[:, :, PREFILL:]))
+    step = attend(q[:, :, PREFILL:])
+    for item, length in enumerate(lengths):
+        own = [x[item][:, [*range(length), PREFILL]] for x in tokens]
+        actual = np.concatenate([prefill[item, :, :length], step[item]], axis=1)
+        assert_close(actual, reference_attention(*own, causal=True)[0], dtype)
