@@ -12,22 +12,25 @@ import contextlib
 import dataclasses
 import functools
 import importlib
+import importlib.util
 import os
 
 import ml_dtypes
 import numpy as np
 import pytest
 from array_api_compat import array_namespace, device, is_array_api_obj
+from kernel_table import IMPLEMENTATIONS as IMPLEMENTATIONS
+from kernel_table import call_features, kernel_for, option_features
 
 import xattn
 from xattn.conformance._reference import reference_attention
 
 TOLERANCE = {"float64": 1e-12, "float32": 1e-5, "float16": 2e-3, "bfloat16": 2e-2}
 DTYPES = tuple(TOLERANCE)
-IMPLEMENTATIONS = ("tiled", "dense", "fused", "auto")
 TORCH = ("torch", "torch-cuda")
 JAX = ("jax", "jax-jit", "jax-gpu")
 BACKENDS = ("numpy", "strict", *TORCH, *JAX)
+ON_GPU = {"torch-cuda": "torch", "jax-gpu": "jax"}
 UNJITTED = tuple(name for name in BACKENDS if name != "jax-jit")
 SMALL_TILES = (4, 8)
 QUICK_COMPILER = {
@@ -44,6 +47,22 @@ def need(module):
     if os.environ.get("CI", "").lower() == "true":
         return importlib.import_module(module)
     return pytest.importorskip(module)
+
+
+@functools.cache
+def has_gpu(framework):
+    if importlib.util.find_spec(framework) is None:
+        return False
+    module = importlib.import_module(framework)
+    return module.cuda.is_available() if framework == "torch" else module.default_backend() == "gpu"
+
+
+def cases(options_by_name, names=None):
+    """Return the names as a test's parameters, each marked with the features of its options."""
+    return [
+        pytest.param(name, marks=pytest.mark.uses(*option_features(options_by_name.get(name, {}))))
+        for name in names or options_by_name
+    ]
 
 
 def has_dtype(backend, dtype):
@@ -102,7 +121,7 @@ class Backend:
     def __init__(self, name):
         self.name = name
         self.framework = name.partition("-")[0]
-        self.on_gpu = name.endswith(("cuda", "gpu"))
+        self.on_gpu = name in ON_GPU
         self.module = need("array_api_strict" if name == "strict" else self.framework)
         self.device = self._find_device()
         self._jitted = {}
@@ -114,12 +133,8 @@ class Backend:
         if self.framework == "strict":
             return self.module.Device("device1")
         if self.framework == "torch":
-            if self.on_gpu and not self.module.cuda.is_available():
-                pytest.skip("PyTorch sees no CUDA device")
             return self.module.device("cuda:0" if self.on_gpu else "cpu")
         if self.framework == "jax":
-            if self.on_gpu and self.module.default_backend() != "gpu":
-                pytest.skip("JAX sees no GPU")
             return self.module.devices("gpu" if self.on_gpu else "cpu")[0]
         return "cpu"
 
@@ -181,10 +196,6 @@ class Backend:
         return self.numpy(x)
 
 
-class Refused(Exception):
-    """`"fused"` declined a call, as it may. Uncaught, this ends a test as passed."""
-
-
 @dataclasses.dataclass
 class Cell:
     """One cell of the matrix. Its methods take NumPy arrays and return NumPy float64 arrays."""
@@ -208,28 +219,15 @@ class Cell:
         if self.backend.on_gpu and self.implementation == "auto":
             pytest.skip('on a GPU, "auto" may pick a fused kernel that lets hidden NaN through')
 
+    def kernel(self, q, k, v, **options):
+        """Return the kernel that the table gives this call, or None."""
+        features = call_features(q, k, v, **options)
+        return kernel_for(self.backend.name, self.dtype, self.implementation, features)
+
     def call(self, function, *args, **options):
         """Call `function(*args, implementation=..., **options)`; the result stays native."""
         args, options = self.backend.arrays((args, options), self.dtype)
-        try:
-            return self.backend.call(function, *args, implementation=self.implementation, **options)
-        except ValueError as error:
-            if self.implementation != "fused" or "fused" not in str(error):
-                raise
-            self._assert_fair_refusal(str(error), args, options)
-            raise Refused(str(error)) from error
-
-    def _assert_fair_refusal(self, message, args, options):
-        if self.backend.name != "torch":
-            return  # no fused kernel here, or one whose limits depend on the GPU
-        inputs = args[0] if isinstance(args[0], dict) else dict(zip("qkv", args, strict=False))
-        shapes = [inputs[name].shape for name in "qkv" if name in inputs]
-        if len({shape[-1] for shape in shapes}) > 1 or any(0 in shape for shape in shapes):
-            return  # the shapes may be the cause
-        causes = {*inputs, *options} - {*"qkv", "causal", "window", "layout"}
-        if (options.get("scale") or 0) > 0:
-            causes.remove("scale")
-        assert any(name in message for name in causes), f"no cause among {causes}: {message}"
+        return self.backend.call(function, *args, implementation=self.implementation, **options)
 
     def attention(self, q, k, v, **options):
         result = self.call(xattn.attention, q, k, v, **options)

@@ -6,10 +6,16 @@ A test that takes `cell` runs on every backend x dtype x implementation; one tha
     @pytest.mark.only(dtype="float32", implementation=("tiled", "dense"))
 
 `on_jax` takes the same arguments and narrows only JAX's CPU cells, where each call costs a
-compilation and "auto" is "tiled".
+compilation. `uses` names the features of a test's calls, and leaves out the cells whose kernel
+cannot take them according to `kernel_table.py`:
+
+    @pytest.mark.uses("softcap", "return_lse")
+
+A GPU's cells exist only where there is one.
 """
 
 import contextlib
+import itertools
 import os
 
 # JAX reads these once, when it starts. Ring attention needs several devices, and PyTorch needs
@@ -26,6 +32,7 @@ import pytest
 pytest.register_assert_rewrite("backends")
 
 import backends  # noqa: E402
+from kernel_table import kernel_for  # noqa: E402
 
 hypothesis.settings.register_profile(
     "seeded",
@@ -42,27 +49,60 @@ hypothesis.settings.register_profile(
 hypothesis.settings.load_profile("seeded")
 
 
-def pytest_configure(config):
-    for name, cells in (("only", "the matrix"), ("on_jax", "JAX on the CPU")):
-        line = f"{name}(backend=, dtype=, implementation=): keep these cells of {cells}"
-        config.addinivalue_line("markers", line)
+AXES = {
+    "backend": backends.BACKENDS,
+    "dtype": backends.DTYPES,
+    "implementation": backends.IMPLEMENTATIONS,
+}
 
 
+def pytest_generate_tests(metafunc):
+    test = metafunc.definition
+    own = {name for mark in test.iter_markers("parametrize") for name in _names(*mark.args)}
+    axes = [name for name in metafunc.fixturenames if name in AXES and name not in own]
+    if axes:
+        every = list(itertools.product(*(AXES[axis] for axis in axes)))
+        cells = [cell for cell in every if _in_matrix(test, dict(zip(axes, cell, strict=True)))]
+        # An empty list would show as a skip. The hook below drops the stand-in.
+        metafunc.parametrize(axes, cells or every[:1], indirect=True)
+
+
+def _names(names, *_):
+    return names.replace(",", " ").split() if isinstance(names, str) else names
+
+
+@pytest.hookimpl(tryfirst=True)  # before -m reads the marks
 def pytest_collection_modifyitems(items):
-    items[:] = [item for item in items if _in_matrix(item)]
+    """A test's own parameters can rule a cell out too: they may be axes, or carry marks."""
+    items[:] = [x for x in items if not hasattr(x, "callspec") or _in_matrix(x, x.callspec.params)]
+    for item in items:
+        if hasattr(item, "callspec") and _is_slow(item.callspec.params):
+            item.add_marker("slow")
 
 
-def _in_matrix(item):
-    params = item.callspec.params if hasattr(item, "callspec") else {}
-    if "dtype" in params and not backends.has_dtype(params.get("backend"), params["dtype"]):
+def _is_slow(params):
+    """Each JAX cell compiles its own programs, so a quick run keeps one dtype, under jit."""
+    cell = params.get("backend"), params.get("dtype")
+    return cell[0] in backends.JAX and cell[1] is not None and cell != ("jax-jit", "float32")
+
+
+def _in_matrix(test, params):
+    backend, dtype, implementation = (params.get(axis) for axis in AXES)
+    if not _kept_by(test, "only", params):
         return False
-    on_jax = params.get("backend") in ("jax", "jax-jit")
-    return _kept_by(item, "only", params) and (not on_jax or _kept_by(item, "on_jax", params))
+    if backend in ("jax", "jax-jit") and not _kept_by(test, "on_jax", params):
+        return False
+    if dtype and not backends.has_dtype(backend, dtype):
+        return False
+    if backend in backends.ON_GPU and not backends.has_gpu(backends.ON_GPU[backend]):
+        return False
+    features = {feature for mark in test.iter_markers("uses") for feature in mark.args}
+    return not (backend and implementation) or kernel_for(backend, dtype, implementation, features)
 
 
-def _kept_by(item, name, params):
+def _kept_by(test, name, params):
     only = {}
-    for mark in item.iter_markers(name):  # a test's own mark comes first, and wins
+    for mark in test.iter_markers(name):  # a test's own mark comes first, and wins
         only = mark.kwargs | only
     return all(
         params[axis] in ([kept] if isinstance(kept, str) else kept)
@@ -71,16 +111,13 @@ def _kept_by(item, name, params):
     )
 
 
-@pytest.hookimpl(wrapper=True)
-def pytest_pyfunc_call():
-    # "fused" either keeps the contract or refuses, and the cell has checked the refusal.
-    try:
-        return (yield)
-    except backends.Refused:
-        return True
+def pytest_terminal_summary(terminalreporter):
+    absent = [name for name, module in backends.ON_GPU.items() if not backends.has_gpu(module)]
+    if absent:
+        terminalreporter.write_line(f"No GPU: the cells of {' and '.join(absent)} are left out.")
 
 
-@pytest.fixture(params=backends.BACKENDS)
+@pytest.fixture
 def backend(request):
     backend = backends.Backend(request.param)
     with contextlib.ExitStack() as stack:
@@ -92,12 +129,12 @@ def backend(request):
         yield backend
 
 
-@pytest.fixture(params=backends.DTYPES)
+@pytest.fixture
 def dtype(request):
     return request.param
 
 
-@pytest.fixture(params=backends.IMPLEMENTATIONS)
+@pytest.fixture
 def implementation(request):
     return request.param
 

@@ -1,12 +1,11 @@
 """Random calls that mix every option, shape and layout of the contract."""
 
-import contextlib
 import dataclasses
 from random import Random
 
 import hypothesis
 import numpy as np
-from backends import Refused, normal, rounded
+from backends import normal, rounded
 from hypothesis import strategies as st
 
 import xattn
@@ -42,21 +41,33 @@ def keep_pattern(scores, dropout=0.0, seed=None, q_offset=None, **_):
     return xattn.attention_weights(q, k, dropout=dropout, seed=seed, q_offset=q_offset) != 0
 
 
-def for_mixes(cell, check, examples, on_jax):
-    """Call `check(mix)` on `examples` mixes; JAX, which compiles each, takes `on_jax`."""
+def for_mixes(cell, check, examples, on_jax, lse=False):
+    """Call `check(mix)` on `examples` mixes that the cell's kernel must take.
+
+    JAX, which compiles each, gets `on_jax` of them. With `lse`, about half ask for it.
+    """
     few = cell.backend.framework == "jax"
     name = f"{cell} {check.__qualname__}"
     # Hypothesis starts with the simplest choices, which a short run would never get past.
     uniform = st.integers(0, 999).map(lambda n: Random(f"{name} {n}"))
 
+    def draw(random):
+        for _ in range(10_000):
+            mix = draw_mix(random, cell.dtype)
+            if lse and len(mix.options) % 2:
+                mix.options["return_lse"] = True
+            if cell.kernel(*mix.qkv, **mix.options):
+                return mix
+            random = Random(random.random())  # Hypothesis's own may repeat one choice for ever
+        raise AssertionError(f"{cell} takes no mix")
+
     @hypothesis.seed(name)
     @hypothesis.settings(max_examples=on_jax if few else examples)
     @hypothesis.given(uniform if few else uniform | st.randoms())
     def run(random):
-        mix = draw_mix(random, cell.dtype)
+        mix = draw(random)
         hypothesis.note(f"shapes {[x.shape for x in mix.qkv]}, options {mix.options}")
-        with contextlib.suppress(Refused):
-            check(mix)
+        check(mix)
 
     run()
 

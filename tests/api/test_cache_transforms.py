@@ -136,6 +136,7 @@ def test_a_jax_step_makes_nothing_of_the_capacitys_size(jax, kind):
     assert compiled.memory_analysis().temp_size_in_bytes < x.nbytes * 2**16 / 8
 
 
+@pytest.mark.slow
 def test_an_unpickled_cache_is_a_pytree_in_a_new_process(jax, tmp_path):
     x, path = jax.numpy.ones((2, 4)), tmp_path / "cache"
     path.write_bytes(pickle.dumps(KVCache.empty(x, x, capacity=3).append(x, x)))
@@ -182,6 +183,7 @@ def test_autocast_follows_the_caches_dtype(torch):
     assert_close(out.float(), whole(q, k, v), "bfloat16")
 
 
+@pytest.mark.slow
 def test_torch_compile_makes_one_graph(torch):
     from torch._dynamo.testing import CompileCounterWithBackend
 
@@ -201,5 +203,6 @@ def test_torch_compile_makes_one_graph(torch):
     assert counter.frame_count == 1
 
 
+@pytest.mark.slow
 def test_overflow_under_torch_compile_gives_nan_and_overwrites_nothing(torch):
     assert_overflow_is_nan(torch.compile(step, backend="eager", fullgraph=True), torch.tensor)

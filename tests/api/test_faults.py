@@ -3,7 +3,11 @@
 import numpy as np
 import pytest
 
-pytestmark = [pytest.mark.only(dtype="float32"), pytest.mark.usefixtures("quick_compiler")]
+pytestmark = [
+    pytest.mark.only(dtype="float32"),
+    pytest.mark.uses("D%8"),
+    pytest.mark.usefixtures("quick_compiler"),
+]
 NAN, INF, T, F = np.nan, np.inf, True, False
 
 
@@ -16,12 +20,14 @@ def attend(cell, q, k, v, **options):
     return cell.attention(*columns(q, k, v), **options)[:, 0].tolist()
 
 
+@pytest.mark.uses("mask", "return_lse")
 def test_an_empty_row_is_zero(cell):
     inputs, mask = columns([1], [1, 1], [1, 3]), np.array([F, F])
     assert cell.attention(*inputs, mask=mask) == 0
     assert cell.attention(*inputs, mask=mask, return_lse=True) == (0, -INF)
 
 
+@pytest.mark.uses("mask", "return_lse")
 def test_an_empty_row_leaves_shared_gradients_alone(cell):
     q, k, v, d_out = columns([1, 1], [1, 2], [1, 3], [1, 0])
     _, dq, dk, dv = cell.vjp(q, k, v, d_out, mask=np.array([[T, F], [F, F]]))
@@ -30,6 +36,7 @@ def test_an_empty_row_leaves_shared_gradients_alone(cell):
         cell.assert_close(actual, expected)
 
 
+@pytest.mark.uses("mask")
 def test_a_left_padded_causal_row_does_not_read_the_future(cell):
     assert attend(cell, [0, 0], [0, 0], [1, 3], causal=True, mask=np.array([F, T])) == [0, 3]
 
@@ -50,6 +57,7 @@ def test_real_scores_below_a_mask_constant(cell):
     assert attend(cell, [1, 1], [-2e4, 0], [0, 1], causal=True) == [0, 1]
 
 
+@pytest.mark.uses("q_offset")
 def test_a_cached_query_is_the_newest_token(cell):
     assert attend(cell, [0], [0, 0], [1, 3], causal=True) == [2]
 
@@ -62,6 +70,7 @@ def test_weights_keep_the_mask(cell, options):
     assert weights[..., 1, 1].any()
 
 
+@pytest.mark.uses("dropout")
 def test_dropout_keeps_the_mask(cell):
     zeros, identity = np.zeros((32, 1, 2, 2)), np.tile(np.eye(2), (32, 1, 1, 1))
     weights = cell.attention(zeros, zeros, identity, causal=True, dropout=0.5, seed=0)
@@ -69,6 +78,7 @@ def test_dropout_keeps_the_mask(cell):
     assert weights[..., 1, 1].any()
 
 
+@pytest.mark.uses("window")
 def test_a_window_is_not_one_too_wide(cell):
     assert attend(cell, [0, 0], [0, 0], [1, 3], window=(0, 0)) == [1, 3]
 
@@ -84,10 +94,12 @@ def test_a_float_mask_is_an_error_that_names_the_fix(cell):
         attend(cell, [0], [0, 0], [1, 3], mask=np.array([1.0, 0.0]))
 
 
+@pytest.mark.uses("softcap")
 def test_softcap_does_not_revive_hidden_keys(cell):
     assert attend(cell, [0, 0], [0, 0], [0, 1], causal=True, softcap=1) == [0, 0.5]
 
 
+@pytest.mark.uses("empty", "return_lse")
 def test_no_keys_at_all(cell):
     assert attend(cell, [1], [], []) == [0]
     assert cell.attention(*columns([1], [], []), return_lse=True) == (0, -INF)

@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 import threadpoolctl
-from backends import TORCH, UNJITTED, assert_close, map_leaves, normal
+from backends import TORCH, UNJITTED, assert_close, cases, map_leaves, normal
 from mixes import every_option
 from scripts import run_python
 
@@ -15,6 +15,7 @@ import xattn
 
 # Long enough for the NumPy backend to use its threads.
 LONG = [(1, 4, 1100, 16)] * 3
+OPTIONS = {"causal": {"causal": True}, "every-option": every_option("float32")}
 
 
 def process_state(backend):
@@ -50,12 +51,13 @@ def assert_state_kept(backend, before):
 
 
 @pytest.mark.only(backend=("strict", *TORCH), dtype=("float32", "float64"))
-@pytest.mark.parametrize("mixed", [False, True], ids=["causal", "every-option"])
-def test_inputs_are_never_written(cell, small_tiles, mixed):
+@pytest.mark.parametrize("case", cases(OPTIONS))
+@pytest.mark.uses("return_lse")
+def test_inputs_are_never_written(cell, small_tiles, case):
     """NumPy's arrays are read-only in every test, and JAX's cannot be written."""
     q, k, v, d_out = cell.normal(*[(2, 4, 19, 8)] * 4)
     k[..., -1, :] = v[..., -1, :] = np.nan  # tempts the NaN guard to clean up in place
-    given = ((q, k, v, d_out), every_option(cell.dtype) if mixed else {"causal": True})
+    given = ((q, k, v, d_out), OPTIONS[case])
     args, options = held = cell.backend.arrays(given, cell.dtype)
     cell.attention(*args[:3], **options)
     cell.vjp(*args, **options)
@@ -64,6 +66,7 @@ def test_inputs_are_never_written(cell, small_tiles, mixed):
 
 
 @pytest.mark.only(backend=("numpy", *TORCH), dtype="float32")
+@pytest.mark.uses("D%8")
 def test_the_result_shares_no_memory_with_the_inputs(cell):
     inputs = cell.backend.arrays(cell.normal(*[(1, 1, 1, 4)] * 3))  # one key: out equals v
     before = [cell.backend.numpy(x) for x in inputs]
@@ -102,6 +105,7 @@ def test_numpy_may_be_set_to_raise_on_every_floating_point_event(cell):
 
 
 @pytest.mark.only(backend=UNJITTED)
+@pytest.mark.slow
 def test_calls_from_several_threads(backend):
     calls = [backend.arrays(normal(*LONG, seed=seed)) for seed in range(4)]
 
@@ -115,6 +119,7 @@ def test_calls_from_several_threads(backend):
     assert_state_kept(backend, before)
 
 
+@pytest.mark.slow
 def test_overlapping_calls_in_a_new_process_restore_the_thread_count():
     """threadpoolctl obeys only the first thread that sets a limit, so the process must be new."""
     printed = run_python("""
@@ -138,6 +143,7 @@ def test_overlapping_calls_in_a_new_process_restore_the_thread_count():
 
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="this system has no fork")
 @pytest.mark.parametrize("busy", [False, True], ids=["idle-parent", "busy-parent"])
+@pytest.mark.slow
 def test_a_forked_child_can_call(busy):
     printed = run_python(f"""
         import os, signal, threading

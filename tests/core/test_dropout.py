@@ -73,6 +73,7 @@ def test_the_mean_is_attention_without_dropout(cell):
 
 @pytest.mark.only(dtype=("float32", "float64"))
 @pytest.mark.on_jax(implementation=("tiled", "dense"))
+@pytest.mark.uses("dropout", "D%8")
 def test_the_pattern_is_the_same_in_every_cell(cell, small_tiles):
     options = {"dropout": 0.4, "seed": 12345}
     np.testing.assert_array_equal(pattern_of(cell, **options), keep_pattern(SCORES, **options))
@@ -116,12 +117,14 @@ def test_a_chunk_of_queries_gets_its_rows_of_the_pattern():
 
 
 @pytest.mark.only(backend=("numpy", "strict", *TORCH), dtype="float32")
+@pytest.mark.uses("dropout", "D%8")
 def test_unseeded_calls_differ(cell):
     first, second = (pattern_of(cell, dropout=0.5) for _ in range(2))
     assert (first != second).mean() > 0.3
 
 
 @pytest.mark.only(backend=TORCH, dtype="float32")
+@pytest.mark.uses("dropout", "D%8")
 def test_unseeded_pytorch_follows_its_global_generator(cell):
     def after(seed):
         with cell.backend.module.random.fork_rng():
@@ -156,6 +159,7 @@ def test_backward_uses_the_pattern_of_forward(cell, small_tiles):
 
 
 @pytest.mark.only(backend=TORCH, dtype="float32")
+@pytest.mark.uses("dropout", "D%8")
 def test_unseeded_autograd_uses_the_pattern_of_forward(cell, small_tiles):
     backend, torch = cell.backend, cell.backend.module
     q, k, v = backend.arrays([*normal(*[(1, 1, 19, 19)] * 2), np.eye(19)[None, None]])

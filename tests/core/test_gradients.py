@@ -90,6 +90,7 @@ def check_vjp(cell, q, k, v, keep=None, **options):
 
 @pytest.mark.only(implementation=("tiled", "dense", "auto"), dtype=("float64", "float32"))
 @pytest.mark.on_jax(backend="jax-jit", dtype="float32", implementation="tiled")
+@pytest.mark.slow
 def test_attention_vjp_over_mixes_of_options(cell, small_tiles):
     def check(mix):
         check_vjp(cell, *mix.qkv, keep=mix.keep, **mix.options)
@@ -99,18 +100,19 @@ def test_attention_vjp_over_mixes_of_options(cell, small_tiles):
 
 @pytest.mark.only(backend=("numpy", *TORCH, "jax-jit", "jax-gpu"), dtype=("float16", "bfloat16"))
 @pytest.mark.on_jax(implementation="tiled")
+@pytest.mark.uses("return_lse")
 def test_attention_vjp_in_16_bits(cell, small_tiles):
     check_vjp(cell, *cell.normal(*SHAPES), causal=True)
 
 
 @pytest.mark.only(backend=AUTODIFF, dtype=("float64", "float32"))
 @pytest.mark.on_jax(backend="jax-jit", implementation=("tiled", "dense"))
+@pytest.mark.slow
 def test_autodiff_over_mixes_of_options(cell, small_tiles):
     def check(mix):
-        lse = {"return_lse": True} if len(mix.options) % 2 else {}
-        check_attention(cell, *mix.qkv, keep=mix.keep, **mix.options, **lse)
+        check_attention(cell, *mix.qkv, keep=mix.keep, **mix.options)
 
-    for_mixes(cell, check, examples=30, on_jax=4 if cell.implementation == "tiled" else 1)
+    for_mixes(cell, check, examples=30, on_jax=4 if cell.implementation == "tiled" else 1, lse=True)
 
 
 @pytest.mark.only(backend=(*TORCH, "jax-jit", "jax-gpu"), implementation="tiled")
@@ -140,6 +142,7 @@ def test_bias_is_summed_over_its_broadcast_axes(cell, small_tiles, shape):
     ids=["softcap", "window", "documents"],
 )
 @pytest.mark.on_jax(backend="jax-jit")
+@pytest.mark.slow
 def test_default_tiles(cell, options):
     check = check_attention if cell.backend.name in AUTODIFF else check_vjp
     check(cell, *cell.normal((1, 2, 1157, 16), *[(1, 1, 1157, 16)] * 2), **options)
@@ -147,6 +150,7 @@ def test_default_tiles(cell, options):
 
 @pytest.mark.only(backend=(*TORCH, "jax-jit"), dtype="float64", implementation=("tiled", "dense"))
 @pytest.mark.on_jax(implementation="tiled")
+@pytest.mark.slow
 def test_against_finite_differences(cell):
     options = every_option("float64", length=6, heads=2) | {"dropout": 0.2, "seed": 1}
     qkv = cell.normal((2, 2, 6, 2), (2, 1, 6, 2), (2, 1, 6, 2))
@@ -170,6 +174,7 @@ def test_against_finite_differences(cell):
 
 @pytest.mark.only(backend=(*TORCH, "jax-jit"), dtype="float64")
 @pytest.mark.on_jax(implementation="tiled")
+@pytest.mark.uses("q_offset", "return_lse")
 def test_gradients_flow_through_merge(cell, small_tiles):
     """Row 0 is empty in both halves, and rows up to 10 in the second."""
 
@@ -271,6 +276,7 @@ def test_attention_vjp_pulls_back_from_lse_too(backend, small_tiles):
 
 
 @pytest.mark.only(backend=("numpy", "torch", "jax-jit"), dtype="float32")
+@pytest.mark.uses("bias", "return_lse")
 def test_a_huge_bias_on_a_whole_row_does_not_inflate_its_gradient(cell, small_tiles):
     """An additive mask that hides a whole row leaves it uniform, and rounds log(S) out of lse."""
     q, k, v = cell.normal(*SHAPES)

@@ -16,6 +16,8 @@ import xattn
 LENGTH = 2048
 TILES = (256, 256)
 
+pytestmark = pytest.mark.slow
+
 
 def options_at(length):
     documents = np.arange(length) // (length // 3)

@@ -24,6 +24,7 @@ def python_blocks(page):
 @pytest.mark.parametrize(
     "page", [page for page in PAGES if any(python_blocks(page))], ids=lambda page: page.name
 )
+@pytest.mark.slow
 def test_python_blocks_run(page, tmp_path, monkeypatch):
     module = types.ModuleType(f"docs_{page.stem}")
     monkeypatch.setitem(sys.modules, module.__name__, module)  # dataclasses look their module up

@@ -28,6 +28,8 @@ PROMPT = (
     "When the wind finally dropped, he walked with them down to the"
 )
 
+pytestmark = [pytest.mark.slow, pytest.mark.network]
+
 
 @pytest.fixture(scope="module")
 def gpt2():

@@ -8,6 +8,8 @@ from scripts import load_example
 example = load_example("train")
 STEPS = 30
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def numpy_curve():

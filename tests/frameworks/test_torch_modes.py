@@ -52,6 +52,7 @@ def attend(cell, **options):
     ],
     ids=["window", "padded-documents", "array-seed", "int-seed"],
 )
+@pytest.mark.slow
 def test_compile_in_one_graph(cell, torch, options):
     function = attend(cell, **options)
     compiled = torch.compile(function, fullgraph=True, backend="aot_eager")
@@ -60,12 +61,14 @@ def test_compile_in_one_graph(cell, torch, options):
 
 @pytest.mark.only(implementation="auto")
 @pytest.mark.filterwarnings("ignore:`torch.jit.script_method` is deprecated")
+@pytest.mark.slow
 def test_compile_with_inductor(cell, torch):
     function = attend(cell, causal=True, softcap=3.0, layout="bshd")
     inputs = cell.backend.arrays([x.swapaxes(1, 2) for x in cell.normal(*SHAPES)])
     assert_same(cell.backend, torch.compile(function, fullgraph=True), function, inputs)
 
 
+@pytest.mark.slow
 def test_compile_before_any_eager_call(backend):
     printed = run_python("""
         import torch, xattn
@@ -76,6 +79,7 @@ def test_compile_before_any_eager_call(backend):
     assert printed == "True"
 
 
+@pytest.mark.slow
 def test_compile_the_siblings(backend, torch):
     def function(x, w):
         y, weights = xattn.self_attention(x, w, w, w, causal=True, heads=2, return_weights=True)
@@ -87,6 +91,7 @@ def test_compile_the_siblings(backend, torch):
     assert_same(backend, compiled, function, [x, w / 4])
 
 
+@pytest.mark.slow
 def test_compiled_unseeded_dropout_draws_anew_and_backward_follows(cell, torch):
     compiled = torch.compile(attend(cell, dropout=0.5), fullgraph=True, backend="aot_eager")
     identity = cell.backend.array(np.eye(16)[None, None])
@@ -99,6 +104,7 @@ def test_compiled_unseeded_dropout_draws_anew_and_backward_follows(cell, torch):
 @pytest.mark.only(implementation="tiled")
 @pytest.mark.filterwarnings("ignore:`torch.jit.script` is deprecated")
 @pytest.mark.parametrize("name", ["grad", "jvp", "vmap", "backward-twice"])
+@pytest.mark.slow
 def test_other_transforms_with_compile(cell, torch, name):
     function, (x,) = attend(cell, causal=True), cell.backend.arrays(cell.normal((2, 2, 5, 4)))
 
@@ -134,6 +140,7 @@ class Graphs(list):
 @pytest.mark.parametrize(
     "options", [{"window": (100, 0)}, {"causal": True, "softcap": 9.0}], ids=str
 )
+@pytest.mark.slow
 def test_the_graph_does_not_grow_with_length(cell, torch, options):
     graphs = Graphs()
     function = attend(cell, **options)
@@ -146,6 +153,7 @@ def test_the_graph_does_not_grow_with_length(cell, torch, options):
 
 
 @pytest.mark.only(implementation=("tiled", "auto"))
+@pytest.mark.slow
 def test_one_graph_serves_new_lengths_and_values(cell, torch):
     def function(x, lengths, seed):
         options = {"dropout": 0.1, "seed": seed, "implementation": cell.implementation}
@@ -253,6 +261,7 @@ def test_meta_tensors_give_the_shape(cell, torch):
 @pytest.mark.only(implementation=("tiled", "auto"))
 @pytest.mark.filterwarnings("ignore:`torch.jit.script` is deprecated")
 @pytest.mark.parametrize("transform", ["vmap", "grad", "jvp"])
+@pytest.mark.slow
 def test_func_transforms_inside_compile(cell, torch, transform):
     def f(x):
         return attend(cell, causal=True)(x, x, x)
@@ -268,6 +277,7 @@ def test_func_transforms_inside_compile(cell, torch, transform):
 
 
 @pytest.mark.parametrize("mode", ["real", "fake"])
+@pytest.mark.slow
 def test_a_traced_graph_keeps_no_values_of_the_example(cell, torch, mode):
     from torch.fx.experimental.proxy_tensor import make_fx
 

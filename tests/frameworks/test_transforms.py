@@ -20,11 +20,14 @@ COLUMNS = {  # the header "PyTorch `tiled`" stands for ("torch", "tiled")
 SHAPE = (3, 2, 4, 11, 8)  # q, k and v, stacked into the one input of a transform
 LEARNED = ("bias", "alibi", "sinks")
 
-pytestmark = pytest.mark.filterwarnings(
-    # PyTorch's own: forward mode scripts its decompositions, and its CPU kernel loops under vmap.
-    "ignore:`torch.jit.script` is deprecated",
-    "ignore:There is a performance drop because we have not yet implemented the batching rule",
-)
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.filterwarnings(
+        # PyTorch's own: forward mode scripts decompositions, and the CPU kernel loops under vmap.
+        "ignore:`torch.jit.script` is deprecated",
+        "ignore:There is a performance drop because we have not yet implemented the batching rule",
+    ),
+]
 
 
 def torch_transforms(torch, f, x, t):

@@ -7,9 +7,14 @@ from mixes import every_option
 
 import xattn
 
-pytestmark = pytest.mark.only(
-    backend=(*TORCH, "jax", "jax-gpu"), dtype="float32", implementation=("tiled", "dense", "auto")
-)
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.only(
+        backend=(*TORCH, "jax", "jax-gpu"),
+        dtype="float32",
+        implementation=("tiled", "dense", "auto"),
+    ),
+]
 
 
 def assert_vmap_is_a_loop(cell, function, mapped):

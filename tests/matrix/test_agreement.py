@@ -2,25 +2,29 @@
 
 import numpy as np
 import pytest
-from backends import TORCH, UNJITTED, assert_close, normal
+from backends import TORCH, UNJITTED, assert_close, cases, normal
 from mixes import every_option, for_mixes
 
 import xattn
 from xattn.conformance._reference import reference_attention
 
 SHAPES = (2, 4, 19, 8), (2, 2, 19, 8), (2, 2, 19, 8)
+LONG_CALLS = {
+    "causal": {"causal": True},
+    "window": {"window": (300, 17)},
+    "documents": {"causal": True, "segment_ids": np.repeat([3, 1, 2, 3], [700, 1, 390, 200])},
+    "decode": {"causal": True, "kv_lengths": np.array([1200, 513]), "q_offset": 1100},
+}
 
 pytestmark = pytest.mark.usefixtures("quick_compiler")
 
 
 def test_mixes_of_options(cell, small_tiles):
     def check(mix):
-        # Asking for lse may change the path, so about half of the mixes do.
-        lse = {"return_lse": True} if len(mix.options) % 2 else {}
-        cell.check(*mix.qkv, keep=mix.keep, **mix.options, **lse)
+        cell.check(*mix.qkv, keep=mix.keep, **mix.options)
 
     staged = (cell.backend.name, cell.implementation) == ("jax-jit", "tiled")
-    for_mixes(cell, check, examples=20, on_jax=5 if staged else 1)
+    for_mixes(cell, check, examples=20, on_jax=5 if staged else 1, lse=True)
 
 
 @pytest.mark.only(implementation="tiled")
@@ -30,18 +34,11 @@ def test_every_option_at_once(cell, small_tiles):
 
 
 @pytest.mark.only(backend=UNJITTED, dtype="float32", implementation=("tiled", "fused", "auto"))
-@pytest.mark.parametrize(
-    ("queries", "options"),
-    [
-        (1291, {"causal": True}),
-        (1103, {"window": (300, 17)}),
-        (1291, {"causal": True, "segment_ids": np.repeat([3, 1, 2, 3], [700, 1, 390, 200])}),
-        (1, {"causal": True, "kv_lengths": np.array([1200, 513]), "q_offset": 1100}),
-    ],
-    ids=["causal", "window", "documents", "decode"],
-)
+@pytest.mark.parametrize("case", cases(LONG_CALLS))
 @pytest.mark.on_jax(implementation="tiled")
-def test_default_tiles(cell, queries, options):
+@pytest.mark.slow
+def test_default_tiles(cell, case):
+    queries, options = {"window": 1103, "decode": 1}.get(case, 1291), LONG_CALLS[case]
     cell.check(*cell.normal((2, 2, queries, 16), (2, 1, 1291, 16), (2, 1, 1291, 16)), **options)
 
 
@@ -55,6 +52,7 @@ def test_long_rows_keep_the_accuracy_of_each_dtype(cell):
     ("batch", "queries", "keys"), [(2, 0, 5), (2, 5, 0), (2, 0, 0), (2, 1, 1), (0, 3, 3)]
 )
 @pytest.mark.on_jax(implementation=("tiled", "dense"))
+@pytest.mark.uses("empty", "q_offset", "return_lse")
 def test_empty_and_single_lengths(cell, batch, queries, keys):
     q, k, v = cell.normal((batch, 4, queries, 8), *[(batch, 2, keys, 8)] * 2)
     cell.check(q, k, v, causal=True)
@@ -62,7 +60,14 @@ def test_empty_and_single_lengths(cell, batch, queries, keys):
 
 
 @pytest.mark.only(backend=("numpy", *TORCH), dtype="float32")
-@pytest.mark.parametrize("view", ["transposed", "stepped", "reversed", "broadcast"])
+@pytest.mark.parametrize(
+    "view",
+    ["stepped"]
+    + [
+        pytest.param(x, marks=pytest.mark.uses("D%8"))
+        for x in ("transposed", "reversed", "broadcast")
+    ],
+)
 def test_views(cell, small_tiles, view):
     if view == "reversed" and cell.backend.framework == "torch":
         view = "offset"  # PyTorch has no negative strides
@@ -133,6 +138,7 @@ def test_float32_score_options_beside_16_bit_inputs(cell):
     ids=str,
 )
 @pytest.mark.on_jax(implementation=("tiled", "dense"))
+@pytest.mark.uses("D%8", "window", "lookahead", "q_offset")
 def test_huge_windows_and_offsets_do_not_overflow(cell, options):
     cell.check(*cell.normal((5, 4), (7, 4), (7, 4)), **options)
 
@@ -155,6 +161,7 @@ def test_equal_scores_of_any_size_give_equal_weights(cell, small_tiles, level):
     ],
     ids=["causal", "sinks", "both-sides"],
 )
+@pytest.mark.uses("window", "lookahead", "q_offset", "kv_lengths", "sinks", "return_lse")
 def test_a_window_whose_strips_go_to_the_kernel_stacked(cell, options):
     q, k, v = cell.normal((2, 4, 701, 8), (1, 2, 733, 8), (1, 2, 733, 8))
     cell.check(q, k, v, return_lse=True, **options)

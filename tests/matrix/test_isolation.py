@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from backends import TORCH, UNJITTED, numpy_dtype, rounded
+from backends import TORCH, UNJITTED, cases, numpy_dtype, rounded
 from ml_dtypes import finfo
 
 from xattn.conformance._reference import reference_weights
@@ -68,13 +68,13 @@ def assert_no_leak(cell, options):
 
 
 @pytest.mark.only(backend=EAGER, dtype="float32")
-@pytest.mark.parametrize("rule", RULES)
+@pytest.mark.parametrize("rule", cases(RULES))
 def test_no_leak(cell, rule):
     assert_no_leak(cell, RULES[rule])
 
 
 @pytest.mark.only(backend=("numpy", *TORCH), dtype=("float64", "float16", "bfloat16"))
-@pytest.mark.parametrize("rule", ["window", "mask"])
+@pytest.mark.parametrize("rule", cases(RULES, ["window", "mask"]))
 def test_no_leak_in_other_dtypes(cell, rule):
     assert_no_leak(cell, RULES[rule])
 
@@ -158,7 +158,7 @@ def test_keys_that_nobody_sees_get_no_gradient_and_change_none(cell, options):
 
 
 @pytest.mark.only(backend=UNJITTED, dtype="float32")
-@pytest.mark.parametrize("rule", ["none", "causal", "mask"])
+@pytest.mark.parametrize("rule", cases(RULES, ["none", "causal", "mask"]))
 @pytest.mark.on_jax(implementation="tiled")
 def test_no_hiding(cell, rule):
     (q, k, v), options = cell.normal(*SHAPES), RULES.get(rule, {})
@@ -197,6 +197,7 @@ def test_a_nan_query_that_sees_nothing_gives_zeros(cell):
 
 
 @pytest.mark.only(dtype="float32")
+@pytest.mark.uses("D%8", "mask")
 def test_an_empty_row_does_not_show_a_hidden_values_sign(cell):
     q, k, v = np.ones((40, 4)), np.ones((1, 4)), -np.ones((1, 4))
     out = cell.attention(q, k, v, mask=np.arange(40)[:, None] > 0)

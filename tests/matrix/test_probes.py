@@ -35,8 +35,6 @@ class CellArrays(LoadedFramework):
 def probe(cell, *steps, **options):
     """Run these probes on the cell, and return what they learnt."""
     fn = functools.partial(cell.attention, causal=True, **options)
-    shape = steps[0].shape
-    fn(*cell.normal(shape.q, shape.k, shape.v))  # Where "fused" fairly refuses, the test ends here.
     subject = Subject(fn, CellArrays(), cell.dtype, Spec(**options))
     with np.errstate(divide="ignore", invalid="ignore"):
         results = run_steps(subject, steps)
@@ -55,10 +53,12 @@ def test_later_inputs_change_later_rows_and_no_bit_of_earlier_ones(cell, small_t
 
 
 @pytest.mark.only(dtype="float32")
+@pytest.mark.uses("window")
 def test_a_window_leaks_on_neither_side(cell, small_tiles):
     probe(cell, *(Step(p, SEVERAL_TILES) for p in (mask, distribution, leak)), window=(5, 0))
 
 
+@pytest.mark.uses("D>128")
 def test_entropy_stays_level_when_scaled_and_collapses_when_not(cell):
     shapes = [base_shape(CAUSAL, depth) for depth in ENTROPY_DEPTHS]
     found = probe(cell, *(Step(p, shape) for shape in shapes for p in (scale, entropy))).entropy

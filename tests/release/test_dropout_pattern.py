@@ -28,7 +28,7 @@ def test_attention_weights(backend, case):
     assert_pattern(backend.numpy(xattn.attention_weights(q, k, **options)), case)
 
 
-@pytest.mark.only(implementation=("tiled", "dense", "auto"))
+@pytest.mark.uses("dropout")
 @pytest.mark.parametrize("case", DROPOUT)
 def test_attention(cell, case):
     assert_pattern(cell.attention(Q, K, K + np.eye(KEYS), **DROPOUT[case]), case)

@@ -58,6 +58,7 @@ def test_a_backward_program(backend, name):
     assert_all_close(backend, gradients, expected(backend, name)[1][:3])
 
 
+@pytest.mark.slow
 def test_one_call_on_a_tensor_lets_a_new_process_load_a_program(backend):
     printed = run_python(f"""
         import torch, xattn

@@ -5,9 +5,12 @@ import subprocess
 import sys
 
 import numpy as np
+import pytest
 from backends import need
 from ring.worlds import free_port, loopback
 from scripts import ROOT
+
+pytestmark = pytest.mark.slow
 
 
 def test_two_ranks_follow_one():

@@ -21,6 +21,8 @@ from ring.jax_devices import attend, on_ring, ring_of, trainer  # noqa: E402
 
 jnp = jax.numpy
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.parametrize(
     ("size", "order", "case", "more"),

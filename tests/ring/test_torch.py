@@ -31,6 +31,8 @@ from ring import torch_ranks as ranks  # noqa: E402
 every_size = pytest.mark.parametrize("size", [2, 3, 4])
 every_order = pytest.mark.parametrize("order", ORDERS)
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def world(tmp_path_factory):

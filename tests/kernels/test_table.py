@@ -1,0 +1,73 @@
+"""xattn takes the calls that `kernel_table.py` gives a kernel, and refuses the others by name."""
+
+import itertools
+import re
+
+import numpy as np
+import pytest
+from backends import BACKENDS, DTYPES, Cell, normal
+from kernel_table import FEATURES, IMPLEMENTATIONS, PORTABLE, call_features, kernel_for
+from mixes import keep_pattern
+
+SPECIALISED = [name for name in IMPLEMENTATIONS if name not in (*PORTABLE, "auto")]
+
+
+def call(queries=6, depth=8, v_depth=None, **options):
+    return normal((1, 4, queries, depth), (1, 2, 6, depth), (1, 2, 6, v_depth or depth)), options
+
+
+# A call with each feature, and the word that a refusal of it must hold.
+CALLS = {
+    "plain": (call(), None),
+    "causal": (call(causal=True), None),
+    "window": (call(window=(2, 0)), "window"),
+    "lookahead": (call(window=(2, 1)), "window"),
+    "q_offset": (call(causal=True, q_offset=np.array([-2])), "q_offset"),
+    "kv_lengths": (call(kv_lengths=np.array([4])), "kv_lengths"),
+    "segment_ids": (call(segment_ids=np.arange(6) // 4), "segment_ids"),
+    "mask": (call(mask=np.arange(6) != 2), "mask"),
+    "softcap": (call(softcap=2.0), "softcap"),
+    "bias": (call(bias=np.arange(6) / 4), "bias"),
+    "alibi": (call(alibi=np.arange(4) / 4), "alibi"),
+    "sinks": (call(sinks=np.arange(4) / 4), "sinks"),
+    "dropout": (call(dropout=0.5, seed=0), "dropout"),
+    "return_lse": (call(return_lse=True), "lse"),
+    "scale<=0": (call(scale=-0.25), "scale"),
+    "Dv!=D": (call(v_depth=16), "Dv"),
+    "D%8": (call(depth=12), "multiple of 8"),
+    "D>128": (call(depth=136), "128"),
+    "D>256": (call(depth=264), "head size"),
+    "empty": (call(queries=0), "length"),
+}
+USED = {case: call_features(*qkv, **options) for case, ((qkv, options), _) in CALLS.items()}
+
+
+def refusals():
+    """Yield each refused call; just the plain one, where a kernel takes none in that dtype."""
+    for cell in itertools.product(BACKENDS, DTYPES, SPECIALISED):
+        cases = [case for case in CALLS if not kernel_for(*cell, USED[case])]
+        yield from ((*cell, case) for case in (["plain"] if "plain" in cases else cases))
+
+
+def test_every_feature_has_a_call():
+    assert {case for case in CALLS if case in USED[case]} == FEATURES
+
+
+@pytest.mark.only(implementation=SPECIALISED)
+@pytest.mark.on_jax(backend="jax-jit", dtype="float32")
+@pytest.mark.parametrize(
+    "case", [pytest.param(case, marks=pytest.mark.uses(*USED[case])) for case in CALLS]
+)
+def test_a_kernel_takes_its_calls(cell, case):
+    (qkv, options), _ = CALLS[case]
+    cell.check(*qkv, keep=keep_pattern((1, 4, 6, 6), **options), **options)
+
+
+# The name `implementation` would make these cells of the matrix, which leaves refusals out.
+@pytest.mark.parametrize(
+    ("backend", "dtype", "asked", "case"), list(refusals()), indirect=["backend"]
+)
+def test_any_other_call_is_refused_with_its_cause(backend, dtype, asked, case):
+    (qkv, options), cause = CALLS[case]
+    with pytest.raises(ValueError, match=re.escape(cause or asked)):
+        Cell(backend, dtype, asked).attention(*qkv, **options)
