@@ -1,11 +1,13 @@
 """One attention implementation for NumPy, PyTorch and JAX."""
 
 from xattn import integrations
-from xattn._api import attention, attention_vjp, attention_weights
+from xattn._api.attention import attention, attention_weights
+from xattn._api.explain import explain
+from xattn._api.results import merge, row_entropy
+from xattn._api.self_attention import self_attention
+from xattn._api.vjp import attention_vjp
 from xattn._cache import KVCache
-from xattn._results import merge, row_entropy
 from xattn._ring import ring_attention, ring_shard, ring_unshard
-from xattn._self_attention import self_attention
 
 __version__ = "0.1.0"
 
@@ -14,6 +16,7 @@ __all__ = [
     "attention",
     "attention_vjp",
     "attention_weights",
+    "explain",
     "integrations",
     "merge",
     "ring_attention",

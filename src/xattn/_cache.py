@@ -1,24 +1,33 @@
-"""`KVCache`: the keys and values seen so far, and where new queries stand among them."""
+"""`KVCache`: the keys and values seen so far, and where new queries stand among them.
+
+Pickled caches name this module and `KVCache._restore`, so neither may move.
+"""
 
 from collections.abc import Iterable
-from typing import Any, NamedTuple, Self
+from typing import Any, Literal, NamedTuple, Self, Unpack, overload
 
 import numpy as np
 
-from xattn._api import attention
-from xattn._backends import Backend, backend_of, check_arrays
-from xattn._call import Array
-from xattn._options import (
-    LAYOUTS,
-    MAX_OFFSET,
+from xattn._api.attention import attention
+from xattn._api.checks.arrays import check_arrays
+from xattn._api.checks.options import LAYOUTS, MAX_OFFSET, check_name, is_integer
+from xattn._api.checks.shapes import fits
+from xattn._api.layout import swap_heads_and_length
+from xattn._api.types import (
+    AnyArray,
+    ArrayLike,
+    ArrayT,
     Implementation,
+    Integer,
     Layout,
+    PairOptions,
+    Real,
     Window,
-    check_name,
-    describe,
-    is_integer,
 )
-from xattn._shapes import fits, swap_heads_and_length
+from xattn._core.call import Array
+from xattn._frameworks.base import Framework
+from xattn._frameworks.lookup import framework_of
+from xattn._text import describe
 
 
 class _State(NamedTuple):
@@ -53,7 +62,9 @@ class KVCache:
         raise TypeError("make a cache with KVCache.empty(k_like, v_like, capacity=N)")
 
     @classmethod
-    def empty(cls, k_like: Array, v_like: Array, *, capacity: int, layout: Layout = "bhsd") -> Self:
+    def empty(
+        cls, k_like: ArrayT, v_like: ArrayT, *, capacity: int, layout: Layout = "bhsd"
+    ) -> Self:
         """A cache with room for ``capacity`` tokens an item.
 
         ``k_like`` ``(..., Hkv, T, D)`` and ``v_like`` ``(..., Hkv, T, Dv)`` give the framework,
@@ -65,17 +76,17 @@ class KVCache:
             raise TypeError(f"capacity must be an int; got {describe(capacity)}")
         if not 0 < capacity < MAX_OFFSET:
             raise ValueError(f"capacity must lie in [1, {MAX_OFFSET - 1}]; got {capacity}")
-        backend, arrays = check_arrays({"k_like": k_like, "v_like": v_like})
+        framework, arrays = check_arrays({"k_like": k_like, "v_like": v_like})
         if k_like.ndim < 2 or k_like.shape[:-1] != v_like.shape[:-1]:
             raise ValueError(
                 "k_like and v_like must have at least the axes (length, D), and differ only in the "
                 f"last; got shapes {tuple(k_like.shape)} and {tuple(v_like.shape)}"
             )
-        k, v = (_swap(x, layout, backend) for x in arrays.values())
-        zeros, batch = backend.storage.zeros, tuple(k.shape[:-3])
-        held = backend.storage.held_as(k.dtype)
+        k, v = (_swap(x, layout, framework) for x in arrays.values())
+        zeros, batch = framework.storage.zeros, tuple(k.shape[:-3])
+        held = framework.storage.held_as(k.dtype)
         buffers = [zeros((*x.shape[:-2], int(capacity), x.shape[-1]), held, x) for x in (k, v)]
-        per_item = [zeros(batch, d, k) for d in (backend.xp.int32, backend.xp.int32, k.dtype)]
+        per_item = [zeros(batch, d, k) for d in (framework.xp.int32, framework.xp.int32, k.dtype)]
         return cls._restore(layout, [*buffers, *per_item], 0)
 
     @property
@@ -89,27 +100,27 @@ class KVCache:
     @property
     def lengths(self) -> Array:
         """The tokens that each item holds: int32 of the batch shape."""
-        return self._backend().storage.copy(self._state.lengths)
+        return self._framework().storage.copy(self._state.lengths)
 
-    def append(self, k: Array, v: Array, *, counts: int | Array | None = None) -> Self:
+    def append(self, k: ArrayT, v: ArrayT, *, counts: Integer | ArrayLike | None = None) -> Self:
         """The cache with ``k`` ``(..., Hkv, T, D)`` and ``v`` after each item's own tokens.
 
-        ``counts``, an int or integers of the batch shape, stores only each item's first so many
-        tokens; the rest is padding. If an item has no room, this raises ValueError and changes
-        nothing. Where lengths are traced it cannot raise: that item stores nothing more, its length
-        reads ``capacity + 1`` and its output is NaN from then on.
+        With ``counts``, an int or integers of the batch shape, item ``b`` stores only its first
+        ``counts[b]`` tokens; the rest is padding. If an item has no room, this raises ValueError
+        and changes nothing. Where lengths are traced it cannot raise: that item stores nothing
+        more, its length reads ``capacity + 1`` and its output is NaN from then on.
         """
-        backend, state, capacity = self._backend(), self._state, self.capacity
-        storage, (k, v) = backend.storage, self._check_tokens(k, v)
+        framework, state, capacity = self._framework(), self._state, self.capacity
+        storage, (k, v) = framework.storage, self._check_tokens(k, v)
         tokens = k.shape[-2]
         filled = None if storage.is_traced(state.lengths) else self._filled
         if counts is None and filled is not None and filled + tokens <= capacity:
             starts, counts, filled = filled, tokens, filled + tokens
-            lengths, padding = backend.xp.full_like(state.lengths, filled), state.padding
+            lengths, padding = framework.xp.full_like(state.lengths, filled), state.padding
         else:
-            counts = self._check_counts(backend, tokens if counts is None else counts, tokens)
-            advance = backend.staged(_advance, 3)
-            counts, lengths, padding = advance(backend, capacity, tokens, state.lengths, counts)
+            counts = self._check_counts(framework, tokens if counts is None else counts, tokens)
+            advance = framework.execution.jit(_advance, 3)
+            counts, lengths, padding = advance(framework, capacity, tokens, state.lengths, counts)
             starts, filled = state.lengths, None
         reuse = storage.may_reuse(state.keys, state.values, k, v)
         keys = storage.write(state.keys, k, starts, counts, reuse)
@@ -118,21 +129,51 @@ class KVCache:
             self._used_up = True
         return self._unflatten(self._layout, (keys, values, lengths, padding, state.like), filled)
 
+    @overload
     def attend(
         self,
-        q: Array,
+        q: ArrayT,
+        *,
+        causal: bool = True,
+        layout: Layout | None = None,
+        return_lse: Literal[False] = False,
+        **options: Unpack[PairOptions],
+    ) -> ArrayT: ...
+    @overload
+    def attend(
+        self,
+        q: ArrayT,
+        *,
+        causal: bool = True,
+        layout: Layout | None = None,
+        return_lse: Literal[True],
+        **options: Unpack[PairOptions],
+    ) -> tuple[ArrayT, ArrayT]: ...
+    @overload
+    def attend(
+        self,
+        q: ArrayT,
+        *,
+        causal: bool = True,
+        layout: Layout | None = None,
+        return_lse: bool,
+        **options: Unpack[PairOptions],
+    ) -> ArrayT | tuple[ArrayT, ArrayT]: ...
+    def attend(
+        self,
+        q: ArrayT,
         *,
         causal: bool = True,
         window: Window | None = None,
-        segment_ids: tuple[Array, Array] | None = None,
-        mask: Array | None = None,
-        scale: float | None = None,
-        softcap: float | None = None,
-        bias: Array | None = None,
-        alibi: Array | None = None,
-        sinks: Array | None = None,
-        dropout: float = 0.0,
-        seed: int | Array | None = None,
+        segment_ids: ArrayLike | None = None,
+        mask: ArrayLike | bool | None = None,
+        scale: Real | AnyArray | None = None,
+        softcap: Real | None = None,
+        bias: ArrayLike | float | None = None,
+        alibi: ArrayLike | None = None,
+        sinks: ArrayLike | None = None,
+        dropout: Real = 0.0,
+        seed: Integer | AnyArray | None = None,
         layout: Layout | None = None,
         return_lse: bool = False,
         implementation: Implementation = "auto",
@@ -143,13 +184,13 @@ class KVCache:
         append, padding included. The key axis of ``mask``, ``bias`` and ``segment_ids`` has the
         length ``capacity``. ``layout``, if given, must be the cache's.
         """
-        backend, state = self._backend(), self._state
+        framework, state = self._framework(), self._state
         q = self._check_queries(q, layout)
-        filled = None if backend.storage.is_traced(state.lengths) else self._filled
+        filled = None if framework.storage.is_traced(state.lengths) else self._filled
         if filled is None:
-            place = backend.staged(_place, 3)
+            place = framework.execution.jit(_place, 3)
             lengths, offsets = place(
-                backend, self.capacity, q.shape[-2], state.lengths, state.padding
+                framework, self.capacity, q.shape[-2], state.lengths, state.padding
             )
         else:
             lengths, offsets = filled, filled - q.shape[-2]
@@ -162,20 +203,20 @@ class KVCache:
         )  # fmt: skip
         out, lse = result if return_lse else (result, None)
         if filled is None:
-            spoil = backend.staged(_spoil_overflowed, 2)
-            out, lse = spoil(backend, self.capacity, state.lengths, out, lse)
-        out = _swap(backend.cast(out, state.like.dtype), self._layout, backend)
+            spoil = framework.execution.jit(_nan_if_overflowed, 2)
+            out, lse = spoil(framework, self.capacity, state.lengths, out, lse)
+        out = _swap(framework.cast(out, state.like.dtype), self._layout, framework)
         return (out, lse) if return_lse else out
 
     def copy(self) -> Self:
         """A cache with the same tokens in memory of its own, to continue in another way."""
-        copy = self._backend().storage.copy
+        copy = self._framework().storage.copy
         return self._unflatten(self._layout, [copy(x) for x in self._state], self._filled)
 
     __copy__ = copy
 
     def __reduce__(self) -> tuple[Any, ...]:
-        self._backend()
+        self._framework()
         return self._restore, (self._layout, tuple(self._state), self._filled)
 
     def __repr__(self) -> str:
@@ -198,7 +239,7 @@ class KVCache:
     @classmethod
     def _restore(cls, layout: Layout, arrays: Iterable[Array], filled: int | None) -> Self:
         cache = cls._unflatten(layout, arrays, filled)
-        cache._backend().storage.register(cls)
+        cache._framework().storage.register(cls)
         return cache
 
     # Checks
@@ -210,11 +251,11 @@ class KVCache:
                 "Write cache = cache.append(k, v), or append to cache.copy() to keep both"
             )
 
-    def _backend(self) -> Backend:
+    def _framework(self) -> Framework:
         self._check_not_used_up()
-        backend = backend_of(self._state.keys)
-        assert backend is not None
-        return backend
+        framework = framework_of(self._state.keys)
+        assert framework is not None
+        return framework
 
     def _expected(self, buffer: Array, heads: object, length: str) -> str:
         """The shape of an argument, in the cache's layout."""
@@ -224,8 +265,8 @@ class KVCache:
 
     def _check_tokens(self, k: Array, v: Array) -> list[Array]:
         """k and v as they are stored."""
-        backend, given = check_arrays({"the cache": self._state.like, "k": k, "v": v})
-        found = [_swap(given[name], self._layout, backend) for name in "kv"]
+        framework, given = check_arrays({"the cache": self._state.like, "k": k, "v": v})
+        found = [_swap(given[name], self._layout, framework) for name in "kv"]
         for name, x, buffer in zip("kv", found, self._state[:2], strict=True):
             if x.ndim < 2 or (x.shape[:-2], x.shape[-1]) != (buffer.shape[:-2], buffer.shape[-1]):
                 heads = buffer.shape[-3] if buffer.ndim > 2 else None
@@ -238,20 +279,20 @@ class KVCache:
                 "k and v must have the same length; "
                 f"got shapes {tuple(k.shape)} and {tuple(v.shape)}"
             )
-        return [backend.cast(x, self._state.keys.dtype) for x in found]
+        return [framework.cast(x, self._state.keys.dtype) for x in found]
 
-    def _check_counts(self, backend: Backend, counts: Any, tokens: int) -> Array:
+    def _check_counts(self, framework: Framework, counts: Any, tokens: int) -> Array:
         """``counts`` as an array beside the lengths. Their values are checked if they have any."""
         lengths, batch = self._state.lengths, tuple(self._state.lengths.shape)
-        counts = backend.accept("counts", counts)
-        if backend.kind(counts) != "int":
+        counts = framework.accept("counts", counts)
+        if framework.kind(counts) != "int":
             raise TypeError(f"counts must be an int or integers; got {describe(counts)}")
         if not fits(counts.shape, batch):
             raise ValueError(
                 f"counts must be an int or have the batch shape {batch}; "
                 f"got shape {tuple(counts.shape)}"
             )
-        new, held = _read(counts, backend), _read(lengths, backend)
+        new, held = _read(counts, framework), _read(lengths, framework)
         if new is not None and np.any((new < 0) | (new > tokens)):
             raise ValueError(
                 f"counts must lie in [0, {tokens}], the length of k; got {describe(new.tolist())}"
@@ -262,7 +303,7 @@ class KVCache:
                 f"{describe(new.tolist())} more exceed its capacity of {self.capacity}. "
                 "Nothing was stored. Make it with a larger capacity"
             )
-        return backend.beside(counts, lengths)
+        return framework.to_device(counts, lengths)
 
     def _check_queries(self, q: Array, layout: Layout | None) -> Array:
         """q in the layout and dtype of the buffers."""
@@ -272,34 +313,34 @@ class KVCache:
                 "Give it to KVCache.empty"
             )
         keys = self._state.keys
-        backend, given = check_arrays({"the cache": self._state.like, "q": q})
-        x = _swap(given["q"], self._layout, backend)
+        framework, given = check_arrays({"the cache": self._state.like, "q": q})
+        x = _swap(given["q"], self._layout, framework)
         heads, kv_heads = (a.shape[-3] if a.ndim > 2 else 1 for a in (x, keys))
         if x.ndim < 2 or x.shape[-1] != keys.shape[-1] or heads % max(kv_heads, 1):
             raise ValueError(
                 f"q must have shape {self._expected(keys, f'a multiple of {kv_heads}', 'L')}; "
                 f"got {tuple(q.shape)}"
             )
-        return backend.cast(x, keys.dtype)
+        return framework.cast(x, keys.dtype)
 
 
-def _swap(x: Array, layout: Layout, backend: Backend) -> Array:
+def _swap(x: Array, layout: Layout, framework: Framework) -> Array:
     """From the user's layout to the stored one, and back."""
-    return swap_heads_and_length(x, backend.xp) if layout == "bshd" and x.ndim > 2 else x
+    return swap_heads_and_length(x, framework.xp) if layout == "bshd" and x.ndim > 2 else x
 
 
-def _read(x: Array, backend: Backend) -> np.ndarray | None:
-    if backend.storage.is_traced(x):
+def _read(x: Array, framework: Framework) -> np.ndarray | None:
+    if framework.storage.is_traced(x):
         return None
-    return x if isinstance(x, np.ndarray) else backend.to_host(x)
+    return x if isinstance(x, np.ndarray) else framework.to_host(x)
 
 
 def _advance(
-    backend: Backend, capacity: int, tokens: int, lengths: Array, counts: Array
+    framework: Framework, capacity: int, tokens: int, lengths: Array, counts: Array
 ) -> tuple[Array, Array, Array]:
     """The tokens that each item stores, its new length, and its padding."""
-    xp = backend.xp
-    counts = xp.astype(backend.clamp(counts, -1, tokens + 1), xp.int32)
+    xp = framework.xp
+    counts = xp.astype(framework.clamp(counts, -1, tokens + 1), xp.int32)
     counts = xp.broadcast_to(counts, lengths.shape)
     fit = (counts >= 0) & (counts <= tokens) & (lengths + counts <= capacity)
     stored = xp.where(fit, counts, 0)
@@ -307,21 +348,21 @@ def _advance(
 
 
 def _place(
-    backend: Backend, capacity: int, queries: int, lengths: Array, padding: Array
+    framework: Framework, capacity: int, queries: int, lengths: Array, padding: Array
 ) -> tuple[Array, Array]:
     """``kv_lengths`` and ``q_offset``."""
-    return backend.xp.where(lengths > capacity, 0, lengths), lengths + padding - queries
+    return framework.xp.where(lengths > capacity, 0, lengths), lengths + padding - queries
 
 
-def _spoil_overflowed(
-    backend: Backend, capacity: int, lengths: Array, out: Array, lse: Array
+def _nan_if_overflowed(
+    framework: Framework, capacity: int, lengths: Array, out: Array, lse: Array
 ) -> tuple[Array, Array]:
-    xp = backend.xp
+    xp = framework.xp
     factor = xp.where(lengths > capacity, xp.nan, xp.ones_like(lengths, dtype=xp.float32))
 
     def spoil(x: Array, own_axes: int) -> Array:
         # A product, so that the gradients are NaN too.
         shape = (*lengths.shape, *(1,) * own_axes) if lengths.ndim else ()
-        return x * xp.reshape(backend.cast(factor, x.dtype), (1,) * (x.ndim - len(shape)) + shape)
+        return x * xp.reshape(framework.cast(factor, x.dtype), (1,) * (x.ndim - len(shape)) + shape)
 
     return spoil(out, 3), None if lse is None else spoil(lse, 2)

@@ -12,9 +12,9 @@ import torch
 import torch.distributed as dist
 from backends import tiles
 from torch.autograd import forward_ad
+from xattn._backends.torch import TorchBackend
 
 import xattn
-from xattn._backends.torch import TorchBackend
 from xattn._ring.torch import TorchRing
 
 from .cases import LEARNT

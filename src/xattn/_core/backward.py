@@ -1,134 +1,157 @@
-"""The backward pass. It stores no weights: each tile's are ``exp(scores - lse)`` again."""
+"""The backward pass. It stores no weights: each tile's are computed again from `Result`.
+
+With weights ``w``, the gradient of a score is ``ds = w * (d_out . v - delta)``, where
+``delta = d_out . out - d_log_sum`` is the same for the whole row. `prepare_rows` finds what
+belongs to a row and `tile_gradients` what belongs to a tile, so a kernel can swap the loops.
+"""
 
 from collections.abc import Collection
+from typing import NamedTuple
 
-from xattn._call import Array, Call
+from xattn._core.call import Array, Call, Gradients, Result
 from xattn._core.dropout import dropout_factors
-from xattn._core.ops import Block, Ops, Span
+from xattn._core.nonfinite import nan_flags, zero_nonfinite
+from xattn._core.ops import Block, Box, Ops, Span
 from xattn._core.scores import (
+    Queries,
     alibi_anchor,
-    alibi_shift,
     fold_groups,
     grouped_matmul,
-    scaled_queries,
+    load_queries,
+    query_scale,
+    sink_scores,
     tile_scores,
 )
 from xattn._core.visibility import hidden_pairs
 
-Gradients = dict[str, Array]
+
+class Rows(NamedTuple):
+    """Three columns over a block's queries."""
+
+    row_max: Array
+    log_sum: Array  # 0 in a row with no key, and NaN where d_out is not finite
+    delta: Array
 
 
 def backward(
-    call: Call,
-    out: Array,
-    lse: Array,
-    d_out: Array,
-    d_lse: Array,
-    wanted: Collection[str],
-    ops: Ops,
+    call: Call, result: Result, d_out: Array, d_log_sum: Array, wanted: Collection[str], ops: Ops
 ) -> Gradients:
-    """Gradients by field name of `Call`, in the working precision. ``d_lse`` may be None.
+    """Gradients in the working precision. ``d_log_sum``, which is also lse's, may be None.
 
-    With weights ``w``, the gradient of a score is ``w * (d_out . v - baseline)``, where
-    ``baseline = d_out . out - d_lse`` is the same for the whole row. ``out`` and ``lse`` may come
-    from more keys than ``call`` holds: the result is then these keys' share.
+    ``result`` may come from more keys than ``call`` holds: these keys' share is then returned.
     """
-    xp, spec = ops.xp, call.spec
 
     def pull_back(grads: Gradients, block: Block) -> Gradients:
-        rows = block.at_rows()
-        q = scaled_queries(call, block, ops)
-        d_rows = _once(ops.load(d_out, rows), block, ops)
-        d_norm = None if d_lse is None else _once(ops.load(d_lse, rows), block, ops)
-        baseline = xp.sum(d_rows * ops.load(out, rows), axis=-1, keepdims=True)
-        if d_norm is not None:
-            baseline = baseline - d_norm
-        norm = ops.load(lse, rows)
-        empty = norm == -xp.inf
-        norm = xp.where(empty, 0.0, norm)
+        at_rows = block.at_rows()
 
-        def add(grads: Gradients, name: str, box: tuple, update: Array) -> Gradients:
-            return {**grads, name: ops.add_at(grads[name], box, update)}
+        def add(grads: Gradients, terms: Gradients, boxes: dict[str, Box]) -> Gradients:
+            sums = {n: ops.add_at(grads[n], boxes.get(n, at_rows), x) for n, x in terms.items()}
+            return {**grads, **sums}
 
-        sink_weight = 0.0 if call.sinks is None else xp.exp(ops.load(call.sinks, rows) - norm)
-        if call.alibi is not None:
-            norm = norm - alibi_shift(call, block, ops)
-        if call.bias is not None:
-            # A bias such as -1e9 on a whole row rounds the log of the sum out of lse, and the
-            # weights then add up to more than 1.
-            excess = ops.where_needed(
-                is_coarse(norm), lambda: _sum_weights(call, block, q, norm, ops) + sink_weight, 1.0
-            )
-            excess = xp.where(excess > 0, excess, 1.0)
-            d_rows, baseline = d_rows / excess, baseline / excess
-        if "sinks" in wanted:
-            grads = add(grads, "sinks", rows, xp.where(empty, 0.0, -sink_weight * baseline))
-
-        # A hidden pair's zero must not meet a NaN in a product. A bad q already has a NaN lse,
-        # and a bad d_out gets one, so the keys that the row does see are still spoilt.
-        (sound_q, _), (sound_d_rows, taint) = ops.scrub(q), ops.scrub(d_rows)
-        if taint is not None:
-            norm = norm + taint
+        q, d_rows = load_queries(call, block, ops), _once(ops.operand(d_out, at_rows), block, ops)
+        rows = prepare_rows(block, result, d_rows, d_log_sum, ops)
 
         def step(state: tuple[Gradients, Array], keys: Span, edge: bool) -> tuple[Gradients, Array]:
             grads, dq = state
-            box, pairs = block.at_keys(keys), block.at_pairs(keys)
-            k, v = ops.load(call.k, box), ops.load(call.v, box)
-            hidden = hidden_pairs(call, block, keys, ops) if edge else None
+            terms = tile_gradients(call, block, keys, edge, q, d_rows, rows, wanted, ops)
+            if "q" in terms:
+                dq = dq + terms.pop("q")
+            at_keys = block.at_keys(keys)
+            return add(grads, terms, {"k": at_keys, "v": at_keys, "bias": block.at_pairs(keys)}), dq
 
-            def hide(x: Array) -> Array:
-                return x if hidden is None else ops.fill(x, hidden, 0.0)
+        grads, dq = ops.fold_keys(block, step, (grads, ops.full(q.values.shape, 0.0)))
+        grads = add(grads, query_gradients(call, block, dq, wanted, ops), {})
+        return add(grads, sink_gradients(call, block, rows, wanted, ops), {})
 
-            scores = tile_scores(call, block, keys, q, k, hidden, ops, keep_squashed=True)
-            w = hide(ops.exp(ops.subtract(scores.values, norm)))
-            kept, dw = w, grouped_matmul(d_rows, v.mT, ops)
-            if call.streams is not None:
-                factors = dropout_factors(call, block, keys, ops)
-                kept, dw = w * factors, ops.multiply(dw, factors)
-            ds = hide(ops.multiply(ops.subtract(dw, baseline), w))
-
-            if "v" in wanted:
-                grads = add(grads, "v", box, _over_rows(kept, sound_d_rows, ops))
-            if "bias" in wanted:
-                grads = add(grads, "bias", pairs, ds)
-            if "alibi" in wanted:
-                distance = scores.distance + alibi_anchor(call, block, ops)[1]
-                grads = add(grads, "alibi", rows, -ops.row_sum(ds * distance))
-            if spec.softcap is not None:
-                slope = ops.subtract(ops.multiply(scores.squashed, scores.squashed), 1.0)
-                ds = hide(ops.multiply(ds, ops.multiply(slope, -spec.softcap)))
-            if "k" in wanted:
-                grads = add(grads, "k", box, _over_rows(ds, sound_q, ops))
-            if "q" in wanted:
-                sound_k = k if hidden is None else ops.scrub(k)[0]
-                dq = ops.add(dq, grouped_matmul(ds, sound_k, ops))
-            return grads, dq
-
-        grads, dq = ops.fold_keys(block, step, (grads, ops.full(q.shape, 0.0)))
-        if "q" in wanted:
-            grads = add(grads, "q", rows, ops.multiply(dq, spec.scale / (spec.softcap or 1.0)))
-        return grads
-
-    zeros = {name: ops.full(getattr(call, name).shape, 0.0) for name in wanted}
-    return ops.fold_rows(call, pull_back, zeros)
+    return ops.fold_rows(call, pull_back, wanted)
 
 
-def is_coarse(lse: Array) -> Array:
-    """Where float32 holds lse to worse than about 1e-5."""
-    return abs(lse) > 256
+def prepare_rows(block: Block, result: Result, d_rows: Array, d_log_sum: Array, ops: Ops) -> Rows:
+    xp, box = ops.xp, block.at_rows()
+    delta = xp.sum(ops.cast(d_rows, ops.dtype) * ops.load(result.out, box), axis=-1, keepdims=True)
+    if d_log_sum is not None:
+        delta = delta - _once(ops.load(d_log_sum, box), block, ops)
+    log_sum = ops.load(result.log_sum, box)
+    empty = log_sum == -xp.inf
+    # An edge tile zeroes a bad d_out, so its NaN goes by the weights to the keys that the row sees.
+    log_sum = xp.where(empty, 0.0, log_sum + nan_flags(d_rows, ops))
+    return Rows(ops.load(result.row_max, box), log_sum, xp.where(empty, 0.0, delta))
 
 
-def _sum_weights(call: Call, block: Block, q: Array, lse: Array, ops: Ops) -> Array:
-    def step(total: Array, keys: Span, edge: bool) -> Array:
-        k = ops.load(call.k, block.at_keys(keys))
-        hidden = hidden_pairs(call, block, keys, ops) if edge else None
-        scores = tile_scores(call, block, keys, q, k, hidden, ops).values
-        return total + ops.row_sum(ops.exp(ops.subtract(scores, lse)))
+def tile_gradients(
+    call: Call,
+    block: Block,
+    keys: Span,
+    edge: bool,
+    q: Queries,
+    d_rows: Array,
+    rows: Rows,
+    wanted: Collection[str],
+    ops: Ops,
+) -> Gradients:
+    """One tile's terms of each gradient. That of q is not yet scaled: see `query_gradients`."""
+    xp, box = ops.xp, block.at_keys(keys)
+    k, v = ops.operand(call.k, box), ops.operand(call.v, box)
+    hidden = hidden_pairs(call, block, keys, ops) if edge else None
 
-    return ops.fold_keys(block, step, ops.full(lse.shape, 0.0))
+    def hide(x: Array) -> Array:
+        return x if hidden is None else xp.where(hidden, 0.0, x)
+
+    def finite(x: Array) -> Array:  # a hidden pair's zero must not meet a NaN in a product
+        return x if hidden is None else zero_nonfinite(x, ops)
+
+    scores = tile_scores(call, block, keys, q, k, hidden, ops)
+    weights = hide(xp.exp((scores.values - rows.row_max) - rows.log_sum))
+    kept, d_weights = weights, grouped_matmul(d_rows, v.mT, ops)
+    if call.streams is not None:
+        factors = dropout_factors(call, block, keys, ops)
+        kept, d_weights = weights * factors, d_weights * factors
+    ds = hide(weights * (d_weights - rows.delta))
+
+    terms = {}
+    if "v" in wanted:
+        terms["v"] = _sum_over_rows(kept, finite(d_rows), ops)
+    if "bias" in wanted:
+        terms["bias"] = ds
+    if "alibi" in wanted:
+        terms["alibi"] = -xp.sum(ds * scores.distance, axis=-1, keepdims=True)
+    if call.spec.softcap is not None:
+        ds = hide(ds * ((1.0 - scores.tanh * scores.tanh) * call.spec.softcap))
+    if "k" in wanted:
+        terms["k"] = q.scaled(_sum_over_rows(ds, finite(q.values), ops))
+    if "q" in wanted or "scale" in wanted:
+        terms["q"] = grouped_matmul(ds, finite(k), ops)
+    return terms
 
 
-def _over_rows(x: Array, y: Array, ops: Ops) -> Array:
+def query_gradients(
+    call: Call, block: Block, dq: Array, wanted: Collection[str], ops: Ops
+) -> Gradients:
+    """The gradients of q and of a learnt scale, from ``dq``, that of their product."""
+    terms = {}
+    if "q" in wanted:
+        terms["q"] = dq * query_scale(call, block, ops)
+    if "scale" in wanted:
+        q = zero_nonfinite(ops.load(call.q, block.at_rows()), ops)
+        terms["scale"] = ops.xp.sum(dq * q, axis=-1, keepdims=True) * call.spec.query_scale
+    return terms
+
+
+def sink_gradients(
+    call: Call, block: Block, rows: Rows, wanted: Collection[str], ops: Ops
+) -> Gradients:
+    """A sink is a key whose value is zero. The slopes move its score too: see `sink_scores`."""
+    if call.sinks is None:
+        return {}
+    weight = ops.xp.exp((sink_scores(call, block, ops) - rows.row_max) - rows.log_sum)
+    ds = -weight * rows.delta
+    terms = {"sinks": ds} if "sinks" in wanted else {}
+    if "alibi" in wanted:
+        terms["alibi"] = ds * alibi_anchor(call, block, ops)[1]
+    return terms
+
+
+def _sum_over_rows(x: Array, y: Array, ops: Ops) -> Array:
     """``x^T y``, summed over the query heads of each group too, without transposing a tile."""
     return ops.matmul(fold_groups(y, ops).mT, fold_groups(x, ops)).mT
 

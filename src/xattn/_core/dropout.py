@@ -5,7 +5,7 @@ The hash is in int32, the one integer type in which every framework wraps, shift
 
 from math import prod
 
-from xattn._call import Array, Call, Shape
+from xattn._core.call import Array, Call, Shape
 from xattn._core.ops import Block, Ops, Span
 from xattn._core.visibility import positions
 
@@ -13,13 +13,13 @@ from xattn._core.visibility import positions
 _FIRST, _SECOND, _GOLDEN = -0x7A143595, -0x3D4D51CB, -0x61C88647
 
 
-def _fold(x: Array, bits: int) -> Array:
+def _xorshift(x: Array, bits: int) -> Array:
     """``x ^ (x >> bits)`` with a logical shift."""
     return x ^ ((x >> bits) & ((1 << (32 - bits)) - 1))
 
 
 def _mix(x: Array) -> Array:
-    return _fold(_fold(_fold(x, 16) * _FIRST, 13) * _SECOND, 16)
+    return _xorshift(_xorshift(_xorshift(x, 16) * _FIRST, 13) * _SECOND, 16)
 
 
 def dropout_streams(low: Array, high: Array, heads: Shape, ops: Ops) -> Array:
@@ -33,13 +33,12 @@ def dropout_streams(low: Array, high: Array, heads: Shape, ops: Ops) -> Array:
 
 def dropout_factors(call: Call, block: Block, keys: Span, ops: Ops) -> Array:
     """``1 / (1 - dropout)`` for each weight of the tile that is kept, and 0 for the others."""
-    rows, rate = block.at_rows(), call.spec.dropout
+    rows, spec = block.at_rows(), call.spec
     p, j = positions(call, block, ops), ops.indices(keys)
     if call.origin is not None:
         origin = ops.take(call.origin, rows)
         p, j = p + origin, j + origin
     # Rows and columns are mixed apart, which leaves half a mix to do for each pair.
     pair = _mix(ops.take(call.streams, rows) + p * _GOLDEN) ^ _mix(j + _GOLDEN)
-    uniform = ops.multiply(_fold(ops.multiply(pair, _FIRST), 15), _SECOND)
-    kept = uniform >= int(rate * 2**32) - 2**31
-    return ops.multiply(ops.xp.astype(kept, ops.dtype), 1 / (1 - rate))
+    uniform = _xorshift(pair * _FIRST, 15) * _SECOND
+    return ops.xp.astype(uniform >= spec.dropout_threshold, ops.dtype) * spec.dropout_gain

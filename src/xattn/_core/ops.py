@@ -1,12 +1,12 @@
-"""What the core asks of a backend, beyond the array API: slices, loops and in-place arithmetic.
+"""What the core asks of a framework or a compiler, beyond the array API: loops, slices, products.
 
-The defaults here are pure functions over a single tile, which is the "dense" implementation.
+The defaults here treat the whole call as one tile, which is the "dense" kernel.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any, NamedTuple, TypeAlias, TypeVar
 
-from xattn._call import Array, Call, Shape
+from xattn._core.call import Array, Call, Gradients, Result, Shape
 
 State = TypeVar("State")
 
@@ -19,7 +19,7 @@ class Span(NamedTuple):
     """
 
     start: Any
-    size: int
+    size: Any
     fresh: Any = None
 
 
@@ -45,130 +45,86 @@ class Block(NamedTuple):
 
 class Ops:
     differentiable = True  # the framework may differentiate straight through these operations
-    masks: dict[tuple, Array] | None = None  # where masks that depend on position alone are kept
 
     def __init__(self, xp: Any, dtype: Any, device: Any) -> None:
         self.xp = xp
-        self.dtype = dtype  # of scores and sums: float32 or float64
+        self.dtype = dtype  # the working precision, of scores and sums: float32 or float64
+        self.operand_dtype = dtype  # of the factors of a product: 16 bits where that is faster
         self.device = device
 
     # Loops
 
-    def map_rows(
-        self, call: Call, body: Callable[[Block], tuple[Array, ...]], widths: Shape
-    ) -> tuple[Array, ...]:
-        """Assemble arrays of shape ``(..., L, width)`` from what ``body`` gives for each block."""
+    def map_rows(self, call: Call, body: Callable[[Block], Result]) -> Result:
+        """Assemble the result from what ``body`` gives for each block."""
         return body(whole(call))
 
     def fold_rows(
-        self, call: Call, body: Callable[[dict[str, Array], Block], dict[str, Array]], sums: Any
-    ) -> dict[str, Array]:
-        """Pass the arrays in ``sums`` through ``body``, which adds to them, for each block."""
-        return body(sums, whole(call))
+        self, call: Call, body: Callable[[Gradients, Block], Gradients], wanted: Collection[str]
+    ) -> Gradients:
+        """Pass gradients that start at zero through ``body``, which adds a block's share."""
+        return body(self.zero_gradients(call, wanted), whole(call))
 
     def fold_keys(
         self,
         block: Block,
-        step: Callable[[Any, Span, bool], State],
-        state: State | None,
-        nothing: Callable[[], State] | None = None,
+        step: Callable[[State, Span, bool], State],
+        state: State,
+        merge: Callable[[State, State], State] | None = None,
     ) -> State:
         """Run ``step(state, keys, is_edge)`` over the key tiles that some query of ``block`` sees.
 
-        A ``state`` of None stands for ``nothing()``, which is made only where it is needed.
+        An edge tile has hidden pairs. With ``merge``, a kernel may fold stretches of keys apart,
+        each from the first ``state``, and join them.
         """
         for keys, edge in block.plan:
             state = step(state, keys, edge)
-        if state is None:
-            assert nothing is not None
-            return nothing()
         return state
-
-    def where_needed(self, flags: Array, make: Callable[[], Array], otherwise: float) -> Array:
-        """``where(flags, make(), otherwise)``, which may skip ``make`` if no flag is set."""
-        if not self.maybe_any(flags):
-            return self.full(flags.shape, otherwise)
-        return self.xp.where(flags, make(), otherwise)
 
     # Slices. An axis of size 1 is broadcast, so it is never sliced.
 
     def take(self, x: Array, box: Box) -> Array:
         return x
 
+    def load(self, x: Array, box: Box) -> Array:
+        """A slice in the working precision."""
+        return self.cast(self.take(x, box), self.dtype)
+
+    def operand(self, x: Array, box: Box) -> Array:
+        """A slice of q, k, v or the output's gradient, as `matmul` takes it."""
+        return self.cast(self.take(x, box), self.operand_dtype)
+
     def add_at(self, x: Array, box: Box, update: Array) -> Array:
         """``x`` with ``update`` added to the box. It may overwrite ``x``."""
         return x + self.sum_like(update, x)
+
+    # Arithmetic
+
+    def matmul(self, x: Array, y: Array) -> Array:
+        """Factors in `operand_dtype`, summed in the working precision. Never TF32."""
+        return x @ y
+
+    def stop_gradient(self, x: Array) -> Array:
+        return x
 
     def sum_like(self, x: Array, like: Array) -> Array:
         """Sum over the axes along which ``like`` is broadcast."""
         axes = tuple(a for a in range(x.ndim) if like.shape[a] == 1 and x.shape[a] != 1)
         return self.xp.sum(x, axis=axes, keepdims=True) if axes else x
 
-    def load(self, x: Array, box: Box) -> Array:
-        """A slice in the working precision."""
-        x = self.take(x, box)
-        return x if x.dtype == self.dtype else self.xp.astype(x, self.dtype)
+    def cast(self, x: Array, dtype: Any) -> Array:
+        return x if x.dtype == dtype else self.xp.astype(x, dtype)
+
+    # New arrays
 
     def full(self, shape: Shape, value: float) -> Array:
         return self.xp.full(shape, value, dtype=self.dtype, device=self.device)
 
+    def zero_gradients(self, call: Call, wanted: Collection[str]) -> Gradients:
+        return {name: self.full(getattr(call, name).shape, 0.0) for name in wanted}
+
     def indices(self, span: Span, shift: int = 0) -> Array:
         start = span.start + shift
         return self.xp.arange(start, start + span.size, dtype=self.xp.int32, device=self.device)
-
-    # Arithmetic on tiles. Each of these may overwrite its first argument.
-
-    def add(self, x: Array, y: Array) -> Array:
-        return x + y
-
-    def subtract(self, x: Array, y: Array) -> Array:
-        return x - y
-
-    def multiply(self, x: Array, y: Array) -> Array:
-        return x * y
-
-    def divide(self, x: Array, y: Array) -> Array:
-        return x / y
-
-    def exp(self, x: Array) -> Array:
-        return self.xp.exp(x)
-
-    def tanh(self, x: Array) -> Array:
-        return self.xp.tanh(x)
-
-    def fill(self, x: Array, where: Array, value: float) -> Array:
-        return self.xp.where(where, value, x)
-
-    # Arithmetic that leaves its arguments alone
-
-    def matmul(self, x: Array, y: Array) -> Array:
-        """At full precision, whatever the framework's default is."""
-        return x @ y
-
-    def row_peak(self, x: Array) -> Array:
-        """Each row's maximum as a constant, raised to a finite number so that ``x - peak`` is."""
-        peak = self.xp.max(self.stop_gradient(x), axis=-1, keepdims=True)
-        return self.xp.clip(peak, min=float(self.xp.finfo(self.dtype).min))
-
-    def row_sum(self, x: Array) -> Array:
-        return self.xp.sum(x, axis=-1, keepdims=True)
-
-    def stop_gradient(self, x: Array) -> Array:
-        return x
-
-    def maybe_any(self, flags: Array) -> bool:
-        """False only if it is cheap to see that no flag is set."""
-        return True
-
-    def scrub(self, x: Array) -> tuple[Array, Array]:
-        """Zero what is not finite. Also give a column that is NaN in those rows and 0 in the rest.
-
-        The column is None where it is cheap to see that every number is finite.
-        """
-        xp = self.xp
-        finite = xp.isfinite(x)
-        sound = xp.all(finite, axis=-1, keepdims=True)
-        return xp.where(finite, x, 0.0), xp.where(sound, self.full((), 0.0), xp.nan)
 
 
 def whole(call: Call) -> Block:

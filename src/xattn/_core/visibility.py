@@ -5,10 +5,8 @@ from collections.abc import Callable
 from functools import reduce
 from typing import Any
 
-from xattn._call import Array, Call, Spec
+from xattn._core.call import MAX_INDEX, Array, Call, Spec
 from xattn._core.ops import Block, Ops, Span
-
-_MASKS_KEPT = 8
 
 
 def positions(call: Call, block: Block, ops: Ops) -> Array:
@@ -17,68 +15,83 @@ def positions(call: Call, block: Block, ops: Ops) -> Array:
     return p if call.offsets is None else p + ops.take(call.offsets, block.at_rows())
 
 
+def key_limit(call: Call, block: Block, ops: Ops) -> Any:
+    """The index at which each item's keys end: an int, or an array."""
+    return call.key_limit() if call.lengths is None else ops.take(call.lengths, block.at_rows())
+
+
+def _choose(flag: bool, x: int, y: int) -> int:
+    return x if flag else y
+
+
 def key_interval(
-    spec: Spec,
-    first: Any,
-    last: Any,
-    length: Any,
-    maximum: Callable[[Any, Any], Any] = max,
-    minimum: Callable[[Any, Any], Any] = min,
+    spec: Spec, first: Any, last: Any, limit: Any, where: Callable[..., Any] = _choose
 ) -> tuple[Any, Any]:
     """The keys ``[start, stop)`` that some query in positions ``first`` to ``last`` reaches.
 
-    Swap ``first`` and ``last`` for the keys that all of them reach.
+    Swap ``first`` and ``last`` for the keys that all of them reach. No step overflows int32.
     """
-    start = 0 if spec.left is None else maximum(first - spec.left, 0)
-    stop = length if spec.right is None else minimum(last + spec.right + 1, length)
+    start, stop = 0, limit
+    if spec.left is not None:
+        start = where(first > spec.left, first, spec.left) - spec.left
+    if spec.right is not None:
+        room = MAX_INDEX - spec.right
+        end = where(last < room, last, room) + spec.right
+        stop = where(end < limit, end + 1, limit)
     return start, stop
+
+
+def row_intervals(call: Call, block: Block, ops: Ops) -> tuple[Any, Any]:
+    """``[start, stop)`` for each query, by causality, the window and the lengths."""
+    p = positions(call, block, ops)
+    return key_interval(call.spec, p, p, key_limit(call, block, ops), ops.xp.where)
 
 
 def hidden_pairs(call: Call, block: Block, keys: Span, ops: Ops) -> Array:
     """True where a query of the block does not see a key of the span; None if there is no rule."""
-    if ops.masks is None or call.rules():
-        return _hidden_pairs(call, block, keys, ops)
-    geometry = tile_geometry(call.spec, block, keys)
-    hidden = ops.masks.get(geometry)
-    if hidden is None:
-        if len(ops.masks) >= _MASKS_KEPT:
-            ops.masks.clear()
-        hidden = ops.masks[geometry] = _hidden_pairs(call, block, keys, ops)
-    return hidden
-
-
-def tile_geometry(spec: Spec, block: Block, keys: Span) -> tuple:
-    """What the mask of a tile within the keys' length depends on, if no rule is an array."""
-    lead = spec.offset + block.rows.start - keys.start
-    return spec.left, spec.right, lead, block.rows.size, keys.size
-
-
-def _hidden_pairs(call: Call, block: Block, keys: Span, ops: Ops) -> Array:
     spec, pairs = call.spec, block.at_pairs(keys)
     j = ops.indices(keys)[None, :]
+    start, stop = row_intervals(call, block, ops)
     reasons = []
     if keys.fresh is not None:
         reasons.append(j < keys.fresh)
-    if spec.length is not None:
-        reasons.append(j >= spec.length)
-    if call.lengths is not None:
-        reasons.append(j >= ops.take(call.lengths, pairs))
-    if spec.left is not None or spec.right is not None:
-        p = positions(call, block, ops)
-        if spec.left is not None:
-            reasons.append(j < p - spec.left)
-        if spec.right is not None:
-            reasons.append(j > (p + spec.right if spec.right else p))
+    if spec.left is not None:
+        reasons.append(j < start)
+    if spec.right is not None or spec.length is not None or call.lengths is not None:
+        reasons.append(j >= stop)
     if call.q_ids is not None:
         reasons.append(ops.take(call.q_ids, pairs) != ops.take(call.k_ids, pairs))
+    reasons += masked_pairs(call, block, keys, ops)
+    return reduce(operator.or_, reasons) if reasons else None
+
+
+def masked_pairs(call: Call, block: Block, keys: Span, ops: Ops) -> list[Array]:
+    """Where the mask hides a pair, and where the bias does: the rules that follow no interval."""
+    pairs, reasons = block.at_pairs(keys), []
     if call.mask is not None:
         reasons.append(~ops.take(call.mask, pairs))
     if call.bias is not None:
         reasons.append(ops.take(call.bias, pairs) == -ops.xp.inf)
-    return reduce(operator.or_, reasons) if reasons else None
+    return reasons
 
 
-def survey(call: Call, block: Block, keys: Span, ops: Ops) -> tuple[Array, Array]:
+def segment_intervals(q_ids: Array, k_ids: Array, xp: Any) -> tuple[Array, Array, Array]:
+    """``(start, stop, unbroken_stop)`` for each query of one item, from ids of one axis.
+
+    The keys with the query's id lie within ``[start, stop)``, and all of ``[start, unbroken_stop)``
+    have it. For ids in runs the two are the same, so packed documents skip tiles as a window does.
+    """
+    count, order = k_ids.shape[0], xp.argsort(k_ids, stable=True)
+    in_order = xp.take(k_ids, order)
+    low, high = (xp.searchsorted(in_order, q_ids, side=side) for side in ("left", "right"))
+    found = low < high
+    start = xp.where(found, xp.take(order, xp.where(found, low, 0)), count)
+    stop = xp.where(found, xp.take(order, xp.where(found, high - 1, 0)) + 1, 0)
+    unbroken_stop = xp.where(stop - start == high - low, stop, 0)
+    return xp.astype(start, xp.int32), xp.astype(stop, xp.int32), xp.astype(unbroken_stop, xp.int32)
+
+
+def key_visibility(call: Call, block: Block, keys: Span, ops: Ops) -> tuple[Array, Array]:
     """Two flags a key, by segments, mask and bias: some query may see it; every query does."""
     xp, pairs = ops.xp, block.at_pairs(keys)
     others = tuple(range(call.q.ndim - 1))

@@ -3,18 +3,77 @@
 import sys
 from collections.abc import Hashable
 from functools import partial
-from typing import Any
+from typing import Any, Literal, Unpack, overload
 
-from xattn._call import Array
-from xattn._options import Implementation, Layout, Window, check_flag, type_name
+from xattn._api.checks.options import check_flag
+from xattn._api.types import (
+    AnyArray,
+    ArrayLike,
+    ArrayT,
+    Implementation,
+    Integer,
+    Layout,
+    Real,
+    SequenceOptions,
+    Window,
+)
 from xattn._ring.order import Order
 from xattn._ring.request import check_request
+from xattn._text import type_name
 
 
+@overload
 def ring_attention(
-    q: Array,
-    k: Array,
-    v: Array,
+    q: ArrayT,
+    k: ArrayT,
+    v: ArrayT,
+    /,
+    *,
+    group: Any = None,
+    axis_name: Hashable | None = None,
+    order: Order = "contiguous",
+    causal: bool = False,
+    layout: Layout = "bhsd",
+    check_ranks: bool = True,
+    return_lse: Literal[False] = False,
+    **options: Unpack[SequenceOptions],
+) -> ArrayT: ...
+@overload
+def ring_attention(
+    q: ArrayT,
+    k: ArrayT,
+    v: ArrayT,
+    /,
+    *,
+    group: Any = None,
+    axis_name: Hashable | None = None,
+    order: Order = "contiguous",
+    causal: bool = False,
+    layout: Layout = "bhsd",
+    check_ranks: bool = True,
+    return_lse: Literal[True],
+    **options: Unpack[SequenceOptions],
+) -> tuple[ArrayT, ArrayT]: ...
+@overload
+def ring_attention(
+    q: ArrayT,
+    k: ArrayT,
+    v: ArrayT,
+    /,
+    *,
+    group: Any = None,
+    axis_name: Hashable | None = None,
+    order: Order = "contiguous",
+    causal: bool = False,
+    layout: Layout = "bhsd",
+    check_ranks: bool = True,
+    return_lse: bool,
+    **options: Unpack[SequenceOptions],
+) -> ArrayT | tuple[ArrayT, ArrayT]: ...
+def ring_attention(
+    q: ArrayT,
+    k: ArrayT,
+    v: ArrayT,
     /,
     *,
     group: Any = None,
@@ -22,18 +81,18 @@ def ring_attention(
     order: Order = "contiguous",
     causal: bool = False,
     window: Window | None = None,
-    segment_ids: Array | tuple[Array, Array] | None = None,
-    scale: float | None = None,
-    softcap: float | None = None,
-    alibi: Array | None = None,
-    sinks: Array | None = None,
-    dropout: float = 0.0,
-    seed: int | Array | None = None,
+    segment_ids: ArrayLike | None = None,
+    scale: Real | AnyArray | None = None,
+    softcap: Real | None = None,
+    alibi: ArrayLike | None = None,
+    sinks: ArrayLike | None = None,
+    dropout: Real = 0.0,
+    seed: Integer | AnyArray | None = None,
     layout: Layout = "bhsd",
     return_lse: bool = False,
     implementation: Implementation = "auto",
     check_ranks: bool = True,
-    **refused: None,
+    **refused: Any,
 ) -> Any:
     """This rank's shard of what `attention` gives on a sequence that is sharded by length. ::
 

@@ -12,15 +12,14 @@ import numpy as np
 from jax import lax
 from jax.custom_derivatives import SymbolicZero, custom_vjp_primal_tree_values
 
-from xattn._backends.jax import BACKEND
-from xattn._backends.jax.loops import vary_alike
-from xattn._call import DIFFERENTIABLE, Array, Call
-from xattn._core.ops import Ops, State
-from xattn._options import describe
+from xattn._api.layout import arrange
+from xattn._core.call import DIFFERENTIABLE, Array, Call, Result
+from xattn._core.ops import State
+from xattn._frameworks.jax.loops import vary_alike
 from xattn._ring import schedule
 from xattn._ring.request import Facts, Settings, check_agreement, replicated, with_checksums
 from xattn._ring.schedule import Ring, Shard
-from xattn._shapes import arrange
+from xattn._text import describe
 
 _RECORD = 2048  # bytes that hold a rank's facts: one size, however much the ranks disagree
 
@@ -37,9 +36,6 @@ class JaxRing(Ring):
         pairs = [(rank, (rank + hop) % self.size) for rank in range(self.size)]
         arrived = lax.ppermute(shard, self.axis_name, pairs)
         return lambda: arrived
-
-    def ops(self, call: Call) -> Ops:
-        return self.backend.dense_ops(call.q)
 
     def repeat(self, count: int, body: Callable[[Any, State], State], state: State) -> State:
         if count == 1:
@@ -64,7 +60,7 @@ def _opaque(function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 @partial(jax.custom_vjp, nondiff_argnums=(0,))
-def _differentiable(ring: JaxRing, call: Call) -> tuple[Array, Array]:
+def _differentiable(ring: JaxRing, call: Call) -> Result:
     return schedule.forward(ring, call)
 
 
@@ -78,12 +74,12 @@ def _forward(ring: JaxRing, marked: Call) -> tuple[Any, Any]:
     return results, (call, results, wanted)
 
 
-def _backward(ring: JaxRing, saved: Any, cotangents: tuple[Any, Any]) -> tuple[Call]:
-    call, (out, lse), wanted = saved
-    d_out, d_lse = (None if isinstance(x, SymbolicZero) else x for x in cotangents)
-    d_out = jnp.zeros_like(out) if d_out is None else d_out
+def _backward(ring: JaxRing, saved: Any, cotangents: Result) -> tuple[Call]:
+    call, result, wanted = saved
+    d_out, _, d_log_sum = (None if isinstance(x, SymbolicZero) else x for x in cotangents)
+    d_out = jnp.zeros_like(result.out) if d_out is None else d_out
     run = _opaque(lambda *arrays: schedule.backward(ring, list(wanted), *arrays))
-    grads = run(call, out, lse, d_out, d_lse)
+    grads = run(call, result, d_out, d_log_sum)
     return (Call(call.spec, *map(grads.get, Call._fields[1:])),)
 
 
@@ -141,7 +137,7 @@ def _run(settings: Settings, ring: JaxRing, facts: str | None, given: Call) -> A
         call = _once_agreed(call, facts, ring.axis_name)
     # Outside the custom rule, so that JAX sums the gradient of what the devices share.
     call, _ = vary_alike((call, ring.rank()))
-    return settings.present(given.q.dtype, *_differentiable(ring, call))
+    return settings.present(ring, call, _differentiable(ring, call))
 
 
 def _axis_size(axis_name: Any) -> int:
@@ -162,6 +158,8 @@ def attend(request: Callable[[], Any], group: Any, axis_name: Any, check_ranks: 
         raise TypeError("group is for PyTorch tensors: with JAX arrays, pass axis_name")
     size = _axis_size(axis_name)
     settings, given, facts = request()
-    ring = JaxRing(BACKEND, size, settings.order, settings.implementation, axis_name)
+    ring = JaxRing(settings.request, size, settings.order, axis_name)
     check = check_ranks and size > 1 and _may_disagree(given, axis_name)
-    return BACKEND.staged(_run, 3)(settings, ring, json.dumps(facts) if check else None, given)
+    return ring.framework.execution.jit(_run, 3)(
+        settings, ring, json.dumps(facts) if check else None, given
+    )

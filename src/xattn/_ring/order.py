@@ -3,12 +3,15 @@
 from collections.abc import Sequence
 from typing import Any, Literal, TypeAlias
 
-from xattn._backends import backend_of
-from xattn._call import Array
-from xattn._options import check_name, describe, is_integer
+from xattn._api.checks.options import check_name, is_integer
+from xattn._api.types import ArrayT
+from xattn._core.call import Array
+from xattn._frameworks.lookup import framework_of
+from xattn._text import describe
 
 Order: TypeAlias = Literal["contiguous", "zigzag"]
 ORDERS = ("contiguous", "zigzag")
+_MOST_RANKS = 2**20
 
 
 def chunks_of(rank: Any, ranks: int, order: str) -> list[Any]:
@@ -22,8 +25,8 @@ def split(x: Array, count: int, axis: int) -> list[Array]:
 
 
 def ring_shard(
-    x: Array, ranks: int, rank: int | None = None, *, axis: int, order: Order = "contiguous"
-) -> Array:
+    x: ArrayT, ranks: int, rank: int | None = None, *, axis: int, order: Order = "contiguous"
+) -> ArrayT:
     """A copy of the part of ``x`` that ``rank`` passes to `ring_attention`.
 
     >>> import numpy as np, xattn
@@ -47,12 +50,12 @@ def ring_shard(
 
 
 def ring_unshard(
-    shards: Array | Sequence[Array],
+    shards: ArrayT | Sequence[ArrayT],
     ranks: int | None = None,
     *,
     axis: int,
     order: Order = "contiguous",
-) -> Array:
+) -> ArrayT:
     """The whole sequence in its natural order: the inverse of `ring_shard`.
 
     >>> import numpy as np, xattn
@@ -61,7 +64,7 @@ def ring_unshard(
 
     ``shards`` is a list in rank order, or one array of them joined, which needs ``ranks``.
     """
-    joined = shards
+    joined: Array = shards
     if isinstance(shards, (list, tuple)):
         if not shards or ranks not in (None, len(shards)):
             raise ValueError(f"shards must hold one array for each rank; got {len(shards)}")
@@ -78,20 +81,22 @@ def ring_unshard(
 def _check(x: Array, ranks: Any, axis: Any, order: str) -> tuple[Any, list[int]]:
     """The namespace of ``x``, and the chunks of every rank in turn."""
     check_name("order", order, ORDERS)
-    backend = backend_of(x)
-    if backend is None:
+    framework = framework_of(x)
+    if framework is None:
         raise TypeError(f"only an array can be sharded or unsharded; got {describe(x)}")
     for name, value in (("ranks", ranks), ("axis", axis)):
         if not is_integer(value):
             raise TypeError(f"{name} must be an int; got {describe(value)}")
-    if ranks < 1:
-        raise ValueError(f"ranks must be at least 1; got {ranks}")
+    if not 1 <= ranks <= _MOST_RANKS:
+        raise ValueError(
+            f"ranks must be at least 1 and at most {_MOST_RANKS}; got {describe(ranks)}"
+        )
     if not -x.ndim <= axis < x.ndim:
         raise ValueError(f"axis must be an axis of the shape {tuple(x.shape)}; got {axis}")
-    held = [n for rank in range(ranks) for n in chunks_of(rank, ranks, order)]
-    if x.shape[axis] % len(held):
+    count = ranks * len(chunks_of(0, ranks, order))
+    if x.shape[axis] % count:
         raise ValueError(
-            f'the length must be a multiple of {len(held)} for order="{order}"; got '
+            f'the length must be a multiple of {count} for order="{order}"; got '
             f"{x.shape[axis]} along axis {axis}. Pad it, and give the padding its own segment id"
         )
-    return backend.xp, held
+    return framework.xp, [n for rank in range(ranks) for n in chunks_of(rank, ranks, order)]

@@ -2,19 +2,19 @@
 
 from typing import Any, NamedTuple, TypeAlias
 
-from xattn._api import present
-from xattn._backends import Backend
-from xattn._call import Array, Call
-from xattn._inputs import prepare
-from xattn._options import (
-    IMPLEMENTATIONS,
+from xattn._api.checks.call import prepare
+from xattn._api.checks.options import (
     check_dropout,
-    check_flag,
     check_name,
     check_window,
 )
+from xattn._api.checks.shapes import Sizes
+from xattn._api.layout import present
+from xattn._core.call import Array, Call, Result
+from xattn._kernels.base import Request
+from xattn._ring import schedule
 from xattn._ring.order import ORDERS
-from xattn._shapes import Sizes
+from xattn._ring.schedule import Ring
 
 Facts: TypeAlias = dict[str, str]
 
@@ -27,14 +27,14 @@ _REFUSED = {
 
 
 class Settings(NamedTuple):
-    backend: Backend
+    request: Request
     sizes: Sizes
     order: str
-    implementation: str
-    return_lse: bool
 
-    def present(self, dtype: Any, out: Array, lse: Array) -> Any:
-        return present(self.backend, self.sizes, dtype, out, lse if self.return_lse else None)
+    def present(self, ring: Ring, call: Call, result: Result) -> Any:
+        framework = self.request.framework
+        lse = schedule.log_sum_exp(ring, call, result) if self.request.need_lse else None
+        return present(framework.cast(result.out, call.q.dtype), lse, self.sizes, framework.xp)
 
 
 def check_request(
@@ -47,13 +47,11 @@ def check_request(
         if value is not None:
             raise ValueError(f"ring_attention does not take {name}: {_REFUSED[name]}")
     options = dict(options)
-    order, implementation, return_lse = map(options.pop, ("order", "implementation", "return_lse"))
+    order = options.pop("order")
     check_name("order", order, ORDERS)
-    check_name("implementation", implementation, IMPLEMENTATIONS)
-    check_flag("return_lse", return_lse)
     if check_dropout(options["dropout"]) and options["seed"] is None:
         raise ValueError("ring_attention needs a seed for dropout, the same on every rank")
-    backend, sizes, call = prepare(arrays, **options)
+    request, sizes, call = prepare(arrays, **options)
     if order == "zigzag" and (sizes.queries % 2 or sizes.keys % 2):
         raise ValueError(
             'order="zigzag" needs shards of even length, as ring_shard makes them; '
@@ -69,10 +67,10 @@ def check_request(
         "segment_ids": " and ".join(map(_kind, ids)) or None,
         **{name: "given" if x is not None else None for name, x in replicated(call).items()},
         "order": order,
-        "implementation": implementation,
-        "return_lse": return_lse,
+        "implementation": request.implementation,
+        "return_lse": request.need_lse,
     }
-    settings = Settings(backend, sizes, order, implementation, bool(return_lse))
+    settings = Settings(request, sizes, order)
     return settings, call, {name: str(fact) for name, fact in facts.items()}
 
 
@@ -82,7 +80,12 @@ def _kind(x: Array) -> str:
 
 def replicated(call: Call) -> dict[str, Array]:
     """The arrays whose values every rank must share, or None, by the option that they come from."""
-    return {"alibi": call.alibi, "sinks": call.sinks, "seed": call.streams}
+    return {
+        "alibi": call.alibi,
+        "sinks": call.sinks,
+        "seed": call.streams,
+        "scale array": call.scale,
+    }
 
 
 def with_checksums(facts: Facts, checksums: dict[str, int]) -> Facts:

@@ -1,7 +1,7 @@
 """The ring, forward and backward, for every framework.
 
 Queries stay where they are. Keys and values hop from rank to rank, and each rank works on the
-shard it holds while the next one arrives. Going forward it merges ``(out, lse)``. Going backward
+shard it holds while the next one arrives. Going forward it merges softmaxes. Going backward
 it adds up gradients, and those of a shard's keys follow that shard one step behind, then go home.
 """
 
@@ -14,12 +14,14 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from xattn._backends import Backend
-from xattn._call import Array, Call, Spec
-from xattn._core.backward import Gradients
+from xattn._core import backward as core_backward
+from xattn._core import forward as core_forward
+from xattn._core.call import Array, Call, Gradients, Result, Spec
 from xattn._core.ops import Ops, Span, State, whole
-from xattn._core.softmax import Partial, combine, no_keys, normalise, reopen, with_sinks
-from xattn._core.visibility import survey
+from xattn._core.softmax import Partial, combine, from_result, no_keys
+from xattn._core.visibility import key_visibility
+from xattn._frameworks.base import Framework
+from xattn._kernels.base import Request
 from xattn._ring.order import chunks_of, split
 
 Arrays: TypeAlias = dict[str, Array]
@@ -30,12 +32,20 @@ Meet: TypeAlias = Callable[[Call, Arrays, Arrays, Arrays], tuple[Arrays, Arrays]
 
 @dataclass(frozen=True)
 class Ring:
-    """A framework supplies `rank` and `send`. One that traces also replaces the other three."""
+    """A framework supplies `rank` and `send`. One that traces also replaces the other two."""
 
-    backend: Backend
+    request: Request
     size: int
     order: str
-    implementation: str
+
+    @property
+    def framework(self) -> Framework:
+        return self.request.framework
+
+    @property
+    def pair_request(self) -> Request:
+        """What the ring asks of the kernel that takes one chunk against another."""
+        return self.request._replace(need_lse=True, for_backward=True)
 
     def rank(self) -> Any:
         raise NotImplementedError
@@ -45,8 +55,7 @@ class Ring:
         raise NotImplementedError
 
     def ops(self, call: Call) -> Ops:
-        """Arithmetic that may work in place."""
-        return self.backend.tiled_ops(call)
+        return self.framework.execution.dense_ops(call.q)
 
     def repeat(self, count: int, body: Callable[[Any, State], State], state: State) -> State:
         for n in range(count):
@@ -65,70 +74,91 @@ class _Chunk(NamedTuple):
     sums: Arrays
 
 
-def forward(ring: Ring, call: Call) -> tuple[Array, Array]:
-    """``(out, lse)`` of this rank's queries over every rank's keys, in the working precision."""
-    backend, ops = ring.backend, ring.ops(call)
+def forward(ring: Ring, call: Call) -> Result:
+    """This rank's queries over every rank's keys, in the working precision."""
+    execution, ops = ring.framework.execution, ring.ops(call)
 
     def nothing_yet(rows: Arrays) -> Arrays:
         return no_keys(rows["q"].shape[:-1], call.v.shape[-1], ops)._asdict()
 
     def meet(pair: Call, rows: Arrays, so_far: Arrays, unused: Arrays) -> tuple[Arrays, Arrays]:
-        out, lse = backend.attend(pair, ring.implementation, True)
-        return combine(Partial(**so_far), reopen(out, lse, ops), ops)._asdict(), unused
+        part = from_result(execution.attend(pair, ring.pair_request), ops)
+        return combine(Partial(**so_far), part, ops)._asdict(), unused
 
-    with backend.exact(call.q):
+    with execution.exact(call.q):
         sums, _ = _circulate(ring, call, {}, nothing_yet, (), meet)
-        total = Partial(*(_join(ring, sums, name) for name in Partial._fields))
-        return normalise(total if call.sinks is None else with_sinks(total, call.sinks, ops), ops)
+        rows, total = _without_keys(ring, call), (_join(ring, sums, n) for n in Partial._fields)
+        return core_forward.finish(rows, whole(rows), Partial(*total), ops)
+
+
+def log_sum_exp(ring: Ring, call: Call, result: Result) -> Array:
+    with ring.framework.execution.exact(call.q):
+        return core_forward.log_sum_exp(_without_keys(ring, call), result, ring.ops(call))
 
 
 def backward(
-    ring: Ring,
-    wanted: Collection[str],
-    call: Call,
-    out: Array,
-    lse: Array,
-    d_out: Array,
-    d_lse: Array,
+    ring: Ring, wanted: Collection[str], call: Call, result: Result, d_out: Array, d_log_sum: Array
 ) -> Gradients:
-    """The gradients of this rank's q, k and v, and its queries' share of alibi's and the sinks'.
+    """The gradients of this rank's q, k and v, and its queries' share of the other arrays'.
 
-    ``d_lse`` may be None. Each gradient has the dtype of its input.
+    ``d_log_sum`` may be None. Each gradient has the dtype of its input.
     """
-    backend, ops = ring.backend, ring.ops(call)
-    staying = [name for name in ("q", "alibi") if name in wanted]
+    framework, ops = ring.framework, ring.ops(call)
+    shared = {name: getattr(call, name) for name in ("alibi", "scale") if name in wanted}
+    staying = ["q"] * ("q" in wanted) + list(shared)
     moving = [name for name in ("k", "v") if name in wanted]
 
-    def pull_back(pair: Call, rows: Arrays, names: Collection[str]) -> Gradients:
-        results, d_rows = (rows["out"], rows["lse"]), (rows["d_out"], rows.get("d_lse"))
-        return backend.pull_back(pair, ring.implementation, results, *d_rows, names)
-
     def zeros(rows: Arrays) -> Arrays:
-        shared = {"alibi": call.alibi}
         return {name: ops.full((rows | shared)[name].shape, 0.0) for name in staying}
 
     def meet(pair: Call, rows: Arrays, ours: Arrays, theirs: Arrays) -> tuple[Arrays, Arrays]:
-        grads = pull_back(pair, rows, staying + moving)
+        saved, d_rows = (
+            Result(*map(rows.get, Result._fields)),
+            (rows["d_out"], rows.get("d_log_sum")),
+        )
+        grads = framework.execution.pull_back(
+            pair, ring.pair_request, saved, *d_rows, staying + moving
+        )
         return _plus(ours, grads), _plus(theirs, grads)
 
-    rows = {"out": out, "lse": lse, "d_out": d_out, "d_lse": d_lse}
-    grads = {}
-    with backend.exact(call.q):
+    with framework.execution.exact(call.q):
+        # The sinks meet the rows once, apart from all keys.
+        by_sinks = [
+            name for name in ("sinks", "alibi") if name in wanted and call.sinks is not None
+        ]
+        grads = {}
+        if by_sinks:
+            grads = core_backward.backward(
+                _without_keys(ring, call), result, d_out, d_log_sum, by_sinks, ops
+            )
         if staying or moving:
+            rows = result._asdict() | {"d_out": d_out, "d_log_sum": d_log_sum}
             ours, home = _circulate(ring, call, rows, zeros, moving, meet)
-            grads = {name: _join(ring, home, name) for name in moving}
+            grads |= {name: _join(ring, home, name) for name in moving}
+            grads |= {
+                name: sum((sums[name] for sums in ours), grads.get(name, 0.0)) for name in shared
+            }
         if "q" in wanted:
             grads["q"] = _join(ring, ours, "q")
-        if "alibi" in wanted:
-            grads["alibi"] = sum(sums["alibi"] for sums in ours)
-        if "sinks" in wanted:
-            grads |= pull_back(_without_keys(call), rows, ["sinks"])
-        return {name: backend.cast(grads[name], getattr(call, name).dtype) for name in wanted}
+        return {name: framework.cast(grads[name], getattr(call, name).dtype) for name in wanted}
 
 
-def _without_keys(call: Call) -> Call:
-    spec = call.spec._replace(left=None, right=None)
-    return Call(spec, call.q, call.k[..., :0, :], call.v[..., :0, :], sinks=call.sinks)
+def _without_keys(ring: Ring, call: Call) -> Call:
+    """This rank's queries, each at its position in the whole sequence, for sinks and alibi."""
+    ops, spec, (*_, rows, _) = ring.ops(call), call.spec, call.q.shape
+    numbers = chunks_of(ring.rank(), ring.size, ring.order)
+    size = rows // len(numbers)
+    shifts = [
+        ops.xp.zeros_like(ops.indices(Span(0, size))) + (n - m) * size
+        for m, n in enumerate(numbers)
+    ]
+    return Call(
+        spec._replace(offset=ring.size * spec.offset, length=ring.size * call.k.shape[-2]),
+        *(call.q, call.k[..., :0, :], call.v[..., :0, :]),
+        alibi=call.alibi,
+        sinks=call.sinks,
+        offsets=ops.xp.reshape(ops.xp.concat(shifts), (*[1] * (call.q.ndim - 2), rows, 1)),
+    )
 
 
 def _circulate(
@@ -175,7 +205,7 @@ def _circulate(
 
     # Steps with the same hops are one loop, so that a traced program does not grow with the ring.
     # Eager steps stay apart, since a loop keeps its first state alive.
-    traced = ring.backend.compiles_per_spec
+    traced = ring.framework.compiles_per_spec
     hops = [b - a for a, b in pairwise(route)]
     steps = zip(route, [0, *hops] if moving else [0] * len(route), [*hops, 0], strict=True)
     for _, alike in groupby(steps, lambda step: step[1:] if traced else step):
@@ -200,16 +230,16 @@ def _distances(spec: Spec, queries: int, keys: int, ranks: int, order: str) -> l
 
 def _reaches(spec: Spec, offset: Any, rows: int, keys: int) -> Any:
     """Whether, by position, some row from ``offset`` on sees one of the keys from 0 on."""
-    near = spec.left is None or offset - spec.left < keys
-    return near & (spec.right is None or offset + rows + spec.right > 0)
+    near = spec.left is None or offset - keys < spec.left
+    return near & (spec.right is None or -(offset + rows) < spec.right)
 
 
 def _visit(
     ring: Ring, ops: Ops, call: Call, meet: Meet, rows: _Chunk, keys: _Chunk
 ) -> tuple[Arrays, Arrays]:
     """The sums of both chunks after they have met, if they need to."""
-    backend, q = ring.backend, rows.arrays["q"]
-    xp, count, sums = backend.xp, keys.arrays["k"].shape[-2], (rows.sums, keys.sums)
+    framework, q = ring.framework, rows.arrays["q"]
+    xp, count, sums = framework.xp, keys.arrays["k"].shape[-2], (rows.sums, keys.sums)
     if count == 0 or 0 in q.shape[:-1]:
         return sums
 
@@ -217,11 +247,14 @@ def _visit(
         return xp.full((1,) * q.ndim, value, dtype=xp.int32, device=ops.device)
 
     offset = ring.size * call.spec.offset + rows.start - keys.start
-    traced = backend.compiles_per_spec
+    traced = framework.compiles_per_spec
+    # Alibi's distances are measured within the whole sequence, so that all pairs' scores compare.
+    limit = None if call.alibi is None else ring.size * call.k.shape[-2] - keys.start
     pair = call._replace(
-        spec=call.spec._replace(offset=0 if traced else offset),
+        spec=call.spec._replace(offset=0 if traced else offset, length=None if traced else limit),
         offsets=scalar(offset) if traced else None,
-        origin=None if call.streams is None else scalar(keys.start),
+        lengths=scalar(limit) if traced and limit is not None else None,
+        origin=None if call.streams is None and limit is None else scalar(keys.start),
         q=q,
         q_ids=rows.arrays.get("q_ids"),
         sinks=None,
@@ -229,7 +262,7 @@ def _visit(
     )
     seen = _reaches(call.spec, offset, q.shape[-2], count)
     if pair.q_ids is not None and seen is not False:
-        seen = seen & xp.any(survey(pair, whole(pair), Span(0, count), ops)[0])
+        seen = seen & xp.any(key_visibility(pair, whole(pair), Span(0, count), ops)[0])
     return ring.when(seen, lambda sums: meet(pair, rows.arrays, *sums), sums)
 
 
@@ -266,7 +299,7 @@ def _cut(ring: Ring, arrays: Arrays) -> Shard:
 
 def _join(ring: Ring, shard: Shard, name: str) -> Array:
     parts = [arrays[name] for arrays in shard]
-    return parts[0] if len(parts) == 1 else ring.backend.xp.concat(parts, axis=-2)
+    return parts[0] if len(parts) == 1 else ring.framework.xp.concat(parts, axis=-2)
 
 
 def _plus(sums: Arrays, terms: Arrays) -> Arrays:

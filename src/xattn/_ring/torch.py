@@ -9,15 +9,13 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from xattn._backends.torch import BACKEND
-from xattn._call import DIFFERENTIABLE, Array, Call, Spec
-from xattn._options import describe, type_name
+from xattn._api.layout import arrange
+from xattn._core.call import ARRAYS, DIFFERENTIABLE, Array, Call, Result, Spec
+from xattn._kernels.table import choose
 from xattn._ring import schedule
 from xattn._ring.request import Facts, Settings, check_agreement, replicated, with_checksums
 from xattn._ring.schedule import Ring, Shard
-from xattn._shapes import arrange
-
-_FIELDS = Call._fields[1:]
+from xattn._text import describe, type_name
 
 
 @contextmanager
@@ -84,7 +82,7 @@ class _Forward(_FirstOrder):
             given = {name: x for name, x in replicated(call).items() if x is not None}
             checksums = {n: zlib.crc32(x.numpy(force=True).tobytes()) for n, x in given.items()}
             check_agreement(_agree(ring.group, with_checksums(facts, checksums)))
-        return schedule.forward(ring, call)
+        return tuple(schedule.forward(ring, call))
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Array, ...]) -> None:
@@ -93,12 +91,12 @@ class _Forward(_FirstOrder):
         ctx.save_for_backward(*output, *tensors)
 
     @staticmethod
-    def backward(ctx: Any, d_out: Array, d_lse: Array) -> tuple[Array, ...]:
-        out, lse, *tensors = ctx.saved_tensors
-        wanted = [name for name, w in zip(_FIELDS, ctx.needs_input_grad[3:], strict=True) if w]
-        d_out = torch.zeros_like(out) if d_out is None else d_out
-        found = _Backward.apply(ctx.ring, wanted, ctx.spec, out, lse, d_out, d_lse, *tensors)
-        return None, None, None, *map(dict(zip(wanted, found, strict=True)).get, _FIELDS)
+    def backward(ctx: Any, d_out: Array, _: Array, d_log_sum: Array) -> tuple[Array, ...]:
+        saved = ctx.saved_tensors
+        wanted = [name for name, w in zip(ARRAYS, ctx.needs_input_grad[3:], strict=True) if w]
+        d_out = torch.zeros_like(saved[0]) if d_out is None else d_out
+        found = _Backward.apply(ctx.ring, wanted, ctx.spec, d_out, d_log_sum, *saved)
+        return None, None, None, *map(dict(zip(wanted, found, strict=True)).get, ARRAYS)
 
 
 class _Backward(_FirstOrder):
@@ -106,8 +104,9 @@ class _Backward(_FirstOrder):
 
     @staticmethod
     def forward(ring: TorchRing, wanted: list[str], spec: Spec, *tensors: Array) -> Any:
-        out, lse, d_out, d_lse, *arrays = (x if x is None else x.detach() for x in tensors)
-        grads = schedule.backward(ring, wanted, Call(spec, *arrays), out, lse, d_out, d_lse)
+        d_out, d_log_sum, *saved = (x if x is None else x.detach() for x in tensors)
+        call, result = Call(spec, *saved[3:]), Result(*saved[:3])
+        grads = schedule.backward(ring, wanted, call, result, d_out, d_log_sum)
         return tuple(grads[name] for name in wanted)
 
     @staticmethod
@@ -134,7 +133,7 @@ def _check_group(group: Any) -> None:
 
 
 def _check_tensors(settings: Settings, call: Call, group: Any, axis_name: Any) -> None:
-    if settings.backend is not BACKEND:
+    if settings.request.framework.name != "torch":
         raise TypeError(f"a process group moves PyTorch tensors; q is {type_name(call.q)}")
     if axis_name is not None:
         raise TypeError("axis_name is for JAX arrays: with PyTorch tensors, pass group")
@@ -157,10 +156,9 @@ def attend(request: Callable[[], Any], group: Any, axis_name: Any, check_ranks: 
     try:
         settings, given, facts = request()
         _check_tensors(settings, given, group, axis_name)
-        call = arrange(given, settings.sizes, BACKEND.xp)
-        if settings.implementation == "fused":  # hear a refusal before any shard is on its way
-            no_rows = call._replace(q=call.q[..., :0, :], q_ids=None, k_ids=None)
-            BACKEND.attend(no_rows, "fused", True)
+        call = arrange(given, settings.sizes, settings.request.framework.xp)
+        ring = TorchRing(settings.request, size, settings.order, group)
+        choose(call, ring.pair_request)  # hear a refusal before any shard is on its way
     except Exception as error:
         if check_ranks:
             _agree(group, {"error": str(error)})
@@ -170,6 +168,5 @@ def attend(request: Callable[[], Any], group: Any, axis_name: Any, check_ranks: 
     learnt = [n for n in DIFFERENTIABLE if (x := getattr(call, n)) is not None and x.requires_grad]
     facts["requires_grad"] = str(learnt if torch.is_grad_enabled() else [])
     facts["device"] = call.q.device.type
-    ring = TorchRing(BACKEND, size, settings.order, settings.implementation, group)
-    out, lse = _Forward.apply(ring, facts if check_ranks else None, *call)
-    return settings.present(call.q.dtype, out, lse)
+    result = Result(*_Forward.apply(ring, facts if check_ranks else None, *call))
+    return settings.present(ring, call, result)

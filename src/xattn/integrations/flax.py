@@ -8,10 +8,9 @@
 from collections.abc import Callable
 from typing import Any
 
-from xattn._api import _attend, attention, attention_weights
-from xattn._call import Array
-from xattn._inputs import prepare
-from xattn._options import IMPLEMENTATIONS, check_name
+from xattn._api.attention import attend, attention, attention_weights
+from xattn._api.checks.call import prepare
+from xattn._core.call import Array
 from xattn.integrations._extras import require
 
 require("flax", "jax", "flax")
@@ -78,8 +77,8 @@ def attention_fn(
     if dropout_rng is None:
         raise ValueError("dropout needs dropout_rng; pass one, or deterministic=True")
     seed = jax.random.bits(dropout_rng, dtype=jnp.uint32)
-    attend = _with_one_pattern if broadcast_dropout else attention
-    return attend(query, key, value, dropout=dropout_rate, seed=seed, **options)
+    run: Any = _with_one_pattern if broadcast_dropout else attention
+    return run(query, key, value, dropout=dropout_rate, seed=seed, **options)
 
 
 def _last_seen(mask: Array, keys: int) -> Array:
@@ -88,12 +87,9 @@ def _last_seen(mask: Array, keys: int) -> Array:
     return places.max(axis=(-3, -2, -1))
 
 
-def _with_one_pattern(
-    q: Array, k: Array, v: Array, *, implementation: str = "auto", **options: Any
-) -> Array:
+def _with_one_pattern(q: Array, k: Array, v: Array, **options: Any) -> Array:
     """`attention` with dropout that all items and heads share, which is Flax's default."""
-    check_name("implementation", implementation, IMPLEMENTATIONS)
-    backend, sizes, call = prepare({"q": q, "k": k, "v": v}, **options)
+    request, sizes, call = prepare({"q": q, "k": k, "v": v}, **options)
     if call.streams.size:
         call = call._replace(streams=jnp.full_like(call.streams, call.streams.ravel()[0]))
-    return backend.staged(_attend, 4)(backend, sizes, implementation, False, call)
+    return attend(request, sizes, call)

@@ -14,8 +14,8 @@ from typing import Any
 import numpy as np
 
 from xattn import attention
+from xattn._api.types import Implementation
 from xattn._frameworks.loading import LoadedFramework
-from xattn._options import Implementation
 from xattn.conformance._probes.accuracy import remembered
 from xattn.conformance._reference import reference_attention
 from xattn.conformance._report import Report, Result

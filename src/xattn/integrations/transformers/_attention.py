@@ -5,8 +5,8 @@ from typing import Any
 import torch
 from transformers.utils.output_capturing import _active_collector
 
-from xattn._api import attention, attention_weights
-from xattn._call import Array
+from xattn._api.attention import attention, attention_weights
+from xattn._core.call import Array
 from xattn.integrations.transformers._mask import LazyMask
 from xattn.integrations.transformers._rules import join_ids
 

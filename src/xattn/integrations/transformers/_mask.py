@@ -12,7 +12,7 @@ from torch.utils._pytree import tree_map_only
 from transformers import masking_utils as hf
 from transformers.utils.import_utils import is_tracing
 
-from xattn._call import Array
+from xattn._core.call import Array
 from xattn.integrations.transformers._rules import Rules, read_rules
 
 _T = torch.Tensor

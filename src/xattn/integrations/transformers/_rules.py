@@ -11,7 +11,7 @@ import torch
 from transformers import masking_utils as hf
 from transformers.utils.import_utils import is_tracing
 
-from xattn._call import Array
+from xattn._core.call import Array
 
 _AND = hf.and_masks().__code__
 _OR = hf.or_masks().__code__

@@ -1,0 +1,1 @@
+"""Every check of a call's arguments. `call.prepare` applies them all."""

@@ -1,0 +1,129 @@
+"""`attention_vjp`: the backward pass, with no automatic differentiation."""
+
+from collections.abc import Callable
+from typing import Any, Literal, Unpack, overload
+
+from xattn._api.attention import results
+from xattn._api.checks.call import prepare
+from xattn._api.layout import arrange, from_call, to_call
+from xattn._api.types import (
+    AnyArray,
+    ArrayLike,
+    ArrayT,
+    Implementation,
+    Integer,
+    Layout,
+    Options,
+    Real,
+    Window,
+)
+from xattn._core.call import Array
+from xattn._text import describe
+
+
+@overload
+def attention_vjp(
+    q: ArrayT,
+    k: ArrayT,
+    v: ArrayT,
+    /,
+    *,
+    return_lse: Literal[False] = False,
+    **options: Unpack[Options],
+) -> tuple[ArrayT, Callable[[ArrayT], tuple[ArrayT, ArrayT, ArrayT]]]: ...
+@overload
+def attention_vjp(
+    q: ArrayT, k: ArrayT, v: ArrayT, /, *, return_lse: Literal[True], **options: Unpack[Options]
+) -> tuple[
+    tuple[ArrayT, ArrayT], Callable[[tuple[ArrayT, ArrayT]], tuple[ArrayT, ArrayT, ArrayT]]
+]: ...
+@overload
+def attention_vjp(
+    q: ArrayT, k: ArrayT, v: ArrayT, /, *, return_lse: bool, **options: Unpack[Options]
+) -> (
+    tuple[ArrayT, Callable[[ArrayT], tuple[ArrayT, ArrayT, ArrayT]]]
+    | tuple[tuple[ArrayT, ArrayT], Callable[[tuple[ArrayT, ArrayT]], tuple[ArrayT, ArrayT, ArrayT]]]
+): ...
+def attention_vjp(
+    q: ArrayT,
+    k: ArrayT,
+    v: ArrayT,
+    /,
+    *,
+    causal: bool = False,
+    window: Window | None = None,
+    q_offset: Integer | ArrayLike | None = None,
+    kv_lengths: Integer | ArrayLike | None = None,
+    segment_ids: ArrayLike | None = None,
+    mask: ArrayLike | bool | None = None,
+    scale: Real | AnyArray | None = None,
+    softcap: Real | None = None,
+    bias: ArrayLike | float | None = None,
+    alibi: ArrayLike | None = None,
+    sinks: ArrayLike | None = None,
+    dropout: Real = 0.0,
+    seed: Integer | AnyArray | None = None,
+    layout: Layout = "bhsd",
+    return_lse: bool = False,
+    implementation: Implementation = "auto",
+) -> tuple[Any, Any]:
+    """`attention`, and a function from the output's gradient to ``(dq, dk, dv)``.
+
+    >>> import numpy as np, xattn
+    >>> q = k = v = np.ones((3, 4))
+    >>> out, pullback = xattn.attention_vjp(q, k, v, causal=True)
+    >>> dq, dk, dv = pullback(np.ones_like(out))
+
+    It needs no automatic differentiation, so it works on NumPy. With ``return_lse`` the first
+    result is ``(out, lse)``, and the pullback takes ``(d_out, d_lse)``. The pullback reads q, k
+    and v again, so leave them unchanged until it has run.
+    """
+    request, sizes, given = prepare(
+        {"q": q, "k": k, "v": v},
+        causal=causal, window=window, q_offset=q_offset, kv_lengths=kv_lengths,
+        segment_ids=segment_ids, mask=mask, scale=scale, softcap=softcap, bias=bias, alibi=alibi,
+        sinks=sinks, dropout=dropout, seed=seed, layout=layout, return_lse=return_lse,
+        implementation=implementation,
+    )  # fmt: skip
+    framework, xp, execution = request.framework, request.framework.xp, request.framework.execution
+    precise = request._replace(need_lse=True, for_backward=True)
+    call = arrange(given, sizes, xp)
+    saved = execution.attend(call, precise)
+    # The caller gets a copy of out, since the backward pass reads it again.
+    own = (
+        saved._replace(out=framework.storage.copy(saved.out))
+        if saved.out.dtype == call.q.dtype
+        else saved
+    )
+    result = results(request, sizes, call, own)
+
+    def checked(name: str, gradient: Any, like: Array) -> Array:
+        if not framework.owns(gradient) or not framework.is_float(gradient.dtype):
+            raise TypeError(f"{name} must be like {describe(like)}; got {describe(gradient)}")
+        if gradient.shape != like.shape or not framework.same_device(like, [gradient]):
+            raise ValueError(
+                f"{name} must have the shape and device of the result, {describe(like)}; "
+                f"got {describe(gradient)}"
+            )
+        return framework.unify({name: gradient})[name]
+
+    def like_input(gradient: Array, x: Array, groups: int) -> Array:
+        gradient = execution.dense_ops(x).sum_like(gradient, to_call(x, sizes, groups, xp))
+        return xp.reshape(from_call(framework.cast(gradient, x.dtype), sizes, xp, layout), x.shape)
+
+    def pullback(d_result: Any) -> tuple[Array, Array, Array]:
+        if not return_lse:
+            d_out, d_lse = checked("d_out", d_result, result), None
+        elif isinstance(d_result, (tuple, list)) and len(d_result) == 2:
+            d_out = checked("d_out", d_result[0], result[0])
+            d_lse = xp.reshape(checked("d_lse", d_result[1], result[1]), saved.log_sum.shape)
+        else:
+            raise TypeError(
+                f"with return_lse, the pullback takes (d_out, d_lse); got {describe(d_result)}"
+            )
+        d_out = to_call(d_out, sizes, sizes.groups, xp)
+        grads = execution.pull_back(call, precise, saved, d_out, d_lse, ("q", "k", "v"))
+        dq = like_input(grads["q"], q, sizes.groups)
+        return dq, like_input(grads["k"], k, 1), like_input(grads["v"], v, 1)
+
+    return result, pullback

@@ -1,0 +1,106 @@
+"""The compiler's IR: what happens to one block of rows and one tile of keys.
+
+A value is a pure expression over at most two named axes. It has no shape and no memory order:
+sizes are run-time values, and a code generator picks the order. So there is no transpose.
+"""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+# A block's queries, a tile's keys, the head size of q and k, and that of v.
+AXES = ROWS, KEYS, DEPTH, WIDTH = "rows", "keys", "depth", "width"
+
+LEAVES = ("constant", "parameter", "index", "load", "state")
+REDUCTIONS = ("sum", "max", "all")
+
+
+class Ref(NamedTuple):
+    """An array in memory. ``axes`` names its last two; None is an axis of size 1."""
+
+    name: str
+    dtype: str
+    axes: tuple[str | None, str | None]
+
+    @property
+    def shape(self) -> tuple[Any, ...]:
+        return (1, *(axis or 1 for axis in self.axes))
+
+
+@dataclass(frozen=True, eq=False)
+class Node:
+    """One operation. Equal expressions are one node, so identity is equality.
+
+    ``op`` is a leaf, a reduction, ``"matmul"`` or an elementwise function of the array API.
+    ``detail`` is a constant's value, a parameter's or state's name, a load's `Ref`, or the axis
+    that a reduction or a product sums over.
+    """
+
+    op: str
+    dtype: str
+    axes: tuple[str, ...]  # in the order of AXES
+    args: tuple["Node", ...]
+    detail: Any
+    varies: bool  # it depends on the tile of keys, or on the state
+
+    @property
+    def is_elementwise(self) -> bool:
+        return self.op not in (*LEAVES, *REDUCTIONS, "matmul")
+
+
+class Graph:
+    """Makes nodes, each expression once."""
+
+    def __init__(self, dtype: str) -> None:
+        self.dtype = dtype  # the working precision
+        self._nodes: dict[tuple, Node] = {}
+
+    def node(self, op: str, dtype: str, axes: Any, *args: Node, detail: Any = None) -> Node:
+        key = op, dtype, frozenset(axes), args, repr(detail)  # repr tells 0.0 from -0.0
+        if key not in self._nodes:
+            ordered = tuple(axis for axis in AXES if axis in axes)
+            varies = op == "state" or KEYS in ordered or any(x.varies for x in args)
+            self._nodes[key] = Node(op, dtype, ordered, args, detail, varies)
+        return self._nodes[key]
+
+
+class Write(NamedTuple):
+    ref: Ref
+    value: Node
+    adds: bool  # to what the array holds
+
+
+class Step(NamedTuple):
+    updates: tuple[Node, ...]  # the next value of each state
+    writes: tuple[Write, ...] = ()
+
+
+class Walk(NamedTuple):
+    """Which tiles a block visits. Each bound is a column: an interval of keys for each row."""
+
+    starts: tuple[Node, ...]  # a row has nothing to do before any of these
+    stops: tuple[Node, ...]  # nor from any of these on
+    full_stops: tuple[Node, ...]  # a tile that passes a start, a stop or one of these is an edge
+    holes: Node | None  # a tile is an edge if one of these is set, and is skipped if all are
+    hidden: Node | None  # an edge is skipped if all of these are set
+
+
+class Merge(NamedTuple):
+    """Joins the states of two stretches of keys."""
+
+    others: tuple[Node, ...]  # the states of the later stretch
+    step: Step
+
+
+class Program(NamedTuple):
+    """For each block: fold `full` and `edge` over the tiles of `walk`, then do `writes`."""
+
+    dtype: str
+    refs: tuple[Ref, ...]
+    parameters: tuple[Node, ...]
+    walk: Walk
+    states: tuple[Node, ...]
+    initial: Step
+    full: Step
+    edge: Step
+    merge: Merge | None  # without one, the states are sums and every write adds
+    writes: tuple[Write, ...]

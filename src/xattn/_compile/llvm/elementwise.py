@@ -1,0 +1,153 @@
+"""The IR's elementwise functions on vectors, and conversions between dtypes.
+
+Each gives the same bits in every lane and loop: only `fma` fuses a product with a sum.
+"""
+
+import math
+import operator
+from collections.abc import Callable, Sequence
+from functools import cache
+from typing import NamedTuple
+
+import numpy as np
+
+from xattn._compile.llvm.builder import Value
+
+# The LLVM type of a dtype in registers, and in an array.
+TYPES = {"float32": "float", "float64": "double", "int32": "i32", "int64": "i64", "bool": "i1"}
+STORED_AS = TYPES | {"float16": "half", "bfloat16": "i16", "bool": "i8"}
+SIZES = {"i8": 1, "i16": 2, "half": 2, "i32": 4, "float": 4, "i64": 8, "double": 8}
+
+
+class _Format(NamedTuple):
+    integer: str
+    fraction_bits: int
+    bias: int
+
+
+_FORMATS = {"float": _Format("i32", 23, 127), "double": _Format("i64", 52, 1023)}
+# log(2) in two parts. The first has so few bits that its product with an exponent is exact.
+_LOG2_HIGH, _LOG2_LOW = 0.693145751953125, 1.4286068203094173e-06
+
+
+def fma(x: Value, y: Value | float, z: Value | float) -> Value:
+    return x.intrinsic("fmuladd", y, z)
+
+
+def _polynomial(x: Value, coefficients: Sequence[float]) -> Value:
+    *lower, highest = coefficients
+    y = x.like(highest)
+    for coefficient in reversed(lower):
+        y = fma(y, x, coefficient)
+    return y
+
+
+@cache
+def _expm1_series(degree: int) -> list[float]:
+    """A polynomial for ``(exp(r) - 1) / r`` within ``|r| <= log(2) / 2``.
+
+    It is the Taylor series, less the Chebyshev terms above ``degree``, which matter least.
+    """
+    reach, series = math.log(2) / 2, np.polynomial.chebyshev
+    taylor = [reach**n / math.factorial(n + 1) for n in range(degree + 4)]
+    shortened = series.cheb2poly(series.poly2cheb(taylor)[: degree + 1])
+    return [float(c / reach**n) for n, c in enumerate(shortened)]
+
+
+def _exp_parts(x: Value, degree: int) -> tuple[Value, Value, Value]:
+    """``(2**n, r, (exp(r) - 1) / r)``, where ``x = n * log(2) + r``. Underflow gives exactly 0."""
+    integer, fraction_bits, bias = _FORMATS[x.element]
+    x = x.max(-bias * math.log(2)).min((bias + 1) * math.log(2))
+    # Beside this number there is no room for a fraction, so the low bits become n's exponent.
+    rounder = 1.5 * 2**fraction_bits + bias
+    rounded = fma(x, 1 / math.log(2), rounder)
+    n = rounded - rounder
+    if x.element == "float":
+        r = fma(n, -math.log(2), x)
+    else:
+        r = fma(n, -_LOG2_LOW, fma(n, -_LOG2_HIGH, x))
+    power = (rounded.cast("bitcast", integer) << fraction_bits).cast("bitcast", x.element)
+    return power, r, _polynomial(r, _expm1_series(degree))
+
+
+def _exp(x: Value) -> Value:
+    power, r, series = _exp_parts(x, 4 if x.element == "float" else 10)
+    return fma(series, r, 1.0) * power
+
+
+def _tanh(x: Value) -> Value:
+    """By way of ``exp(-2 |x|) - 1``, which keeps its relative accuracy near 0."""
+    power, r, series = _exp_parts(x.intrinsic("fabs") * -2.0, 5 if x.element == "float" else 11)
+    expm1 = fma(series * r, power, power - 1.0)
+    return (expm1 / (expm1 + 2.0)).intrinsic("copysign", x)
+
+
+def _log(x: Value) -> Value:
+    """``n * log(2) + 2 * atanh((m - 1) / (m + 1))``, where ``x = m * 2**n`` and m is near 1."""
+    integer, fraction_bits, _ = _FORMATS[x.element]
+    bits = x.cast("bitcast", integer)
+    n = (bits - x.like(math.sqrt(0.5)).cast("bitcast", integer)) >> fraction_bits
+    m = (bits - (n << fraction_bits)).cast("bitcast", x.element)
+    t = (m - 1.0) / (m + 1.0)
+    series = _polynomial(t * t, [2 / (2 * k + 1) for k in range(5 if x.element == "float" else 11)])
+    y = fma(n.cast("sitofp", x.element), math.log(2), t * series)
+    return (x > 0.0).select(
+        (x < math.inf).select(y, x), x.equals(0.0).select(-math.inf, x.like(math.nan))
+    )
+
+
+def _negative(x: Value) -> Value:
+    return x.function.emit(x.type, f"fneg {x}") if x.is_real else x.like(0) - x
+
+
+FUNCTIONS: dict[str, Callable[..., Value]] = {
+    "add": operator.add,
+    "subtract": operator.sub,
+    "multiply": operator.mul,
+    "divide": operator.truediv,
+    "negative": _negative,
+    "bitwise_and": operator.and_,
+    "bitwise_or": operator.or_,
+    "bitwise_xor": operator.xor,
+    "bitwise_invert": operator.invert,
+    "bitwise_right_shift": operator.rshift,
+    "less": operator.lt,
+    "less_equal": operator.le,
+    "equal": Value.equals,
+    "not_equal": Value.differs,
+    "where": Value.select,
+    "maximum": Value.max,
+    "abs": lambda x: x.intrinsic("fabs") if x.is_real else x.max(_negative(x)),
+    "isfinite": lambda x: x.intrinsic("fabs") < math.inf,
+    "exp": _exp,
+    "log": _log,
+    "tanh": _tanh,
+}
+
+
+def convert(x: Value, dtype: str) -> Value:
+    """``astype``, between types of registers."""
+    element = TYPES[dtype]
+    if x.element == element:
+        return x
+    if x.element in ("half", "float", "double"):
+        return x.cast("fpext" if SIZES[x.element] < SIZES[element] else "fptrunc", element)
+    return x.cast("uitofp" if x.element == "i1" else "sitofp", element)
+
+
+def from_stored(x: Value, stored: str, dtype: str) -> Value:
+    """What was read from an array of dtype ``stored``, as ``dtype``."""
+    if stored == "bool":
+        return x.differs(0)
+    if stored == "bfloat16":
+        x = (x.cast("zext", "i32") << 16).cast("bitcast", "float")
+    return convert(x, dtype)
+
+
+def to_stored(x: Value, stored: str) -> Value:
+    """A float as an array of dtype ``stored`` holds it, rounded to the nearest even."""
+    if stored != "bfloat16":
+        return x if x.element == STORED_AS[stored] else x.cast("fptrunc", STORED_AS[stored])
+    bits = x.cast("bitcast", "i32")
+    rounded = (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16
+    return x.equals(x).select(rounded, 0x7FC0).cast("trunc", "i16")

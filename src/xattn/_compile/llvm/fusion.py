@@ -1,0 +1,71 @@
+"""Decides which elementwise steps share a loop, and which values are worth keeping in memory."""
+
+from collections.abc import Container, Iterable
+from functools import lru_cache
+
+from xattn._compile.ir import ROWS, Node
+
+_COSTS = {"exp": 12, "log": 20, "tanh": 20}
+_CHEAP = 3  # instructions: no more than storing a value and reading it back
+
+
+@lru_cache(maxsize=1024)
+def natural_lane(node: Node) -> str | None:
+    """The axis along which a value can be computed with no transposition; None if either can.
+
+    Products put the rows in lanes, so that a row's maximum and sum need no step across lanes.
+    """
+    if len(node.axes) < 2:
+        return node.axes[0] if node.axes else None
+    if node.op == "load":
+        return node.detail.axes[1]
+    if node.op in ("matmul", "state"):
+        return ROWS if ROWS in node.axes else node.axes[1]
+    lanes = [lane for x in node.args if len(x.axes) == 2 and (lane := natural_lane(x))]
+    return ROWS if ROWS in lanes else next(iter(lanes), None)
+
+
+def fuse(root: Node, lane: str, stored: Container[Node]) -> tuple[list[Node], list[Node]]:
+    """The nodes that a loop over ``root`` computes, in order, and those that it reads."""
+    computed: dict[Node, None] = {}
+    read: dict[Node, None] = {}
+
+    def visit(node: Node) -> None:
+        if node in computed or node in read:
+            return
+        inline = node.is_elementwise and node.axes == root.axes and node.varies == root.varies
+        inline = inline and node not in stored and natural_lane(node) in (None, lane)
+        if inline or not node.axes or node.op in ("constant", "index"):
+            for arg in node.args:
+                visit(arg)
+            computed[node] = None
+        else:
+            read[node] = None
+
+    visit(root)
+    return list(computed), list(read)
+
+
+def plan_storage(
+    computed: list[Node], result: Node, pending: Iterable[Node], stored: Container[Node]
+) -> tuple[list[Node], set[Node]]:
+    """Of ``computed``, what to keep for the ``pending`` values; and all that those still need."""
+    cost: dict[Node, int] = {}
+    for node in computed:
+        own = _COSTS.get(node.op, 1) if node.axes and node.args else 0
+        cost[node] = own + sum(cost.get(x, 0) for x in node.args)
+        if own and any(x.op == "matmul" for x in node.args):
+            cost[node] += _CHEAP  # keeping this frees the product's memory
+    kept, needed, waiting = [], set(), list(pending)
+    while waiting:
+        node = waiting.pop()
+        if node in needed:
+            continue
+        needed.add(node)
+        if node is result or node in stored:
+            continue
+        if cost.get(node, 0) > _CHEAP:
+            kept.append(node)
+        else:
+            waiting += node.args
+    return kept, needed

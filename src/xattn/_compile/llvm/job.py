@@ -1,0 +1,114 @@
+"""A job: the 64-bit words by which a kernel learns of one call. `launch` writes them.
+
+They are the `Header`, the parameters, one address for each array, and then for each array
+``(fill, unit, *shape, *strides)``. Strides count ``unit`` bytes. An array at address 0 is absent,
+and reads as ``fill`` everywhere. `JobReader` is the generated code's view of the same words.
+"""
+
+from typing import Any, NamedTuple
+
+from xattn._compile.ir import Node, Program, Ref
+from xattn._compile.llvm.builder import Function, Value, Variable
+from xattn._compile.llvm.elementwise import convert
+
+# The room in scratch memory is rounded up to this many numbers, the most in any vector.
+MOST_LANES = 16
+
+
+class Header(NamedTuple):
+    next_task: Any  # the threads share the first three
+    tasks_done: Any
+    cancelled: Any
+    workspace: Any  # an address: zeroed memory, through which split tasks are merged
+    workspace_bytes: Any
+    threads: Any
+    tasks: Any
+    rank: Any  # of every array
+    shared_axes: Any  # a bit for each leading axis along which items add to the same numbers
+    teams: Any  # the number of items along the other axes
+    members: Any  # and along those
+    splits: Any  # the tasks that share a block's keys (forward), or a team's work (backward)
+    block_rows: Any
+    tile_keys: Any
+    stretch_tiles: Any  # the tiles that are folded before a merge
+    groups: Any
+    queries: Any
+    keys: Any
+    depth: Any
+    width: Any
+
+
+def header_field(job: Value, name: str) -> Value:
+    """The address of a field."""
+    return job.at(8 * Header._fields.index(name))
+
+
+def first_address(program: Program) -> int:
+    """The number of the word that holds the first array's address."""
+    return len(Header._fields) + len(program.parameters)
+
+
+class Place(NamedTuple):
+    """Where the current item and key head of an array lie. Strides are in bytes."""
+
+    address: Value
+    group_stride: Value
+    row_stride: Value
+    column_stride: Value
+
+
+class JobReader:
+    def __init__(self, f: Function, job: Value, program: Program) -> None:
+        self.f, self.job, self.program = f, job, program
+        self.header = Header(*(header_field(job, name).load("i64") for name in Header._fields))
+        self.parameters = {
+            node: self._parameter(n, node) for n, node in enumerate(program.parameters)
+        }
+        self.addresses = job.at(8 * first_address(program))
+        self.places = f.stack(f"[{len(Place._fields) * len(program.refs)} x i64]")
+        with f.loop(0, len(program.refs)) as n:
+            for last in (1, 2, 3):
+                stride = self._stride(n, self.header.rank - last)
+                self._place(n).at(8 * (len(Place._fields) - last)).store(stride)
+
+    def _parameter(self, n: int, node: Node) -> Value:
+        word = self.job.at(8 * (len(Header._fields) + n))
+        if node.dtype == "int32":
+            return word.load("i64").cast("trunc", "i32")
+        return convert(word.load("double"), node.dtype)
+
+    def _description(self, n: Value) -> Value:
+        return self.addresses.at((n * (self.header.rank * 2 + 2) + len(self.program.refs)) * 8)
+
+    def _size(self, n: Value, axis: Value) -> Value:
+        return self._description(n).at((axis + 2) * 8).load("i64")
+
+    def _stride(self, n: Value, axis: Value) -> Value:
+        words = self._description(n)
+        stride = words.at((axis + self.header.rank + 2) * 8).load("i64") * words.at(8).load("i64")
+        present = self.addresses.at(n * 8).load("i64").differs(0)
+        return (present & (self._size(n, axis) > 1)).select(stride, 0)
+
+    def _place(self, n: Value) -> Value:
+        return self.places.at(n * (8 * len(Place._fields)))
+
+    def go_to(self, team: Value, member: Value) -> None:
+        """Make `place` point to one item and key head."""
+        f, count, leading = self.f, len(self.program.refs), self.header.rank - 3
+        with f.loop(0, count) as n:
+            address = self.addresses.at(n * 8).load("ptr")
+            self._place(n).store(address.equals(0).select(self._description(n), address))
+        rests = Variable(team), Variable(member)
+        with f.loop(0, leading) as step:
+            axis = leading - 1 - step
+            size, shared = self._size(f.word(0), axis), ((self.header.shared_axes >> axis) & 1) > 0
+            rest = shared.select(rests[1].get(), rests[0].get())
+            rests[0].set(shared.select(rests[0].get(), rest // size))
+            rests[1].set(shared.select(rest // size, rests[1].get()))
+            with f.loop(0, count) as n:
+                moved = self._place(n).load("ptr").at(rest % size * self._stride(n, axis))
+                self._place(n).store(moved)
+
+    def place(self, ref: Ref) -> Place:
+        words = self._place(self.f.word(self.program.refs.index(ref)))
+        return Place(words.load("ptr"), *(words.at(8 * n).load("i64") for n in (1, 2, 3)))

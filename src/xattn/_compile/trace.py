@@ -1,0 +1,168 @@
+"""Runs a pass of the core on traced arrays, and keeps what it did as a `Program`."""
+
+import operator
+from collections.abc import Callable, Collection
+from functools import reduce
+from typing import Any, NamedTuple
+
+from xattn._compile.ir import (
+    DEPTH,
+    KEYS,
+    ROWS,
+    WIDTH,
+    Graph,
+    Merge,
+    Node,
+    Program,
+    Ref,
+    Step,
+    Walk,
+    Write,
+)
+from xattn._compile.tracer import Namespace, Tile
+from xattn._core import backward, forward, visibility
+from xattn._core.call import ARRAYS, Array, Call, Gradients, Result, Spec
+from xattn._core.ops import Block, Box, Ops, Span
+
+# What `visibility.segment_intervals` gives, which a kernel takes beside the ids.
+SEGMENT_BOUNDS = ("segment_start", "segment_stop", "segment_unbroken_stop")
+
+_AXES: dict[str, tuple[str | None, str | None]] = {
+    "q": (ROWS, DEPTH),
+    "k": (KEYS, DEPTH),
+    "v": (KEYS, WIDTH),
+    "out": (ROWS, WIDTH),
+    "k_ids": (None, KEYS),
+    **dict.fromkeys(("bias", "mask"), (ROWS, KEYS)),
+    **dict.fromkeys(("scale", "offsets", "lengths", "origin"), (None, None)),
+}
+_COLUMN = ROWS, None  # all others. A block's rows may belong to several heads of a group.
+_BLOCK, _TILE = Block((), Span(0, ROWS)), Span(0, KEYS)
+_EXAMPLE = Spec(left=0, right=0, offset=0, length=0, scale=1.0, softcap=1.0, dropout=0.0)
+
+
+class Signature(NamedTuple):
+    """All that a program depends on. Sizes, strides and numbers are not part of it."""
+
+    dtype: str  # the working precision
+    inputs: tuple[tuple[str, str], ...]  # the name and dtype of each array, q first
+    outputs: tuple[tuple[str, str], ...]  # the fields of `Result`, or gradients such as "d_q"
+    absent: tuple[str, ...]  # the fields of `Spec` that are None
+
+
+def trace(signature: Signature) -> Program:
+    """The backward pass if ``d_out`` is among the inputs, else the forward pass."""
+    refs = {name: _ref(name, dtype) for name, dtype in signature.inputs + signature.outputs}
+    ops = _TracedOps(signature, refs)
+    if "d_out" in refs:
+        result = Result(*(refs[name] for name in Result._fields))
+        wanted = [name.removeprefix("d_") for name, _ in signature.outputs]
+        backward.backward(ops.call, result, refs["d_out"], refs["d_log_sum"], wanted, ops)
+    else:
+        forward.forward(ops.call, ops)
+    parameters = tuple(ops.parameters.values())
+    return Program(ops.dtype, tuple(refs.values()), parameters, *ops.fold, tuple(ops.writes))
+
+
+def _ref(name: str, dtype: str) -> Ref:
+    # The gradient of a number that many rows share is left as a column, to be summed afterwards.
+    axes = _AXES.get(name.removeprefix("d_"), _COLUMN)
+    return Ref(name, dtype, _COLUMN if name == "d_scale" else axes)
+
+
+class _TracedSpec:
+    """Each number that the core reads from a `Spec` becomes a parameter of that name."""
+
+    def __init__(self, ops: "_TracedOps", absent: Collection[str]) -> None:
+        self._ops, self._absent = ops, absent
+
+    def __getattr__(self, name: str) -> Tile | None:
+        if name in self._absent:
+            return None
+        dtype = "int32" if isinstance(getattr(_EXAMPLE, name), int) else self._ops.dtype
+        parameter = self._ops.xp.make("parameter", dtype, (), detail=name)
+        self._ops.parameters[name] = parameter.node
+        return parameter
+
+
+class _TracedOps(Ops):
+    """There is one block and one tile, wherever the loops put them, so no box is read."""
+
+    differentiable = False
+
+    def __init__(self, signature: Signature, refs: dict[str, Ref]) -> None:
+        super().__init__(Namespace(Graph(signature.dtype)), signature.dtype, None)
+        spec: Any = _TracedSpec(self, signature.absent)
+        self.call, self.refs = Call(spec, *map(refs.get, ARRAYS)), refs
+        self.parameters: dict[str, Node] = {}
+        self.writes: list[Write] = []
+
+    def map_rows(self, call: Call, body: Callable[[Block], Result]) -> Result:
+        result = body(_BLOCK)
+        for name, value in result._asdict().items():
+            self.writes.append(Write(self.refs[name], value.node, adds=False))
+        return result
+
+    def fold_rows(
+        self, call: Call, body: Callable[[Gradients, Block], Gradients], wanted: Collection[str]
+    ) -> Gradients:
+        return body({name: self.refs[f"d_{name}"] for name in wanted}, _BLOCK)
+
+    def fold_keys(
+        self,
+        block: Block,
+        step: Callable[..., Any],
+        state: Any,
+        merge: Callable[..., Any] | None = None,
+    ) -> Any:
+        """``state`` is a tuple. Its tiles are carried from step to step, and the rest is fixed."""
+
+        def nodes(state: Any) -> tuple[Node, ...]:
+            return tuple(x.node for x in state if isinstance(x, Tile))
+
+        def carried(name: str) -> Any:
+            parts = [
+                self.xp.make("state", x.dtype, x.shape, detail=(name, n))
+                if isinstance(x, Tile)
+                else x
+                for n, x in enumerate(state)
+            ]
+            return state._make(parts) if hasattr(state, "_make") else tuple(parts)
+
+        def traced_step(edge: bool) -> Step:
+            outer, self.writes = self.writes, []
+            traced = Step(nodes(step(own, _TILE, edge)), tuple(self.writes))
+            self.writes = outer
+            return traced
+
+        own, other = carried("own"), carried("other")
+        joined = None if merge is None else Merge(nodes(other), Step(nodes(merge(own, other))))
+        steps = Step(nodes(state)), traced_step(False), traced_step(True)
+        self.fold = self._walk(), nodes(own), *steps, joined
+        return own
+
+    def _walk(self) -> Walk:
+        start, stop = visibility.row_intervals(self.call, _BLOCK, self)
+        masked = visibility.masked_pairs(self.call, _BLOCK, _TILE, self)
+        holes = reduce(operator.or_, masked).node if masked else None
+        if self.call.q_ids is None:
+            return Walk((start.node,), (stop.node,), (), holes, None)
+        first, last, unbroken = (self.take(self.refs[name], ()).node for name in SEGMENT_BOUNDS)
+        hidden = visibility.hidden_pairs(self.call, _BLOCK, _TILE, self).node
+        return Walk((start.node, first), (stop.node, last), (unbroken,), holes, hidden)
+
+    def take(self, x: Array, box: Box) -> Array:
+        return self.xp.make(
+            "load", self.dtype if "float" in x.dtype else x.dtype, x.shape, detail=x
+        )
+
+    def add_at(self, x: Array, box: Box, update: Array) -> Array:
+        self.writes.append(Write(x, update.node, adds=True))
+        return x
+
+    def matmul(self, x: Array, y: Array) -> Array:
+        return self.xp.matmul(x, y)
+
+    def indices(self, span: Span, shift: Any = 0) -> Array:
+        index = self.xp.make("index", "int32", (span.size,))
+        return index + shift if isinstance(shift, Tile) or shift else index

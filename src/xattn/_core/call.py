@@ -1,0 +1,105 @@
+"""One checked attention call, a hashable part and the arrays, and what a kernel gives for it.
+
+Every array of a call has the same rank, with axes ``(*batch, Hkv, G, rows, columns)``, where ``G``
+counts the query heads that share a key head. An axis that an array does not vary along has size 1.
+One slicing rule therefore serves every array, and mapping over a call is one more leading axis.
+"""
+
+from typing import Any, NamedTuple, TypeAlias
+
+Array: TypeAlias = Any  # of any framework, or the compiler's traced tile
+Shape: TypeAlias = tuple[int, ...]
+Gradients: TypeAlias = dict[str, Array]  # by field name of `Call`
+
+MAX_INDEX = 2**31 - 1  # positions and key indices are int32
+
+
+class Spec(NamedTuple):
+    """The options that are Python values. ``causal`` is ``right == 0``.
+
+    A compiled kernel reads each number, those of the properties too, at run time.
+    """
+
+    left: int | None
+    right: int | None
+    offset: int  # position of query 0; `Call.offsets` adds to it
+    length: int | None  # see `Call.key_limit`
+    scale: float  # `Call.scale` multiplies it
+    softcap: float | None
+    dropout: float
+    layout: str = "bhsd"  # the order in memory that spares the caller a copy of the results
+
+    @property
+    def query_scale(self) -> float:
+        """What multiplies ``q . k``. Dividing by the softcap here spares each tile that step."""
+        return self.scale if self.softcap is None else self.scale / self.softcap
+
+    @property
+    def dropout_threshold(self) -> int:
+        """A weight is kept if its uniform int32 hash is at least this."""
+        return int(self.dropout * 2**32) - 2**31
+
+    @property
+    def dropout_gain(self) -> float:
+        return 1 / (1 - self.dropout)
+
+
+class Call(NamedTuple):
+    """Shapes below give the last four axes."""
+
+    spec: Spec
+    q: Array  # (Hkv, G, L, D), with the whole batch shape
+    k: Array  # (Hkv, 1, S, D)
+    v: Array  # (Hkv, 1, S, Dv)
+    bias: Array = None  # (Hkv, G, L, S)
+    alibi: Array = None  # (Hkv, G, 1, 1)
+    sinks: Array = None  # (Hkv, G, 1, 1)
+    scale: Array = None  # (1, 1, 1, 1): a scale that is traced or learnt
+    offsets: Array = None  # (1, 1, 1, 1) int32
+    lengths: Array = None  # (1, 1, 1, 1) int32: `Spec.length` for each item
+    q_ids: Array = None  # (1, 1, L, 1)
+    k_ids: Array = None  # (1, 1, 1, S)
+    mask: Array = None  # (Hkv, G, L, S)
+    streams: Array = None  # (Hkv, G, 1, 1) int32: one dropout stream for each item and head
+    origin: Array = None  # (1, 1, 1, 1) int32: where key 0 stands in a longer sequence
+
+    def rules(self) -> list[Array]:
+        """The arrays that decide which keys a query sees."""
+        given = self.offsets, self.lengths, self.q_ids, self.k_ids, self.mask, self.bias
+        return [x for x in given if x is not None]
+
+    def has_patterns(self) -> bool:
+        """Whether a query's keys can be other than one interval."""
+        return self.mask is not None or self.q_ids is not None or self.bias is not None
+
+    def hides_keys(self) -> bool:
+        spec = self.spec
+        by_position = spec.left is not None or spec.right is not None or spec.length is not None
+        return by_position or self.lengths is not None or self.has_patterns()
+
+    def key_limit(self) -> int:
+        """The index at which the sequence's keys end, unless `lengths` says.
+
+        Keys from there on are padding. For one shard of a longer sequence it lies beyond ``S``.
+        """
+        return self.k.shape[-2] if self.spec.length is None else self.spec.length
+
+    def key_count(self) -> int:
+        """How many of the ``S`` keys come before the padding that every item has."""
+        return min(self.key_limit(), self.k.shape[-2])
+
+
+class Result(NamedTuple):
+    """A forward pass. A kernel that cannot give the last two leaves them None.
+
+    The log of a row's denominator is kept as two numbers, since their sum would round away
+    ``log_sum`` beside a large ``row_max``, and the backward pass would get other weights.
+    """
+
+    out: Array  # (Hkv, G, L, Dv), in q's dtype or the working one
+    row_max: Array = None  # (Hkv, G, L, 1): finite, and a constant to differentiation
+    log_sum: Array = None  # (Hkv, G, L, 1): log(sum(exp(scores - row_max))); -inf with no key
+
+
+ARRAYS = Call._fields[1:]
+DIFFERENTIABLE = ("q", "k", "v", "bias", "alibi", "sinks", "scale")

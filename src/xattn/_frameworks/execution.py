@@ -1,0 +1,70 @@
+"""`Execution`: how one library runs a kernel, and gives it a gradient. The default is eager."""
+
+from collections.abc import Callable, Collection
+from contextlib import AbstractContextManager
+from typing import TYPE_CHECKING, Any, TypeVar
+
+import numpy as np
+
+from xattn._core.call import Array, Call, Gradients, Result
+from xattn._core.ops import Ops
+from xattn._frameworks.eager import EagerOps
+from xattn._kernels import tiling
+from xattn._kernels.base import Request
+from xattn._kernels.table import choose
+
+if TYPE_CHECKING:
+    from xattn._frameworks.base import Framework
+
+T = TypeVar("T")
+
+_CPU = tiling.Budget(queries=256, keys=1024, scores=2**18, fewest_queries=64, grain=128)
+
+
+class Execution:
+    def __init__(self, framework: "Framework") -> None:
+        self.framework = framework
+
+    def attend(self, call: Call, request: Request) -> Result:
+        """The forward pass of the table's kernel, such that the framework can differentiate it."""
+        return choose(call, request).forward(call, request)
+
+    def pull_back(
+        self,
+        call: Call,
+        request: Request,
+        result: Result,
+        d_out: Array,
+        d_log_sum: Array,
+        wanted: Collection[str],
+    ) -> Gradients:
+        """The backward pass by itself."""
+        return choose(call, request).backward(call, request, result, d_out, d_log_sum, wanted)
+
+    def dense_ops(self, like: Array) -> Ops:
+        framework = self.framework
+        return Ops(framework.xp, framework.work_dtype(like), framework.device(like))
+
+    def tiled_ops(self, call: Call, platform: str | None) -> Ops:
+        framework, q, on_cpu = self.framework, call.q, platform == "cpu"
+        tiles = tiling.choose_tiles(call, _CPU if on_cpu else tiling.ACCELERATOR)
+        dtype, device = framework.work_dtype(q), framework.device(q)
+        return EagerOps(framework.xp, dtype, device, tiles, framework.to_host, on_cpu)
+
+    def exact(self, like: Array) -> AbstractContextManager[Any]:
+        """A context in which arithmetic keeps its dtype, and infinities raise no warning."""
+        return np.errstate(all="ignore")
+
+    def jit(self, function: Callable[..., T], static: int) -> Callable[..., T]:
+        """``function`` compiled, if the framework needs that. ``static`` arguments come first."""
+        return function
+
+    def constant(self, function: Callable[[], T]) -> T:
+        """``function()``: a fact about the machine, which a compiler must not trace."""
+        return function()
+
+    def project(self, x: Array, w: Array) -> Array:
+        """``x @ w`` in the dtype of ``x``, summed in at least float32."""
+        ops = self.dense_ops(x)
+        with self.exact(x):
+            return ops.cast(ops.matmul(ops.cast(x, ops.dtype), ops.cast(w, ops.dtype)), x.dtype)

@@ -1,0 +1,164 @@
+"""Gives any kernel forward and reverse derivatives in JAX, to any order.
+
+``custom_vjp`` forbids forward mode, and reverse mode cannot transpose a loop with traced bounds.
+So the pass has a ``custom_jvp`` whose tangent is one linear primitive, which states its transpose:
+the kernel's backward pass. Reverse mode then runs only that. Forward mode and higher derivatives
+differentiate the core's tiled pass.
+"""
+
+from collections.abc import Callable, Collection, Sequence
+from functools import lru_cache, partial
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax.custom_derivatives import SymbolicZero
+from jax.extend.core import Primitive
+from jax.interpreters import ad, batching, mlir
+
+from xattn._core.backward import backward
+from xattn._core.call import DIFFERENTIABLE, Array, Call, Gradients, Result
+from xattn._core.forward import forward
+from xattn._frameworks.jax import passes
+from xattn._frameworks.jax.loops import StagedOps
+from xattn._kernels.base import Request
+
+# (reversible, constants, x) -> y, where x and y are lists of arrays and y is linear in x
+Map = Callable[[bool, list[Array], list[Array]], list[Array]]
+
+
+class _Linear(NamedTuple):
+    apply: Map
+    transpose: Map
+    constants: int  # how many of the primitive's operands are
+
+    def __call__(self, *operands: Array, reversible: bool = False) -> list[Array]:
+        at = self.constants
+        with jax.numpy_rank_promotion("allow"):
+            return self.apply(reversible, list(operands[:at]), list(operands[at:]))
+
+
+@partial(jax.custom_jvp, nondiff_argnums=(0,))
+def attend(request: Request, call: Call) -> Result:
+    result = passes.forward(call, request)
+    return result if request.for_backward else result._replace(out=result.out.astype(call.q.dtype))
+
+
+@partial(attend.defjvp, symbolic_zeros=True)
+def _attend_jvp(request: Request, primals: tuple[Call], tangents: tuple[Call]) -> tuple[Any, Any]:
+    (call,), (d_call,) = primals, tangents
+    precise = request._replace(for_backward=True)
+    result = attend(precise, call)
+    moving = {
+        name: d.astype(result.out.dtype)
+        for name in DIFFERENTIABLE
+        if (d := getattr(d_call, name)) is not None and not isinstance(d, SymbolicZero)
+    }
+    constants, structure = jax.tree.flatten((call, result))
+    jacobian = _jacobian(precise, structure, tuple(moving))
+    d_out, d_log_sum = _linear_p.bind(*constants, *moving.values(), linear=jacobian)
+    dtype = result.out.dtype if request.for_backward else call.q.dtype
+    tangent = Result(d_out.astype(dtype), jnp.zeros_like(result.row_max), d_log_sum)
+    return result._replace(out=result.out.astype(dtype)), tangent
+
+
+def pull_back(
+    call: Call,
+    request: Request,
+    result: Result,
+    d_out: Array,
+    d_log_sum: Array,
+    wanted: Collection[str],
+) -> Gradients:
+    constants, structure = jax.tree.flatten((call, result))
+    push, pull, count = _jacobian(request, structure, tuple(wanted))
+    d_log_sum = jnp.zeros_like(result.log_sum) if d_log_sum is None else d_log_sum
+    cotangents = d_out.astype(result.out.dtype), d_log_sum.astype(result.out.dtype)
+    grads = _linear_p.bind(*constants, *cotangents, linear=_Linear(pull, push, count))
+    return dict(zip(wanted, grads, strict=True))
+
+
+@lru_cache(maxsize=256)
+def _jacobian(request: Request, structure: Any, names: tuple[str, ...]) -> _Linear:
+    """From the tangents of ``names`` to those of ``(out, log_sum)``, in the working precision."""
+
+    def push(reversible: bool, constants: list[Array], tangents: list[Array]) -> list[Array]:
+        call, _ = jax.tree.unflatten(structure, constants)
+        ops = StagedOps(call, request.platform, differentiable=True, reversible=reversible)
+
+        def run(*inputs: Array) -> list[Array]:
+            result = forward(call._replace(**dict(zip(names, inputs, strict=True))), ops)
+            return [result.out, result.log_sum]
+
+        return jax.jvp(run, [getattr(call, name).astype(ops.dtype) for name in names], tangents)[1]
+
+    def pull(reversible: bool, constants: list[Array], cotangents: list[Array]) -> list[Array]:
+        (call, result), (d_out, d_log_sum) = jax.tree.unflatten(structure, constants), cotangents
+        if reversible:
+            ops = StagedOps(call, request.platform, reversible=True)
+            grads = backward(call, result, d_out, d_log_sum, names, ops)
+        else:
+            grads = passes.backward(call, request, result, d_out, d_log_sum, names)
+        return [grads[name] for name in names]
+
+    return _Linear(
+        jax.jit(push, static_argnums=0), jax.jit(pull, static_argnums=0), structure.num_leaves
+    )
+
+
+def _evaluate(*operands: Array, linear: _Linear) -> list[Array]:
+    return linear(*operands)
+
+
+def _result_types(*operands: Any, linear: _Linear) -> list[Any]:
+    return jax.make_jaxpr(linear.__call__)(*operands).out_avals
+
+
+def _transpose(cotangents: Sequence[Any], *operands: Any, linear: _Linear) -> list[Any]:
+    at = linear.constants
+    transposed = _Linear(linear.transpose, linear.apply, at)
+    grads = _linear_p.bind(
+        *operands[:at], *map(ad.instantiate_zeros, cotangents), linear=transposed
+    )
+    wanted = map(ad.is_undefined_primal, operands[at:])
+    return [None] * at + [grad if want else None for grad, want in zip(grads, wanted, strict=True)]
+
+
+def _jvp(primals: Sequence[Array], tangents: Sequence[Any], *, linear: _Linear) -> tuple[Any, Any]:
+    """Higher derivatives, by JAX's own rules, through loops that reverse mode can transpose."""
+    moving = [n for n, tangent in enumerate(tangents) if not isinstance(tangent, ad.Zero)]
+
+    def run(*inputs: Array) -> list[Array]:
+        given = dict(zip(moving, inputs, strict=True))
+        return linear(*(given.get(n, x) for n, x in enumerate(primals)), reversible=True)
+
+    return jax.jvp(run, [primals[n] for n in moving], [tangents[n] for n in moving])
+
+
+def _batch(operands: Sequence[Array], axes: Sequence[Any], *, linear: _Linear) -> tuple[Any, Any]:
+    at = linear.constants
+    size = next(x.shape[axis] for x, axis in zip(operands, axes, strict=True) if axis is not None)
+    # Every x and y is batched along axis 0, so that the transpose maps the same axes.
+    xs = [
+        jnp.broadcast_to(x, (size, *x.shape)) if axis is None else jnp.moveaxis(x, axis, 0)
+        for x, axis in zip(operands[at:], axes[at:], strict=True)
+    ]
+
+    def mapped(function: Map) -> Map:
+        return lambda reversible, *arrays: jax.vmap(
+            partial(function, reversible), (list(axes[:at]), 0)
+        )(*arrays)
+
+    batched = _Linear(mapped(linear.apply), mapped(linear.transpose), at)
+    results = _linear_p.bind(*operands[:at], *xs, linear=batched)
+    return results, [0] * len(results)
+
+
+_linear_p = Primitive("xattn_jacobian")
+_linear_p.multiple_results = True
+_linear_p.def_impl(_evaluate)
+_linear_p.def_abstract_eval(_result_types)
+mlir.register_lowering(_linear_p, mlir.lower_fun(_evaluate, multiple_results=True))
+ad.primitive_jvps[_linear_p] = _jvp
+ad.primitive_transposes[_linear_p] = _transpose
+batching.primitive_batchers[_linear_p] = _batch

@@ -1,0 +1,90 @@
+"""Runs a kernel on JAX's arrays, under an inner ``jit``, so that an eager call compiles once."""
+
+from collections.abc import Callable, Collection
+from contextlib import AbstractContextManager, nullcontext
+from functools import cache, partial
+from typing import Any
+
+import jax
+
+from xattn._core.call import Array, Call, Gradients, Result, Spec
+from xattn._core.ops import Ops
+from xattn._frameworks.execution import Execution, T
+from xattn._frameworks.jax import derivatives
+from xattn._frameworks.jax.loops import DenseOps, StagedOps, vary_alike
+from xattn._kernels.base import Request
+from xattn._kernels.table import choose, consider
+
+jax.tree_util.register_static(Spec)
+
+
+@cache
+def _jit(function: Callable[..., Any], static: int) -> Callable[..., Any]:
+    return jax.jit(function, static_argnums=tuple(range(static)))
+
+
+def _on_each_platform(run: Callable[[Request, Call], T], request: Request, call: Call) -> T:
+    """``run`` for the request's platform, or else for each one on which some kernel takes it."""
+    if request.platform is not None:
+        return run(request, call)
+    cpu, other = (request._replace(platform=name) for name in ("cpu", jax.default_backend()))
+    if consider(call, cpu).kernel is None:
+        return run(other, call)
+    if consider(call, other).kernel is None:
+        return run(cpu, call)  # lowering it for the other platform raises with the reason
+    return jax.lax.platform_dependent(call, cpu=partial(run, cpu), default=partial(run, other))
+
+
+def _attend(request: Request, call: Call) -> Result:
+    def run(request: Request, call: Call) -> Result:
+        kernel = choose(call, request)
+        is_plain = kernel.is_differentiable
+        result = kernel.forward(call, request) if is_plain else derivatives.attend(request, call)
+        if request.for_backward:
+            return result
+        # Every platform's kernel must give the same types.
+        out = result.out.astype(call.q.dtype)
+        return result._replace(out=out) if request.need_lse else Result(out)
+
+    return _on_each_platform(run, request, vary_alike(call))
+
+
+def _pull_back(request: Request, wanted: tuple[str, ...], call: Call, *rows: Any) -> Gradients:
+    call, (result, d_out, d_log_sum) = vary_alike((call, rows))
+
+    def run(request: Request, call: Call) -> Gradients:
+        kernel = choose(call, request)
+        backward = kernel.backward if kernel.is_differentiable else derivatives.pull_back
+        return backward(call, request, result, d_out, d_log_sum, wanted)
+
+    return _on_each_platform(run, request, call)
+
+
+class JaxExecution(Execution):
+    def attend(self, call: Call, request: Request) -> Result:
+        return self.jit(_attend, 1)(request, call)
+
+    def pull_back(
+        self,
+        call: Call,
+        request: Request,
+        result: Result,
+        d_out: Array,
+        d_log_sum: Array,
+        wanted: Collection[str],
+    ) -> Gradients:
+        return self.jit(_pull_back, 2)(request, tuple(wanted), call, result, d_out, d_log_sum)
+
+    def dense_ops(self, like: Array) -> Ops:
+        return DenseOps(like)
+
+    def tiled_ops(self, call: Call, platform: str | None) -> Ops:
+        return StagedOps(call, platform)
+
+    def exact(self, like: Array) -> AbstractContextManager[Any]:
+        # The core broadcasts by rank, whatever the user asks of their own code.
+        strict = jax.config.jax_numpy_rank_promotion != "allow"
+        return jax.numpy_rank_promotion("allow") if strict else nullcontext()
+
+    def jit(self, function: Callable[..., T], static: int) -> Callable[..., T]:
+        return _jit(function, static)

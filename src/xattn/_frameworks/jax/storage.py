@@ -1,0 +1,70 @@
+"""The buffers of a `KVCache` on JAX: a scatter, into a donated buffer where that is safe."""
+
+import threading
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.extend.core import get_opaque_trace_state
+
+from xattn._core.call import Array, Shape
+from xattn._frameworks.storage import Storage
+
+with jax.core.eval_context():
+    _UNTRACED = get_opaque_trace_state()
+
+
+def _write(buffer: Array, new: Array, starts: Array, counts: Array) -> Array:
+    *axes, capacity, _ = buffer.shape
+    if 0 in buffer.shape:
+        return buffer
+    shape = new.shape[:-1]
+    *heads, rows = (jax.lax.broadcasted_iota(jnp.int32, shape, n) for n in range(len(axes) + 1))
+    starts, counts = (
+        jax.lax.broadcast_in_dim(x, shape, range(jnp.ndim(x))) for x in (starts, counts)
+    )
+    # Every leading axis is indexed, since XLA transposes the whole buffer to scatter past one.
+    slots = jnp.where(rows < counts, starts + rows, capacity + rows)
+    return buffer.at[*heads, slots].set(new, mode="drop", unique_indices=True)
+
+
+_WRITE = {False: jax.jit(_write), True: jax.jit(_write, donate_argnums=0)}
+
+
+class JaxStorage(Storage):
+    def __init__(self) -> None:
+        self._registered: set[type] = set()
+        self._lock = threading.Lock()
+
+    def register(self, container: Any) -> None:
+        def flatten(x: Any) -> tuple[list[tuple[Any, Array]], Any]:
+            arrays, static = x._flatten()
+            return [(jax.tree_util.GetAttrKey(name), a) for name, a in arrays.items()], static
+
+        with self._lock:
+            if container not in self._registered:
+                jax.tree_util.register_pytree_with_keys(container, flatten, container._unflatten)
+                self._registered.add(container)
+
+    def held_as(self, dtype: Any) -> Any:
+        # On a CPU, XLA converts a whole bfloat16 array to float32 to read or write any part of it.
+        widen = dtype == jnp.bfloat16 and jax.default_backend() == "cpu"
+        return jnp.float32 if widen else dtype
+
+    def zeros(self, shape: Shape, dtype: Any, like: Array) -> Array:
+        placed = not self.is_traced(like) and like.committed
+        if placed and (len(shape) == like.ndim or len(like.devices()) == 1):
+            return jnp.zeros(shape, dtype, device=like.sharding)
+        return jnp.zeros(shape, dtype)
+
+    def is_traced(self, x: Array) -> bool:
+        return isinstance(x, jax.core.Tracer)
+
+    def may_reuse(self, *arrays: Array) -> bool:
+        # A transformation may keep even an untraced buffer, as a constant or for a backward pass.
+        return get_opaque_trace_state() == _UNTRACED
+
+    def write(
+        self, buffer: Array, new: Array, starts: int | Array, counts: int | Array, reuse: bool
+    ) -> Array:
+        return _WRITE[reuse](buffer, new, starts, counts)

@@ -1,0 +1,97 @@
+"""`Native`: how one library gives a compiled kernel its memory and threads."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from xattn._compile.llvm.job import Header
+from xattn._compile.llvm.launch import Job, Launch, Memory, Output, make_job
+from xattn._compile.llvm.threads import run_on_threads
+from xattn._core.call import Array, Call, Shape
+
+_TASKS_DONE, _WORKSPACE = map(Header._fields.index, ("tasks_done", "workspace"))
+# In multiply-adds for each thread: a fifth of a second or so, beyond which Ctrl-C must get through.
+_LONG = 10**10
+
+
+def memory_order(rank: int, layout: str) -> list[int]:
+    """The axes of an array of a call, outermost first, as an array in ``layout`` has them."""
+    axes = list(range(rank))
+    return axes if layout == "bhsd" else [*axes[:-4], axes[-2], *axes[-4:-2], axes[-1]]
+
+
+def dense_strides(shape: Shape, order: list[int]) -> Shape:
+    strides, step = [0] * len(shape), 1
+    for axis in reversed(order):
+        strides[axis], step = step, step * max(shape[axis], 1)
+    return tuple(strides)
+
+
+class Native:
+    def unsupported_reason(self, call: Call) -> str | None:
+        return None
+
+    def dtype_name(self, x: Array) -> str:
+        raise NotImplementedError
+
+    def for_each_item(self, function: Callable[..., Any], x: Array, y: Array) -> list[Array]:
+        """Map ``function(x, y, xp)`` over all axes but the last. It gives three arrays like x."""
+        raise NotImplementedError
+
+    def run(self, launch: Launch) -> list[Array]:
+        """The outputs."""
+        raise NotImplementedError
+
+
+class EagerNative(Native):
+    """For arrays whose memory Python can point to. They are read where they lie."""
+
+    grain: int  # the multiply-adds that make one more thread worth its start
+
+    def locate(self, x: Array) -> Memory:
+        raise NotImplementedError
+
+    def allocate(self, output: Output, layout: str, zeroed: bool) -> Array:
+        raise NotImplementedError
+
+    def thread_limit(self) -> int:
+        raise NotImplementedError
+
+    def run_short(self, launch: Launch, job: Job, holds: object) -> None:
+        run_on_threads(
+            launch.kernel.work, job.words, job.header.threads, take_part=True, holds=holds
+        )
+
+    def run_long(self, launch: Launch, job: Job, holds: object) -> None:
+        run_on_threads(
+            launch.kernel.work, job.words, job.header.threads, take_part=False, holds=holds
+        )
+
+    def for_each_item(self, function: Callable[..., Any], x: Array, y: Array) -> list[Array]:
+        batch = np.broadcast_shapes(x.shape[:-1], y.shape[:-1])
+        x, y = (np.broadcast_to(a, (*batch, a.shape[-1])) for a in (x, y))
+        results = np.zeros((3, *x.shape), np.int32)
+        for item in np.ndindex(batch if y.shape[-1] else 0):
+            results[:, *item] = function(x[item], y[item], np)
+        return list(results)
+
+    def run(self, launch: Launch) -> list[Array]:
+        layout, adds = launch.spec.layout, launch.adds
+        outputs = [self.allocate(output, layout, adds) for output in launch.outputs.values()]
+        arrays = [*launch.inputs.values(), *outputs]
+        memory = [None if x is None else self.locate(x) for x in arrays]
+        job = make_job(launch, memory, self.thread_limit, self.grain)
+        header = job.header
+        if header.workspace_bytes:
+            arrays.append(workspace := np.zeros(header.workspace_bytes // 8, np.int64))
+            job.words[_WORKSPACE] = workspace.ctypes.data
+        if job.cost > _LONG * header.threads:
+            self.run_long(launch, job, arrays)
+        elif header.threads > 1:
+            self.run_short(launch, job, arrays)
+        else:
+            launch.kernel.work(job.words.buffer_info()[0])
+        if job.words[_TASKS_DONE] < header.tasks:
+            raise MemoryError("xattn could not allocate its scratch memory")
+        return outputs

@@ -1,0 +1,95 @@
+"""NumPy, with bfloat16 from ``ml_dtypes``."""
+
+import importlib
+from functools import cache
+from typing import Any
+
+import numpy as np
+
+from xattn._compile.llvm.launch import Memory, Output
+from xattn._core.call import Array
+from xattn._frameworks.base import Framework
+from xattn._frameworks.cores import blas_threads
+from xattn._frameworks.native import EagerNative, memory_order
+
+_FLOAT32, _FLOAT64 = np.dtype("float32"), np.dtype("float64")
+
+
+@cache
+def _name(dtype: np.dtype) -> str:
+    return dtype.name  # NumPy takes microseconds to spell it
+
+
+def _in_native_form(x: np.ndarray) -> np.ndarray:
+    """Kernels read neither the other byte order nor long doubles."""
+    if x.dtype.char == "g":
+        return x.astype(_FLOAT64)
+    return x if x.dtype.isnative else x.astype(x.dtype.newbyteorder("="))
+
+
+class NumpyNative(EagerNative):
+    grain = 10**7
+
+    def dtype_name(self, x: Array) -> str:
+        return _name(x.dtype)
+
+    def locate(self, x: Array) -> Memory:
+        return Memory(x.ctypes.data, 1, x.shape, x.strides)
+
+    def allocate(self, output: Output, layout: str, zeroed: bool) -> Array:
+        shape, name = output
+        dtype = importlib.import_module("ml_dtypes").bfloat16 if name == "bfloat16" else name
+        new = np.zeros if zeroed else np.empty
+        if layout == "bhsd" or shape[-1] == 1:
+            return new(shape, dtype)
+        order = memory_order(len(shape), layout)
+        return new([shape[axis] for axis in order], dtype).transpose(np.argsort(order))
+
+    def thread_limit(self) -> int:
+        return blas_threads()
+
+
+class NumpyFramework(Framework):
+    name = "numpy"
+    native = NumpyNative()
+
+    def owns(self, x: Any) -> bool:
+        return isinstance(x, np.ndarray)
+
+    def unify(self, arrays: dict[str, Array]) -> dict[str, Array]:
+        for name, x in arrays.items():
+            if isinstance(x, np.ma.MaskedArray):
+                raise TypeError(f"{name} is a masked array; pass its data, and hide keys by mask=")
+            if type(x) is not np.ndarray or not x.dtype.isnative:
+                arrays = arrays | {name: np.asarray(x, x.dtype.newbyteorder("="))}
+        return arrays
+
+    def device(self, x: Array) -> Any:
+        return None
+
+    def same_device(self, first: Array, others: list[Array]) -> bool:
+        return True
+
+    def platform(self, x: Array) -> str:
+        return "cpu"
+
+    def to_host(self, x: Array) -> np.ndarray:
+        return np.asarray(x)
+
+    def is_float(self, dtype: Any) -> bool:
+        return dtype.char in "fde" or dtype.name == "bfloat16"
+
+    def work_dtype(self, x: Array) -> Any:
+        return _FLOAT64 if x.dtype.char == "d" else _FLOAT32
+
+    def cast(self, x: Array, dtype: Any) -> Array:
+        if x.dtype == dtype:
+            return x
+        with self.execution.exact(x):  # float16 underflows on ordinary input
+            return x.astype(dtype)
+
+    def to_device(self, x: Array, like: Array) -> Array:
+        return _in_native_form(np.asarray(x))
+
+
+NUMPY = NumpyFramework(np)

@@ -1,0 +1,99 @@
+"""PyTorch's tensors. Importing this registers the ``xattn::`` operators."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from array_api_compat import torch as xp
+
+from xattn._core.call import Array
+from xattn._frameworks.base import Framework
+from xattn._frameworks.torch import operators_v1  # noqa: F401
+from xattn._frameworks.torch.execution import TorchExecution
+from xattn._frameworks.torch.modes import autocasting, traced, transformed
+from xattn._frameworks.torch.native import TorchNative
+from xattn._frameworks.torch.ops import to_host
+from xattn._frameworks.torch.storage import TorchStorage
+
+_FLOATS = torch.float32, torch.bfloat16, torch.float16, torch.float64
+
+
+def _check_dense(name: str, x: Array) -> None:
+    if x.is_nested:
+        raise TypeError(
+            f"{name} is a nested tensor. Pack the sequences along the length and pass segment_ids, "
+            "or pad them and pass kv_lengths"
+        )
+    if x.layout != torch.strided:
+        raise TypeError(f"{name} has the layout {x.layout}; pass {name}.to_dense()")
+
+
+class TorchFramework(Framework):
+    name = "torch"
+    storage = TorchStorage()
+    native = TorchNative()
+
+    def owns(self, x: Any) -> bool:
+        return isinstance(x, torch.Tensor)
+
+    def unify(self, arrays: dict[str, Array]) -> dict[str, Array]:
+        """Autocast leaves a mix of float32 and 16-bit tensors behind; all follow the first."""
+        for name, x in arrays.items():
+            _check_dense(name, x)
+        first = next(iter(arrays.values()))
+        if not autocasting(first) or first.dtype not in _FLOATS[:3]:
+            return arrays
+        return {n: x.to(first.dtype) if x.dtype in _FLOATS[:3] else x for n, x in arrays.items()}
+
+    def device(self, x: Array) -> Any:
+        return x.device
+
+    def same_device(self, first: Array, others: list[Array]) -> bool:
+        return [x.device for x in others] == [first.device] * len(others)
+
+    def platform(self, x: Array) -> str:
+        return "cpu" if x.is_cpu else x.device.type
+
+    def to_host(self, x: Array) -> np.ndarray | None:
+        return to_host(x)
+
+    def _is_readable(self, x: Array) -> bool:
+        return x.is_cpu and not (traced() or transformed() or x.requires_grad)
+
+    def is_float(self, dtype: Any) -> bool:
+        return dtype in _FLOATS
+
+    def kind(self, x: Array) -> str:
+        if isinstance(x, np.ndarray):
+            return super().kind(x)
+        if x.dtype in _FLOATS or x.dtype == torch.bool:
+            return "bool" if x.dtype == torch.bool else "float"
+        return "other" if x.dtype.is_floating_point or x.dtype.is_complex else "int"
+
+    def clamp(self, x: Array, low: int, high: int) -> Array:
+        return x.long().clamp(low, high)  # the bounds may be symbolic
+
+    def accept(self, name: str, value: Any) -> Array:
+        if self.owns(value):
+            _check_dense(name, value)
+            return value
+        if torch.compiler.is_compiling():
+            x = torch.as_tensor(value)
+            return torch.as_tensor(value, dtype=torch.float64) if x.is_floating_point() else x
+        return super().accept(name, value)
+
+    def to_device(self, x: Array, like: Array) -> Array:
+        if isinstance(x, np.ndarray):
+            # A copy, since PyTorch takes neither read-only arrays nor negative strides.
+            widened = {"u": np.int64, "V": np.float32}.get(x.dtype.kind, x.dtype.newbyteorder("="))
+            x = torch.from_numpy(np.array(x, dtype=widened, order="C"))
+        return x if x.is_cpu and like.is_cpu else x.to(like.device)
+
+    def int32(self, value: int, like: Array) -> Array:
+        return torch.full((), value, dtype=torch.int32, device=like.device)
+
+    def fresh_seed(self, like: Array) -> Any:
+        return torch.randint(2**62, (), device=like.device)
+
+
+TORCH = TorchFramework(xp, TorchExecution)

@@ -1,0 +1,248 @@
+"""Gives any kernel derivatives of any order in PyTorch, in linear memory.
+
+Attention is a sum over strips of queries, and so is each of its derivatives. One autograd function
+runs any such `_Pass`, and differentiates it by running another. The forward pass and its first
+pullback are the kernel's. The others differentiate the core's dense pass, one strip at a time.
+"""
+
+from collections.abc import Callable, Collection, Sequence
+from typing import Any
+
+import torch
+
+from xattn._core.call import ARRAYS, Array, Call, Gradients, Result, Shape, Spec
+from xattn._core.forward import forward
+from xattn._core.ops import Block, Ops
+from xattn._frameworks.plan import reach
+from xattn._frameworks.torch import operators
+from xattn._frameworks.torch.modes import no_autocast, traced
+from xattn._frameworks.torch.ops import DenseOps, TiledOps, work_dtype
+from xattn._kernels import tiling
+from xattn._kernels.base import Request
+from xattn._kernels.table import choose
+
+# Which axes of the scores the last two of a tensor are.
+_ROWS, _KEYS, _PAIRS = "rows", "keys", "pairs"
+_ARRAY_AXES = tuple({"q": _ROWS, "k": _KEYS, "v": _KEYS}.get(name, _PAIRS) for name in ARRAYS)
+
+Tensors = Sequence[Array]
+
+
+class _StripOps(DenseOps):
+    """One tile, on arrays that are already cut to it. ``block`` says where it lies."""
+
+    def __init__(self, like: Array, block: Block) -> None:
+        super().__init__(like)
+        self.block = block
+
+    def map_rows(self, call: Call, body: Callable[[Block], Result]) -> Result:
+        return body(self.block)
+
+
+class _Pass:
+    """A function whose first arguments are the arrays of a call. Any argument may be None."""
+
+    spec: Spec
+    in_axes: tuple[str, ...]
+    out_axes: tuple[str, ...]
+
+    def result_types(self, tensors: Tensors) -> list[tuple[Shape, Any]]:
+        raise NotImplementedError
+
+    def on_strip(self, spec: Spec, tensors: Tensors, ops: Ops) -> Tensors:
+        """One term of the sum, in differentiable operations."""
+        raise NotImplementedError
+
+    def run(self, tensors: Tensors) -> Tensors:
+        call = Call(self.spec, *tensors[: len(ARRAYS)])
+        scores = 2**20 if call.q.is_cpu else 2**24
+        rows = min(max(scores // max(call.key_count(), 1), 16), 256 if call.q.is_cpu else 1024)
+        ops = TiledOps(
+            call.q, tiling.choose_tiles(call, tiling.Budget(rows, 2**40, scores, rows, 1))
+        )
+        types, spec = self.result_types(tensors), self.spec._replace(length=call.key_limit())
+        sums = [ops.full(shape, 0.0) for shape, _ in types]
+        for block in ops.blocks(call):
+            if not block.plan and call.sinks is None:
+                continue
+            keys = reach(block)
+            boxes = {
+                _ROWS: block.at_rows(),
+                _KEYS: block.at_keys(keys),
+                _PAIRS: block.at_pairs(keys),
+            }
+            slices = [
+                None if x is None else ops.take(x.detach(), boxes[axes])
+                for x, axes in zip(tensors, self.in_axes, strict=True)
+            ]
+            strip = block._replace(plan=[(keys, call.hides_keys())] if block.plan else [])
+            with torch.enable_grad(), no_autocast(call.q):
+                terms = self.on_strip(spec, slices, _StripOps(call.q, strip))
+            for total, axes, term in zip(sums, self.out_axes, terms, strict=True):
+                ops.add_at(total, boxes[axes], term.detach())
+        return [total.to(dtype) for total, (_, dtype) in zip(sums, types, strict=True)]
+
+
+class _Forward(_Pass):
+    in_axes, out_axes = _ARRAY_AXES, (_ROWS,) * len(Result._fields)
+
+    def __init__(self, spec: Spec, request: Request) -> None:
+        self.spec, self.request = spec, request._replace(for_backward=True)
+
+    def result_types(self, tensors: Tensors) -> list[tuple[Shape, Any]]:
+        q, _, v = tensors[:3]
+        return [((*q.shape[:-1], width), work_dtype(q)) for width in (v.shape[-1], 1, 1)]
+
+    def on_strip(self, spec: Spec, tensors: Tensors, ops: Ops) -> Tensors:
+        return forward(Call(spec, *tensors), ops)
+
+    def run(self, tensors: Tensors) -> Tensors:
+        call, request = Call(self.spec, *tensors), self.request
+        result = (operators.attend if traced() else choose(call, request).forward)(call, request)
+        return [
+            call.q.new_zeros(shape, dtype=dtype) if x is None else x.to(dtype)
+            for x, (shape, dtype) in zip(result, self.result_types(tensors), strict=True)
+        ]
+
+
+class _Pullback(_Pass):
+    """From a pass's arguments and its results' gradients, to the ``wanted`` arguments' own."""
+
+    def __init__(self, of: _Pass, wanted: Sequence[int]) -> None:
+        self.of, self.wanted, self.spec = of, wanted, of.spec
+        self.in_axes = of.in_axes + of.out_axes
+        self.out_axes = tuple(of.in_axes[n] for n in wanted)
+
+    def result_types(self, tensors: Tensors) -> list[tuple[Shape, Any]]:
+        return [(tensors[n].shape, tensors[n].dtype) for n in self.wanted]
+
+    def on_strip(self, spec: Spec, tensors: Tensors, ops: Ops) -> Tensors:
+        count = len(self.of.in_axes)
+        arguments, inputs = _watch(tensors[:count], self.wanted)
+        return _grad(self.of.on_strip(spec, arguments, ops), inputs, tensors[count:])
+
+
+class _Backward(_Pullback):
+    """The pullback of `_Forward`. Its result, as three more arguments, spares a recomputation."""
+
+    def __init__(self, of: _Forward, wanted: Sequence[int], dtype: Any = None) -> None:
+        super().__init__(of, wanted)
+        self.in_axes += of.out_axes
+        self.request, self.dtype = of.request, dtype
+
+    def result_types(self, tensors: Tensors) -> list[tuple[Shape, Any]]:
+        return [(shape, self.dtype or dtype) for shape, dtype in super().result_types(tensors)]
+
+    def run(self, tensors: Tensors) -> Tensors:
+        call, result = Call(self.spec, *tensors[: len(ARRAYS)]), Result(*tensors[-3:])
+        d_out, _, d_log_sum = tensors[len(ARRAYS) : -3]
+        d_out = torch.zeros_like(result.out) if d_out is None else d_out
+        names = [ARRAYS[n] for n in self.wanted]
+        run = operators.pull_back if traced() else choose(call, self.request).backward
+        grads = run(call, self.request, result, d_out, d_log_sum, names)
+        types = self.result_types(tensors)
+        return [grads.pop(name).to(dtype) for name, (_, dtype) in zip(names, types, strict=True)]
+
+
+class _Pushforward(_Pass):
+    """From a pass's arguments and the tangents of the ``moving`` ones, to those of its results."""
+
+    def __init__(self, of: _Pass, moving: Sequence[int]) -> None:
+        self.of, self.moving, self.spec = of, moving, of.spec
+        self.in_axes = of.in_axes + tuple(of.in_axes[n] for n in moving)
+        self.out_axes = of.out_axes
+
+    def result_types(self, tensors: Tensors) -> list[tuple[Shape, Any]]:
+        return self.of.result_types(tensors)
+
+    def on_strip(self, spec: Spec, tensors: Tensors, ops: Ops) -> Tensors:
+        # Forward mode cannot nest, so this transposes the pullback, which is linear.
+        count = len(self.of.in_axes)
+        arguments, inputs = _watch(tensors[:count], self.moving)
+        results = self.of.on_strip(spec, arguments, ops)
+        probes = [torch.zeros_like(x, requires_grad=True) for x in results]
+        return _grad(_grad(results, inputs, probes), probes, tensors[count:])
+
+
+def _watch(tensors: Tensors, which: Sequence[int]) -> tuple[Tensors, Tensors]:
+    """All the tensors, with new graph nodes for those at ``which``; and those nodes."""
+    watched = list(tensors)
+    for n in which:
+        x = tensors[n]
+        watched[n] = x.view_as(x) if x.requires_grad else x.detach().requires_grad_()
+    return watched, [watched[n] for n in which]
+
+
+def _grad(results: Tensors, inputs: Tensors, gradients: Tensors) -> Tensors:
+    live = [
+        (x, gradient.to(x.dtype))
+        for x, gradient in zip(results, gradients, strict=False)
+        if gradient is not None and x.requires_grad
+    ]
+    if not live:
+        return [torch.zeros_like(x) for x in inputs]
+    results, gradients = zip(*live, strict=True)
+    return torch.autograd.grad(
+        results, inputs, gradients, create_graph=True, materialize_grads=True
+    )
+
+
+class _Run(torch.autograd.Function):
+    @staticmethod
+    def forward(job: _Pass, *tensors: Array) -> tuple[Array, ...]:
+        # Autograd forbids in-place changes to a result that it knows to be a view.
+        return tuple(x.detach() for x in job.run(tensors))
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Array, ...]) -> None:
+        ctx.job, *tensors = inputs
+        ctx.set_materialize_grads(False)
+        ctx.save_for_forward(*tensors)
+        ctx.save_for_backward(*tensors, *(output if isinstance(ctx.job, _Forward) else ()))
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Array) -> tuple[Array, ...]:
+        job, count, saved = ctx.job, len(ctx.job.in_axes), ctx.saved_tensors
+        wanted = [n for n in range(count) if ctx.needs_input_grad[n + 1]]
+        pullback = _Backward(job, wanted) if isinstance(job, _Forward) else _Pullback(job, wanted)
+        found = _Run.apply(
+            pullback, *saved[:count], *gradients, *(x.detach() for x in saved[count:])
+        )
+        by_place = dict(zip(wanted, found, strict=True))
+        return None, *(by_place.get(n) for n in range(count))
+
+    @staticmethod
+    def jvp(ctx: Any, _: None, *tangents: Array) -> tuple[Array, ...]:
+        tensors = ctx.saved_tensors[: len(tangents)]
+        moving = [n for n, t in enumerate(tangents) if t is not None and t.is_floating_point()]
+        return _Run.apply(_Pushforward(ctx.job, moving), *tensors, *(tangents[n] for n in moving))
+
+    @staticmethod
+    def vmap(info: Any, axes: tuple[Any, ...], job: _Pass, *tensors: Array) -> tuple[Any, Any]:
+        """The mapped axis is one more batch axis. Floats span it, so each item has its gradient."""
+
+        def leading(x: Array, axis: int | None) -> Array:
+            if x is None or axis is not None:
+                return x if x is None else x.movedim(axis, 0)
+            return x.expand(info.batch_size, *x.shape) if x.is_floating_point() else x[None]
+
+        results = _Run.apply(job, *map(leading, tensors, axes[1:]))
+        return results, (0,) * len(results)
+
+
+def attend(call: Call, request: Request) -> Result:
+    return Result(*_Run.apply(_Forward(call.spec, request), *call[1:]))
+
+
+def pull_back(
+    call: Call,
+    request: Request,
+    result: Result,
+    d_out: Array,
+    d_log_sum: Array,
+    wanted: Collection[str],
+) -> Gradients:
+    places = [ARRAYS.index(name) for name in wanted]
+    job = _Backward(_Forward(call.spec, request), places, work_dtype(call.q))
+    grads = _Run.apply(job, *call[1:], d_out, None, d_log_sum, *(x.detach() for x in result))
+    return dict(zip(wanted, grads, strict=True))

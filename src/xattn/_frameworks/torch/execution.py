@@ -1,0 +1,66 @@
+"""Runs a kernel on tensors, by the route that autograd, a transform or a compiler can follow."""
+
+from collections.abc import Callable, Collection
+from contextlib import AbstractContextManager
+from typing import Any
+
+import torch
+
+from xattn._core.call import Array, Call, Gradients, Result
+from xattn._core.ops import Ops
+from xattn._frameworks.execution import Execution, T
+from xattn._frameworks.torch import derivatives, modes, operators
+from xattn._frameworks.torch.ops import DenseOps, TiledOps
+from xattn._kernels import tiling
+from xattn._kernels.base import Request
+from xattn._kernels.table import choose
+
+_CPU = tiling.Budget(queries=256, keys=512, scores=2**19, fewest_queries=64, grain=256)
+
+
+class TorchExecution(Execution):
+    def attend(self, call: Call, request: Request) -> Result:
+        kernel = choose(call, request)
+        # With no keys there is no tile through which autograd could reach q.
+        if kernel.is_differentiable and call.k.shape[-2]:
+            return kernel.forward(call, request)
+        watched = modes.transformed() or modes.recorded(call)
+        if not (watched or modes.traced()):
+            return kernel.forward(call, request)
+        request = request._replace(for_backward=request.for_backward or watched)
+        if torch.compiler.is_dynamo_compiling():
+            from xattn._frameworks.torch.compiled import attend
+
+            return Result(*attend(*operators.pack(call, request)))
+        by_operator = modes.traced() and not modes.transformed()
+        return (operators if by_operator else derivatives).attend(call, request)
+
+    def pull_back(
+        self,
+        call: Call,
+        request: Request,
+        result: Result,
+        d_out: Array,
+        d_log_sum: Array,
+        wanted: Collection[str],
+    ) -> Gradients:
+        route = operators if torch.compiler.is_compiling() else derivatives
+        return route.pull_back(call, request, result, d_out, d_log_sum, wanted)
+
+    def dense_ops(self, like: Array) -> Ops:
+        return DenseOps(like)
+
+    def tiled_ops(self, call: Call, platform: str | None) -> Ops:
+        budget = _CPU if platform == "cpu" else tiling.ACCELERATOR
+        return TiledOps(call.q, tiling.choose_tiles(call, budget))
+
+    def exact(self, like: Array) -> AbstractContextManager[Any]:
+        return modes.no_autocast(like)
+
+    def constant(self, function: Callable[[], T]) -> T:
+        return modes.constant(function)
+
+    def project(self, x: Array, w: Array) -> Array:
+        # PyTorch sums 16-bit products in float32 by itself.
+        is_plain = x.dtype == torch.float32 and not modes.autocasting(x)
+        return super().project(x, w) if is_plain else x @ w

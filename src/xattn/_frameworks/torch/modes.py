@@ -1,0 +1,48 @@
+"""Questions about what PyTorch is doing at the moment."""
+
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import torch
+from torch.autograd import forward_ad
+
+from xattn._core.call import Array, Call
+
+
+def transformed() -> bool:
+    """Whether a ``torch.func`` transform or forward-mode differentiation is under way."""
+    return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
+
+
+def traced() -> bool:
+    """Whether operations are being recorded as a graph, so that no value may steer them."""
+    if torch.compiler.is_compiling() or torch._C._is_tracing():
+        return True
+    if torch._C._len_torch_dispatch_stack() == 0:
+        return False
+    keys, mode = torch._C._TorchDispatchModeKey, torch._C._get_dispatch_mode
+    return bool(mode(keys.FAKE) or mode(keys.PROXY))
+
+
+def recorded(call: Call) -> bool:
+    """Whether autograd wants to know of this call."""
+    return torch.is_grad_enabled() and True in [x.requires_grad for x in call[1:] if x is not None]
+
+
+def autocasting(like: Array) -> bool:
+    if like.is_cpu:
+        return torch.is_autocast_enabled("cpu")
+    return not like.is_meta and torch.is_autocast_enabled(like.device.type)
+
+
+def no_autocast(like: Array) -> AbstractContextManager[Any]:
+    return torch.autocast(like.device.type, enabled=False) if autocasting(like) else nullcontext()
+
+
+def constant(function: Any) -> Any:
+    """``function()``, which ``torch.compile`` runs once instead of tracing."""
+    if torch.compiler.is_dynamo_compiling():
+        from xattn._frameworks.torch.compiled import call_once
+
+        return call_once(function)
+    return function()

@@ -1,0 +1,92 @@
+"""Tensors for compiled kernels, which run on PyTorch's own OpenMP threads."""
+
+import ctypes
+import os
+from collections.abc import Callable
+from functools import cache
+from typing import Any
+
+import torch
+
+from xattn._compile.llvm.launch import Job, Launch, Memory, Output
+from xattn._core.call import Array, Call, Shape
+from xattn._frameworks.cores import usable_cores
+from xattn._frameworks.native import EagerNative, dense_strides, memory_order
+from xattn._frameworks.torch.modes import traced
+
+_NAMES = "float64", "float32", "float16", "bfloat16", "int64", "int32", "bool"
+_DTYPES = {name: getattr(torch, name) for name in _NAMES}
+_NAME_OF = {dtype: name for name, dtype in _DTYPES.items()}
+_FIRST_PROCESS = os.getpid()
+_CPU = torch.device("cpu")
+
+
+@cache
+def _openmp() -> Any:
+    """The entry to the runtime that PyTorch is linked with, where that has one."""
+    parallel = getattr(ctypes.CDLL(torch._C.__file__), "GOMP_parallel", None)
+    if parallel is not None:
+        parallel.argtypes = ctypes.c_void_p, ctypes.c_void_p, ctypes.c_uint, ctypes.c_uint
+        parallel.restype = None
+    return parallel
+
+
+def result_strides(shape: Shape, layout: str) -> Shape:
+    return dense_strides(shape, memory_order(len(shape), layout))
+
+
+class TorchNative(EagerNative):
+    grain = 5 * 10**5
+
+    def unsupported_reason(self, call: Call) -> str | None:
+        for x in call[1:]:
+            if (
+                x is not None
+                and type(x) is not torch.Tensor
+                and not traced()
+                and x._python_dispatch
+            ):
+                return f"it cannot read the memory of a {type(x).__name__}"
+        return None
+
+    def dtype_name(self, x: Array) -> str:
+        return _NAME_OF[x.dtype]
+
+    def locate(self, x: Array) -> Memory:
+        return Memory(x.data_ptr(), x.element_size(), x.shape, x.stride())
+
+    def allocate(self, output: Output, layout: str, zeroed: bool) -> Array:
+        shape, dtype = output.shape, _DTYPES[output.dtype]
+        if layout == "bhsd" or shape[-1] == 1:
+            x = torch.empty(shape, dtype=dtype, device=_CPU)
+        else:
+            x = torch.empty_strided(shape, result_strides(shape, layout), dtype=dtype, device=_CPU)
+        return x.zero_() if zeroed else x
+
+    def thread_limit(self) -> int:
+        return torch.get_num_threads()
+
+    def for_each_item(self, function: Callable[..., Any], x: Array, y: Array) -> list[Array]:
+        return [torch.from_numpy(a) for a in super().for_each_item(function, x.numpy(), y.numpy())]
+
+    def run(self, launch: Launch) -> list[Array]:
+        for name, x in launch.inputs.items():
+            if x is not None and x.is_neg():  # a view whose memory holds the opposite numbers
+                launch.inputs[name] = x.resolve_neg()
+        return super().run(launch)
+
+    def run_short(self, launch: Launch, job: Job, holds: object) -> None:
+        """After an operator those threads spin for a while, and would slow any others by half.
+
+        They are lost in a forked child. The team keeps its size, since a change restarts threads.
+        """
+        parallel = _openmp() if os.getpid() == _FIRST_PROCESS else None
+        if parallel is None:
+            super().run_short(launch, job, holds)
+        else:
+            parallel(launch.kernel.work, job.words.buffer_info()[0], self.thread_limit(), 0)
+
+    def run_long(self, launch: Launch, job: Job, holds: object) -> None:
+        # OMP_PROC_BIND ties this thread to one core, and new threads would inherit that.
+        is_bound = usable_cores() == 1 < job.header.threads
+        (self.run_short if is_bound else super().run_long)(launch, job, holds)

@@ -1,0 +1,140 @@
+"""The two passes as custom operators, for ``torch.compile``, ``torch.export`` and other tracers.
+
+The compiler sees one node for each pass, so compile time does not grow with the length, and tiles
+are still skipped by the values of masks and lengths at run time. A node holds ``implementation``
+as the user gave it, so a saved program takes the best kernel of the machine that runs it.
+
+Saved programs name these operators: a schema may gain arguments with defaults, and no more.
+"""
+
+from collections.abc import Collection, Sequence
+from typing import Any
+
+import torch
+
+from xattn._core.call import ARRAYS, DIFFERENTIABLE, Array, Call, Gradients, Result, Spec
+from xattn._frameworks.lookup import framework_of
+from xattn._frameworks.torch.native import result_strides
+from xattn._frameworks.torch.ops import work_dtype
+from xattn._kernels.base import Kernel, Request
+from xattn._kernels.table import choose
+
+_CALL = (
+    "SymInt? left, SymInt? right, SymInt offset, SymInt? length, float scale, float? softcap, "
+    "float dropout, str layout, Tensor q, Tensor k, Tensor v, Tensor? bias, Tensor? alibi, "
+    "Tensor? sinks, Tensor? learnt_scale, Tensor? offsets, Tensor? lengths, Tensor? q_ids, "
+    "Tensor? k_ids, Tensor? mask, Tensor? streams, Tensor? origin, "
+    "str implementation, bool need_lse, bool for_backward"
+)
+_SPEC_SIZE = len(Spec._fields)
+_CALL_SIZE = _SPEC_SIZE + len(ARRAYS)
+
+
+def pack(call: Call, request: Request) -> tuple[Any, ...]:
+    return *call.spec, *call[1:], request.implementation, request.need_lse, request.for_backward
+
+
+def unpack(arguments: Sequence[Any]) -> tuple[Any, ...]:
+    """The call, the request, and then the arguments that follow them."""
+    call = Call(Spec(*arguments[:_SPEC_SIZE]), *arguments[_SPEC_SIZE:_CALL_SIZE])
+    implementation, need_lse, for_backward, *rest = arguments[_CALL_SIZE:]
+    framework = framework_of(call.q)
+    assert framework is not None
+    request = Request(framework, implementation, call.q.device.type, need_lse, for_backward)
+    return call, request, *rest
+
+
+def kernel_with_backward(call: Call, request: Request) -> Kernel:
+    return choose(call, request._replace(for_backward=True))
+
+
+def _new(like: Array, shape: Any, dtype: Any, layout: str) -> Array:
+    return like.new_empty_strided(shape, result_strides(shape, layout), dtype=dtype)
+
+
+def _as_promised(x: Array, promised: Array) -> Array:
+    """``x`` with the dtype and strides that the compiler has planned for."""
+    if x is None:
+        return promised.zero_()
+    axes = zip(x.shape, x.stride(), promised.stride(), strict=True)
+    if x.dtype == promised.dtype and all(size == 1 or a == b for size, a, b in axes):
+        return x
+    return promised.copy_(x)
+
+
+@torch.library.custom_op(
+    "xattn::attend", mutates_args=(), schema=f"({_CALL}) -> (Tensor, Tensor, Tensor)"
+)
+def _forward(*arguments: Any) -> tuple[Array, ...]:
+    call, request = unpack(arguments)
+    result = kernel_with_backward(call, request).forward(call, request)
+    return tuple(map(_as_promised, result, _forward_types(*arguments)))
+
+
+def _forward_types(*arguments: Any) -> tuple[Array, ...]:
+    call, request = unpack(arguments)
+    q, rows, work = call.q, call.q.shape[:-1], work_dtype(call.q)
+    out = _new(
+        q, (*rows, call.v.shape[-1]), work if request.for_backward else q.dtype, call.spec.layout
+    )
+    return out, q.new_empty((*rows, 1), dtype=work), q.new_empty((*rows, 1), dtype=work)
+
+
+@torch.library.custom_op(
+    "xattn::attend_backward",
+    mutates_args=(),
+    schema=(
+        f"({_CALL}, Tensor out, Tensor row_max, Tensor log_sum, Tensor d_out, Tensor? d_log_sum, "
+        "str names) -> Tensor[]"
+    ),
+)
+def _backward(*arguments: Any) -> list[Array]:
+    call, request, *result, d_out, d_log_sum, names = unpack(arguments)
+    kernel, wanted = kernel_with_backward(call, request), names.split()
+    grads = kernel.backward(call, request, Result(*result), d_out, d_log_sum, wanted)
+    return list(map(_as_promised, map(grads.get, wanted), _backward_types(*arguments)))
+
+
+def _backward_types(*arguments: Any) -> list[Array]:
+    call, *_, names = unpack(arguments)
+    arrays = [getattr(call, name) for name in names.split()]
+    return [_new(x, x.shape, work_dtype(call.q), call.spec.layout) for x in arrays]
+
+
+def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Array, ...]) -> None:
+    call, ctx.request = unpack(inputs)
+    ctx.spec = call.spec
+    ctx.set_materialize_grads(False)
+    ctx.mark_non_differentiable(output[1])
+    ctx.save_for_backward(*call[1:], *output)
+
+
+def _differentiate(ctx: Any, d_out: Array, _: Array, d_log_sum: Array) -> tuple[Array, ...]:
+    call, result = Call(ctx.spec, *ctx.saved_tensors[:-3]), Result(*ctx.saved_tensors[-3:])
+    needed = dict(zip(ARRAYS, ctx.needs_input_grad[_SPEC_SIZE:], strict=False))
+    wanted = [name for name in DIFFERENTIABLE if needed[name]]
+    d_out = torch.zeros_like(result.out) if d_out is None else d_out
+    grads = pull_back(call, ctx.request, result, d_out, d_log_sum, wanted)
+    grads = {name: x.to(getattr(call, name).dtype) for name, x in grads.items()}
+    return *[None] * _SPEC_SIZE, *map(grads.get, ARRAYS), None, None, None
+
+
+_forward.register_fake(_forward_types)
+_backward.register_fake(_backward_types)
+_forward.register_autograd(_differentiate, setup_context=_save)
+
+
+def attend(call: Call, request: Request) -> Result:
+    return Result(*_forward(*pack(call, request)))
+
+
+def pull_back(
+    call: Call,
+    request: Request,
+    result: Result,
+    d_out: Array,
+    d_log_sum: Array,
+    wanted: Collection[str],
+) -> Gradients:
+    grads = _backward(*pack(call, request), *result, d_out, d_log_sum, " ".join(wanted))
+    return dict(zip(wanted, grads, strict=True))

@@ -1,0 +1,60 @@
+"""``xattn::forward`` and ``xattn::backward``, which programs saved by version 0.1.0 hold.
+
+Nothing emits them any more. Each is expressed through today's operators.
+"""
+
+from typing import Any
+
+import torch
+
+from xattn._core.call import Array, Call, Spec
+from xattn._core.forward import log_sum_exp
+from xattn._frameworks.lookup import framework_of
+from xattn._frameworks.torch import operators
+from xattn._frameworks.torch.ops import DenseOps
+from xattn._kernels.base import Request
+
+_TENSORS = (
+    "q", "k", "v", "bias", "alibi", "sinks", "offsets", "lengths", "q_ids", "k_ids", "mask",
+    "streams", "origin",
+)  # fmt: skip
+_CALL = (
+    "SymInt? left, SymInt? right, SymInt offset, SymInt? length, float scale, float? softcap, "
+    f"float dropout, {', '.join(f'Tensor? {name}' for name in _TENSORS)}, bool fuse"
+)
+_NUMBERS = 7
+
+
+def _unpack(arguments: tuple[Any, ...]) -> tuple[Any, ...]:
+    tensors = dict(zip(_TENSORS, arguments[_NUMBERS:], strict=False))
+    call = Call(Spec(*arguments[:_NUMBERS]), **tensors)
+    framework = framework_of(call.q)
+    assert framework is not None
+    # `fuse` was False also for the calls of "auto" that SDPA could not take.
+    request = Request(framework, "auto", call.q.device.type, need_lse=True, for_backward=True)
+    return call, request, *arguments[_NUMBERS + len(_TENSORS) + 1 :]
+
+
+def _forward(*arguments: Any) -> tuple[Array, Array]:
+    call, request = _unpack(arguments)
+    result = operators.attend(call, request)
+    return result.out, log_sum_exp(call, result, DenseOps(call.q))
+
+
+def _backward(*arguments: Any) -> list[Array]:
+    """lse alone is too coarse for the backward pass, so the forward pass runs again."""
+    call, request, _, _, d_out, d_lse, names = _unpack(arguments)
+    wanted = names.split()
+    grads = operators.pull_back(
+        call, request, operators.attend(call, request), d_out, d_lse, wanted
+    )
+    return [grads[name].to(getattr(call, name).dtype) for name in wanted]
+
+
+_LIBRARY = torch.library.Library("xattn", "FRAGMENT")
+_LIBRARY.define(f"forward({_CALL}) -> (Tensor, Tensor)")
+_LIBRARY.define(
+    f"backward({_CALL}, Tensor out, Tensor lse, Tensor d_out, Tensor? d_lse, str names) -> Tensor[]"
+)
+_LIBRARY.impl("forward", _forward, "CompositeImplicitAutograd")
+_LIBRARY.impl("backward", _backward, "CompositeImplicitAutograd")

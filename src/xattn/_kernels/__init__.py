@@ -1,0 +1,1 @@
+"""The ways to run a call. `table` lists them, and is the only place that chooses one."""

@@ -1,0 +1,73 @@
+"""cuDNN's kernel on a whole call, through ``jax.nn.dot_product_attention``."""
+
+from math import prod
+
+from xattn._core.call import Array, Call, Result
+from xattn._kernels.base import Kernel, Request
+from xattn._kernels.sdpa import float16_scale_reason, scaled_in_advance
+
+
+def _has_kernel() -> bool:
+    import jax
+
+    device = jax.local_devices()[0]
+    major = str(getattr(device, "compute_capability", "0")).partition(".")[0]
+    return "cuda" in device.client.platform_version.lower() and major.isdigit() and int(major) >= 8
+
+
+class Cudnn(Kernel):
+    name = "cudnn"
+    is_differentiable = True
+
+    def unsupported_reason(self, call: Call, request: Request) -> str | None:
+        if request.framework.name != "jax":
+            return "it takes JAX arrays"
+        if request.platform == "cpu" or not _has_kernel():
+            return "it needs an NVIDIA GPU of compute capability 8"
+        spec, (rows, depth), keys = call.spec, call.q.shape[-2:], call.k.shape[-2]
+        options = {
+            "return_lse": request.need_lse,
+            "xattn's own backward pass": request.for_backward,
+            "softcap": spec.softcap is not None,
+            "dropout": call.streams is not None,
+            "sinks": call.sinks is not None,
+            "alibi": call.alibi is not None,
+            "bias": call.bias is not None,
+            "mask": call.mask is not None,
+            "segment_ids": call.q_ids is not None,
+            "kv_lengths": call.lengths is not None,
+            "window": spec.right not in (None, 0) or (spec.left is not None and spec.right is None),
+            "q_offset": spec.right == 0 and (spec.offset != 0 or call.offsets is not None),
+        }
+        for name, given in options.items():
+            if given:
+                return f"it cannot keep the promises with {name}"
+        if call.q.dtype.name not in ("float16", "bfloat16"):
+            return f"it needs the dtype float16 or bfloat16, not {call.q.dtype}"
+        if depth % 8 or depth > 128 or depth != call.v.shape[-1]:
+            return "it needs head sizes D == Dv, a multiple of 8 up to 128"
+        if 0 in call.q.shape or keys == 0 or (spec.right == 0 and rows > keys):
+            return "it needs lengths above 0, and L <= S if causal"
+        return None
+
+    def avoid_reason(self, call: Call, request: Request) -> str | None:
+        return float16_scale_reason(call, request)
+
+    def forward(self, call: Call, request: Request) -> Result:
+        import jax
+
+        call = scaled_in_advance(call, request)
+        spec, batch = call.spec, call.q.shape[:-4]
+
+        def as_bshd(x: Array) -> Array:
+            x = jax.numpy.broadcast_to(x, (*batch, *x.shape[-4:]))
+            return x.reshape(prod(batch), -1, *x.shape[-2:]).swapaxes(1, 2)
+
+        out = jax.nn.dot_product_attention(
+            *map(as_bshd, (call.q, call.k, call.v)),
+            scale=spec.scale,
+            is_causal=spec.right == 0,
+            local_window_size=None if spec.left is None else (spec.left, 0),
+            implementation="cudnn",
+        )
+        return Result(out.swapaxes(1, 2).reshape(call.q.shape))

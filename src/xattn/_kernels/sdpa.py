@@ -1,0 +1,159 @@
+"""PyTorch's ``scaled_dot_product_attention``: on a whole call, or on a GPU strip by strip."""
+
+import math
+from collections.abc import Collection
+
+from xattn._core.call import Array, Call, Gradients, Result
+from xattn._core.visibility import key_interval
+from xattn._kernels.base import Kernel, Request
+
+
+def scaled_in_advance(call: Call, request: Request) -> Call:
+    """A library's kernel takes its scale as a number, so one that is an array goes into q."""
+    if call.scale is None:
+        return call
+    cast = request.framework.cast
+    return call._replace(
+        q=cast(cast(call.q, call.scale.dtype) * call.scale, call.q.dtype), scale=None
+    )
+
+
+def float16_scale_reason(call: Call, request: Request) -> str | None:
+    overflows = call.scale is not None and call.q.dtype == request.framework.xp.float16
+    return "a scale that is an array could overflow q in float16" if overflows else None
+
+
+def _gpu_kernels_are_on() -> bool:
+    """Whether SDPA has a linear-memory kernel for every strip, and is allowed to use it."""
+    import torch
+
+    enabled = (
+        torch.backends.cuda.mem_efficient_sdp_enabled() and torch.backends.cuda.flash_sdp_enabled()
+    )
+    count = torch.cuda.device_count()
+    return enabled and all(torch.cuda.get_device_capability(n)[0] >= 8 for n in range(count))
+
+
+def _has_matrix_unit() -> bool:
+    """Whether the CPU multiplies bfloat16 matrices in one instruction, as AMX and Arm's do."""
+    import torch
+
+    found = torch.cpu.get_capabilities()
+    return bool(found.get("amx_bf16") or found.get("bf16"))
+
+
+def _common_reason(call: Call, request: Request) -> str | None:
+    q = call.q
+    if request.framework.name != "torch":
+        return "it takes PyTorch tensors"
+    options = {
+        "softcap": call.spec.softcap is not None,
+        "alibi": call.alibi is not None,
+        "dropout": call.streams is not None,
+        "sinks": call.sinks is not None,
+        "return_lse or attention_vjp": request.need_lse,
+    }
+    for name, given in options.items():
+        if given:
+            return f"it cannot keep the promises with {name}"
+    if q.shape[-1] != call.v.shape[-1] or q.shape[-1] == 0:
+        return "it needs head sizes D == Dv, above 0"
+    if call.spec.scale <= 0:
+        return "it needs a scale above 0"
+    if request.platform == "cpu":
+        return None
+    if q.dtype == request.framework.xp.float64:
+        return "on a GPU it has no kernel for the dtype float64"
+    if call.bias is not None and call.bias.dtype != q.dtype:
+        return "on a GPU it needs a bias of q's dtype"
+    if q.shape[-1] % 8 or q.shape[-1] > 256:
+        return "on a GPU it needs a head size D that is a multiple of 8, up to 256"
+    if request.platform not in ("cuda", "meta"):
+        return f"it has no kernel for the device {request.platform}"
+    if request.platform == "cuda" and not request.framework.execution.constant(_gpu_kernels_are_on):
+        return "its kernels are switched off, or need a GPU of compute capability 8"
+    return None
+
+
+def _unmasked_keys(call: Call) -> tuple[int, int, bool] | None:
+    """``(start, stop, is_causal)``, if SDPA needs no mask array for that slice of the keys."""
+    spec, rows, count = call.spec, call.q.shape[-2], call.key_count()
+    if call.rules() or 0 in call.q.shape:
+        return None
+    first, last = spec.offset, spec.offset + rows - 1
+    start, stop = key_interval(spec, first, last, count)
+    low, high = key_interval(spec, last, first, count)
+    causal = high != stop
+    if start >= stop or low != start or (causal and first + (spec.right or 0) != start):
+        return None
+    return start, stop, bool(causal)
+
+
+class Sdpa(Kernel):
+    name = "sdpa"
+    is_differentiable = True
+
+    def unsupported_reason(self, call: Call, request: Request) -> str | None:
+        reason = _common_reason(call, request)
+        if reason is None and request.for_backward:
+            return "it gives no lse for xattn's own backward pass"
+        if reason is None and _unmasked_keys(call) is None:
+            return "these lengths and rules need a mask array, and it takes whole calls with none"
+        return reason
+
+    def avoid_reason(self, call: Call, request: Request) -> str | None:
+        from xattn._frameworks.torch import modes
+
+        if modes.transformed():
+            return "it has no forward-mode or second derivative"
+        if request.platform != "cpu":
+            return float16_scale_reason(call, request)
+        if call.q.dtype.itemsize > 2 or not request.framework.execution.constant(_has_matrix_unit):
+            return "on a CPU it is the faster only in 16 bits, with bfloat16 matrix instructions"
+        if modes.traced() or modes.recorded(call):
+            return "on a CPU it keeps the promises only in eager inference"
+        if not all(math.isfinite(x.sum(dtype=request.framework.xp.float32)) for x in call[1:4]):
+            return "q, k or v is not finite, and it lets hidden NaN through"
+        return float16_scale_reason(call, request)
+
+    def forward(self, call: Call, request: Request) -> Result:
+        from xattn._kernels.sdpa_calls import Tile, sdpa
+
+        keys, call = _unmasked_keys(call), scaled_in_advance(call, request)
+        assert keys is not None
+        start, stop, causal = keys
+        k, v = call.k[..., start:stop, :], call.v[..., start:stop, :]
+        with request.framework.execution.exact(call.q):
+            return Result(sdpa(Tile(call.q, k, v, call.spec.scale, causal)))
+
+
+class SdpaStrips(Kernel):
+    """Gives SDPA each strip of queries with just the keys that it sees, and a mask for them."""
+
+    name = "sdpa-strips"
+
+    def unsupported_reason(self, call: Call, request: Request) -> str | None:
+        return "it runs on a GPU" if request.platform == "cpu" else _common_reason(call, request)
+
+    def avoid_reason(self, call: Call, request: Request) -> str | None:
+        return float16_scale_reason(call, request)
+
+    def forward(self, call: Call, request: Request) -> Result:
+        from xattn._kernels import sdpa_strips
+
+        with request.framework.execution.exact(call.q):
+            return sdpa_strips.forward(scaled_in_advance(call, request))
+
+    def backward(
+        self,
+        call: Call,
+        request: Request,
+        result: Result,
+        d_out: Array,
+        d_log_sum: Array,
+        wanted: Collection[str],
+    ) -> Gradients:
+        from xattn._kernels import sdpa_strips
+
+        with request.framework.execution.exact(call.q):
+            return sdpa_strips.backward(call, d_out, wanted)
