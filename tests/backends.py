@@ -14,6 +14,7 @@ import functools
 import importlib
 import importlib.util
 import os
+import sys
 
 import ml_dtypes
 import numpy as np
@@ -23,6 +24,8 @@ from kernel_table import IMPLEMENTATIONS as IMPLEMENTATIONS
 from kernel_table import call_features, kernel_for, option_features
 
 import xattn
+from xattn._compile.llvm import launch
+from xattn._kernels import tiling
 from xattn.conformance._reference import reference_attention
 
 TOLERANCE = {"float64": 1e-12, "float32": 1e-5, "float16": 2e-3, "bfloat16": 2e-2}
@@ -92,17 +95,31 @@ def assert_close(actual, expected, dtype, factor=1):
     np.testing.assert_allclose(actual, expected, rtol=tolerance, atol=tolerance, equal_nan=False)
 
 
+@functools.cache
+def _jit_with_tiles(sizes, function, static):
+    jax = importlib.import_module("jax")
+    return jax.jit(functools.partial(function), static_argnums=tuple(range(static)))
+
+
 @contextlib.contextmanager
 def tiles(queries, keys):
-    """Force a tile size, so that tiny inputs span several tiles."""
-    from xattn._tiling import forced_tiles
+    """Make every kernel use this tile size, so that tiny inputs span several tiles."""
+    budget = tiling.Budget(queries, keys, 2 * queries * keys, queries, 1)
+
+    def choose_tiles(call, _, uniform=False, choose=tiling.choose_tiles):
+        return choose(call, budget, uniform=uniform)
 
     _forced.append((queries, keys))
-    try:
-        with forced_tiles(queries, keys):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(tiling, "choose_tiles", choose_tiles)
+        patch.setattr(launch, "TILING", launch.Tiling(queries, keys, stretch=2))
+        if "jax" in sys.modules:  # a program that was traced with other tiles must not be reused
+            jit = functools.partial(_jit_with_tiles, (queries, keys))
+            patch.setattr("xattn._frameworks.jax.execution._jit", jit)
+        try:
             yield
-    finally:
-        _forced.pop()
+        finally:
+            _forced.pop()
 
 
 def map_leaves(function, tree):

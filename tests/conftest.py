@@ -32,7 +32,7 @@ import pytest
 pytest.register_assert_rewrite("backends")
 
 import backends  # noqa: E402
-from kernel_table import kernel_for  # noqa: E402
+from kernel_table import NAMED, kernel_for  # noqa: E402
 
 hypothesis.settings.register_profile(
     "seeded",
@@ -96,8 +96,17 @@ def _in_matrix(test, params):
         return False
     if backend in backends.ON_GPU and not backends.has_gpu(backends.ON_GPU[backend]):
         return False
+    if implementation and backend and _is_repeat(test, backend, implementation):
+        return False
     features = {feature for mark in test.iter_markers("uses") for feature in mark.args}
     return not (backend and implementation) or kernel_for(backend, dtype, implementation, features)
+
+
+def _is_repeat(test, backend, implementation):
+    """On a CPU "auto" and "fused" are names for another kernel, so a test must ask for them."""
+    named = any("implementation" in mark.kwargs for mark in test.iter_markers("only"))
+    own = any("implementation" in _names(*mark.args) for mark in test.iter_markers("parametrize"))
+    return implementation not in NAMED and backend not in backends.ON_GPU and not (named or own)
 
 
 def _kept_by(test, name, params):

@@ -1,4 +1,4 @@
-"""Which kernel must take which call. It is written by hand, and shares no code with xattn.
+"""Which kernel must take which call. It shares no code with xattn.
 
 The matrix holds only cells that this table says can compute, so any refusal fails its test.
 `kernels/test_table.py` checks each entry, the refusals too.
@@ -30,20 +30,25 @@ class Kernel(NamedTuple):
     ruled_out_by: set[str] = frozenset()  # features and dtypes
 
 
-_SDPA = {"softcap", "alibi", "dropout", "Dv!=D", "scale<=0"}
-_SDPA_ON_CUDA = _SDPA | {"return_lse", "sinks", "float64", "D%8", "D>256"}
+_STRIPS = {"softcap", "alibi", "dropout", "sinks", "return_lse", "Dv!=D", "scale<=0"}
+# With these SDPA would need a mask array, unless they happen to hide only a slice of the keys.
+_SDPA = _STRIPS | {"window", "kv_lengths", "segment_ids", "mask", "bias", "q_offset", "empty"}
+_ON_CUDA = {"float64", "D%8", "D>256"}
 _CUDNN = FEATURES - {"window", "scale<=0"} | {"float64", "float32"}
 
 # "auto" is the first row that takes a call, and "fused" the first that is not portable.
 PORTABLE = ("tiled", "dense")
 KERNELS = [
-    Kernel("fused", ("torch",), _SDPA),
-    Kernel("fused", ("torch-cuda",), _SDPA_ON_CUDA),
-    Kernel("fused", ("jax-gpu",), _CUDNN),
+    Kernel("sdpa", ("torch-cuda",), _SDPA | _ON_CUDA),
+    Kernel("sdpa-strips", ("torch-cuda",), _STRIPS | _ON_CUDA),
+    Kernel("cudnn", ("jax-gpu",), _CUDNN),
+    Kernel("llvm", ("numpy", "torch", "jax", "jax-jit")),
+    Kernel("sdpa", ("torch",), _SDPA),
     Kernel("tiled"),
     Kernel("dense"),
 ]
-IMPLEMENTATIONS = tuple(dict.fromkeys([*PORTABLE, *(k.name for k in KERNELS), "fused", "auto"]))
+NAMED = ("tiled", "dense", "llvm", "sdpa", "cudnn")
+IMPLEMENTATIONS = (*NAMED, "fused", "auto")
 
 
 def kernel_for(backend, dtype, implementation, features=()):
@@ -70,6 +75,7 @@ def option_features(options):
         "lookahead": "window" in given and not given.get("causal") and given["window"][1] != 0,
         "scale<=0": given.get("scale", 1) <= 0,
     }
+
     return (OPTIONS & given.keys()) | {name for name, used in found.items() if used}
 
 

@@ -13,10 +13,11 @@ import xattn
 PACKAGE = Path(xattn.__file__).parent
 # A module may import from its own part of the package and from lower layers.
 LAYERS = [
-    {"_call", "_options", "_shapes", "_tiling"},
+    {"_text"},
     {"_core"},
-    {"_backends"},
-    {"_inputs", "_api", "_results", "_self_attention"},
+    {"_compile"},
+    {"_kernels", "_frameworks"},
+    {"_api"},
     {"conformance", "_cache", "cost", "_ring"},
     {"cli", "integrations"},
 ]
@@ -84,7 +85,7 @@ def test_numpy_needs_no_optional_package():
 def test_the_core_names_no_framework():
     for path in sources("_core"):
         named = {part for name in imports(path) for part in name.split(".")}
-        assert not named & {"numpy", "torch", "jax", "cupy", "ml_dtypes"}, path
+        assert not named & {"numpy", "torch", "jax", "cupy", "ml_dtypes", "llvmlite"}, path
 
 
 @pytest.mark.parametrize("part", sorted(LAYER))

@@ -170,16 +170,16 @@ def test_mixed_devices(backend, qkv):
     assert_says(message_of(xattn.attention, q, k, v), "k", str(other))
 
 
-@pytest.mark.only(backend=("numpy", "strict", "jax", "jax-jit"))
+@pytest.mark.only(backend="strict")
 def test_fused_says_when_there_is_no_kernel(backend, qkv):
     with pytest.raises(ValueError, match="fused"):
         backend.call(xattn.attention, *qkv, implementation="fused")
 
 
 @pytest.mark.only(backend=TORCH)
-def test_fused_names_the_option_that_rules_it_out(qkv):
+def test_a_named_kernel_names_the_option_that_rules_it_out(qkv):
     with pytest.raises(ValueError, match="softcap"):
-        xattn.attention(*qkv, softcap=5.0, implementation="fused")
+        xattn.attention(*qkv, softcap=5.0, implementation="sdpa")
 
 
 @pytest.mark.parametrize(

@@ -76,7 +76,7 @@ def test_the_result_shares_no_memory_with_the_inputs(cell):
 
 @pytest.mark.only(backend=UNJITTED, dtype="float32", implementation=("tiled", "auto"))
 @pytest.mark.parametrize("options", [{}, {"dropout": 0.1, "seed": 1}], ids=["plain", "seeded"])
-@pytest.mark.on_jax(implementation="tiled")
+@pytest.mark.on_jax(implementation=("tiled", "llvm", "auto"))
 def test_settings_and_random_state_are_left_as_found(cell, options):
     inputs = cell.backend.arrays(cell.normal(*LONG))
     before = process_state(cell.backend)

@@ -72,7 +72,7 @@ def test_the_mean_is_attention_without_dropout(cell):
 
 
 @pytest.mark.only(dtype=("float32", "float64"))
-@pytest.mark.on_jax(implementation=("tiled", "dense"))
+@pytest.mark.on_jax(implementation=("tiled", "dense", "llvm", "auto"))
 @pytest.mark.uses("dropout", "D%8")
 def test_the_pattern_is_the_same_in_every_cell(cell, small_tiles):
     options = {"dropout": 0.4, "seed": 12345}
@@ -148,7 +148,7 @@ def test_unseeded_jax_asks_for_a_seed(backend):
 
 
 @pytest.mark.only(dtype="float32", implementation=("tiled", "dense", "auto"))
-@pytest.mark.on_jax(backend="jax-jit", implementation=("tiled", "dense"))
+@pytest.mark.on_jax(backend="jax-jit", implementation=("tiled", "dense", "llvm", "auto"))
 def test_backward_uses_the_pattern_of_forward(cell, small_tiles):
     """With the identity for v and d_out, out is the dropped weights and dv their transpose."""
     q, k = cell.normal(*[(2, 2, 19, 19)] * 2)

@@ -89,7 +89,7 @@ def check_vjp(cell, q, k, v, keep=None, **options):
 
 
 @pytest.mark.only(implementation=("tiled", "dense", "auto"), dtype=("float64", "float32"))
-@pytest.mark.on_jax(backend="jax-jit", dtype="float32", implementation="tiled")
+@pytest.mark.on_jax(backend="jax-jit", dtype="float32", implementation=("tiled", "llvm", "auto"))
 @pytest.mark.slow
 def test_attention_vjp_over_mixes_of_options(cell, small_tiles):
     def check(mix):
@@ -99,14 +99,14 @@ def test_attention_vjp_over_mixes_of_options(cell, small_tiles):
 
 
 @pytest.mark.only(backend=("numpy", *TORCH, "jax-jit", "jax-gpu"), dtype=("float16", "bfloat16"))
-@pytest.mark.on_jax(implementation="tiled")
+@pytest.mark.on_jax(implementation=("tiled", "llvm", "auto"))
 @pytest.mark.uses("return_lse")
 def test_attention_vjp_in_16_bits(cell, small_tiles):
     check_vjp(cell, *cell.normal(*SHAPES), causal=True)
 
 
 @pytest.mark.only(backend=AUTODIFF, dtype=("float64", "float32"))
-@pytest.mark.on_jax(backend="jax-jit", implementation=("tiled", "dense"))
+@pytest.mark.on_jax(backend="jax-jit", implementation=("tiled", "dense", "llvm", "auto"))
 @pytest.mark.slow
 def test_autodiff_over_mixes_of_options(cell, small_tiles):
     def check(mix):
@@ -125,7 +125,7 @@ def test_autodiff_of_every_option_at_once(cell, small_tiles):
 
 @pytest.mark.only(backend=(*TORCH, "jax-jit"), dtype="float64", implementation=("tiled", "auto"))
 @pytest.mark.parametrize("shape", [(), (19,), (19, 1), (4, 1, 19), (2, 1, 19, 19)], ids=str)
-@pytest.mark.on_jax(implementation="tiled")
+@pytest.mark.on_jax(implementation=("tiled", "llvm", "auto"))
 def test_bias_is_summed_over_its_broadcast_axes(cell, small_tiles, shape):
     q, k, v, bias = cell.normal(*SHAPES, shape)
     check_attention(cell, q, k, v, bias=np.asarray(bias), causal=True, return_lse=True)
@@ -149,7 +149,7 @@ def test_default_tiles(cell, options):
 
 
 @pytest.mark.only(backend=(*TORCH, "jax-jit"), dtype="float64", implementation=("tiled", "dense"))
-@pytest.mark.on_jax(implementation="tiled")
+@pytest.mark.on_jax(implementation=("tiled", "llvm", "auto"))
 @pytest.mark.slow
 def test_against_finite_differences(cell):
     options = every_option("float64", length=6, heads=2) | {"dropout": 0.2, "seed": 1}
@@ -173,7 +173,7 @@ def test_against_finite_differences(cell):
 
 
 @pytest.mark.only(backend=(*TORCH, "jax-jit"), dtype="float64")
-@pytest.mark.on_jax(implementation="tiled")
+@pytest.mark.on_jax(implementation=("tiled", "llvm", "auto"))
 @pytest.mark.uses("q_offset", "return_lse")
 def test_gradients_flow_through_merge(cell, small_tiles):
     """Row 0 is empty in both halves, and rows up to 10 in the second."""
@@ -227,7 +227,7 @@ def test_gradients_flow_through_self_attention(cell, small_tiles):
 @pytest.mark.only(
     backend=(*TORCH, "jax-jit"), dtype="float32", implementation=("tiled", "dense", "auto")
 )
-@pytest.mark.on_jax(implementation=("tiled", "dense"))
+@pytest.mark.on_jax(implementation=("tiled", "dense", "llvm", "auto"))
 def test_autodiff_keeps_the_promises_on_empty_rows_and_hidden_nan(cell, small_tiles):
     cell.need_the_nan_guard()
     q, k, v, d_out, bias, alibi = cell.normal(*SHAPES, SHAPES[0], (19, 19), (4,))

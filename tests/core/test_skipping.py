@@ -74,20 +74,3 @@ def test_hidden_tiles_are_skipped_forward_and_backward(cell, computed, case):
     options, most = SPARSE.get(case, ({}, 1))
     for share in shares(cell, computed, options):
         assert most / 2 < share <= most
-
-
-@pytest.mark.only(backend="torch", dtype="float32", implementation="auto")
-@pytest.mark.parametrize(
-    "options",
-    [{"window": (127, 0)}, {"segment_ids": np.arange(4096) // 512}, {"kv_lengths": [500]}],
-    ids=["window", "documents", "kv_lengths"],
-)
-def test_pytorchs_kernel_is_given_only_keys_in_sight(cell, computed, options):
-    (x,), options = cell.backend.arrays((cell.normal((1, 1, 4096, 8)), options))
-    with cell.backend.module.autograd.profiler.profile(record_shapes=True) as profile:
-        xattn.attention(x, x, x, **options)
-    for event in profile.function_events:
-        if event.name == "aten::_scaled_dot_product_flash_attention_for_cpu":
-            q, k = event.input_shapes[:2]
-            computed.append(math.prod(q[:-1]) * k[-2])
-    assert 0 < sum(computed) < 4096**2 / 4

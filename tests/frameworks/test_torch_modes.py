@@ -181,7 +181,7 @@ def test_one_tensor_as_q_k_and_v(cell, torch, compiled):
     assert_same(cell.backend, shared, copied, cell.backend.arrays(cell.normal(SHAPES[0])))
 
 
-@pytest.mark.only(implementation=("tiled", "dense", "fused", "auto"))
+@pytest.mark.only(implementation=("tiled", "dense", "auto"))
 @pytest.mark.parametrize("options", [{"causal": True}, {"window": (4, 0)}], ids=str)
 def test_autocast_changes_neither_dtype_nor_accuracy(cell, torch, small_tiles, options):
     function, inputs = attend(cell, **options), cell.backend.arrays(cell.normal(*SHAPES))

@@ -24,7 +24,7 @@ def meta(torch, *shape, dtype="bfloat16"):
 
 @pytest.fixture
 def sdpa_calls(torch, monkeypatch):
-    from xattn._backends.torch import kernels
+    from xattn._kernels import sdpa_calls as kernels
 
     calls, real = [], kernels.scaled_dot_product_attention
 
@@ -113,7 +113,7 @@ def test_tiles_are_sized_for_the_device(torch):
 
 @pytest.mark.parametrize("implementation", ["auto", "tiled"])
 def test_host_reads_do_not_grow_with_the_tiles(torch, monkeypatch, implementation):
-    from xattn._backends.torch import ops
+    from xattn._frameworks.torch import ops
 
     reads = []
     monkeypatch.setattr(ops, "to_host", reads.append)
@@ -145,11 +145,10 @@ def test_host_reads_do_not_grow_with_the_tiles(torch, monkeypatch, implementatio
 def test_the_route_through_public_sdpa_gives_the_right_numbers(
     torch, monkeypatch, sdpa_calls, rows, options
 ):
-    """The CPU takes that route here, as if its kernel gave no lse."""
-    from xattn._backends.torch import kernels
+    """The CPU's tensors are sent the way that a GPU's go."""
+    from xattn._kernels.sdpa import SdpaStrips
 
-    monkeypatch.setattr(kernels, "gives_lse", lambda q: False)
-    monkeypatch.setattr("xattn._backends.torch.fused.obstacle", lambda call, need_lse: None)
+    monkeypatch.setattr(SdpaStrips, "unsupported_reason", lambda *_: None)
     arrays = normal((2, 4, rows, 8), (2, 2, 160, 8), (2, 2, 160, 8), (2, 4, rows, 8))
     *inputs, d_out = (torch.tensor(x, dtype=torch.float32, requires_grad=True) for x in arrays)
     with tiles(130, 16):
@@ -168,7 +167,7 @@ def jax_with_cudnn(monkeypatch):
     jax = need("jax")
     if jax.default_backend() != "cpu":
         pytest.skip("the real kernel is tested in the matrix")
-    from xattn._backends.jax import fused
+    from xattn._kernels import cudnn
 
     calls, real = [], jax.nn.dot_product_attention
 
@@ -178,13 +177,13 @@ def jax_with_cudnn(monkeypatch):
 
     jax.clear_caches()
     monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
-    monkeypatch.setattr(fused, "_has_kernel", lambda: True)
+    monkeypatch.setattr(cudnn, "_has_kernel", lambda: True)
     monkeypatch.setattr(jax.nn, "dot_product_attention", stand_in)
     yield jax, calls
     jax.clear_caches()
 
 
-@pytest.mark.parametrize("implementation", ["fused", "auto"])
+@pytest.mark.parametrize("implementation", ["cudnn", "fused", "auto"])
 @pytest.mark.parametrize("options", [{}, {"causal": True}, {"causal": True, "window": (3, 0)}])
 def test_jax_hands_cudnn_the_right_call(jax_with_cudnn, implementation, options):
     jax, calls = jax_with_cudnn
@@ -213,7 +212,7 @@ def test_jax_keeps_from_cudnn_what_it_cannot_do(jax_with_cudnn, cause, dtype, op
     jax, calls = jax_with_cudnn
     q = jax.numpy.ones((1, 2, 16, 8), dtype)
     with pytest.raises(ValueError, match=cause):
-        xattn.attention(q, q, q, implementation="fused", **options)
+        xattn.attention(q, q, q, implementation="cudnn", **options)
     assert (jax.tree.leaves(xattn.attention(q, q, q, **options))[0] == 1).all()
     assert not calls
 

@@ -1,7 +1,6 @@
 """xattn takes the calls that `kernel_table.py` gives a kernel, and refuses the others by name."""
 
 import itertools
-import re
 
 import numpy as np
 import pytest
@@ -9,25 +8,29 @@ from backends import BACKENDS, DTYPES, Cell, normal
 from kernel_table import FEATURES, IMPLEMENTATIONS, PORTABLE, call_features, kernel_for
 from mixes import keep_pattern
 
+import xattn
+
 SPECIALISED = [name for name in IMPLEMENTATIONS if name not in (*PORTABLE, "auto")]
 
 
-def call(queries=6, depth=8, v_depth=None, **options):
-    return normal((1, 4, queries, depth), (1, 2, 6, depth), (1, 2, 6, v_depth or depth)), options
+def call(batch=1, queries=6, depth=8, v_depth=None, **options):
+    return normal(
+        (batch, 4, queries, depth), (1, 2, 6, depth), (1, 2, 6, v_depth or depth)
+    ), options
 
 
-# A call with each feature, and the word that a refusal of it must hold.
+# A call with each feature, and a pattern that a refusal of it must hold.
 CALLS = {
     "plain": (call(), None),
     "causal": (call(causal=True), None),
-    "window": (call(window=(2, 0)), "window"),
-    "lookahead": (call(window=(2, 1)), "window"),
-    "q_offset": (call(causal=True, q_offset=np.array([-2])), "q_offset"),
-    "kv_lengths": (call(kv_lengths=np.array([4])), "kv_lengths"),
-    "segment_ids": (call(segment_ids=np.arange(6) // 4), "segment_ids"),
+    "window": (call(window=(2, 0)), "window|mask array"),
+    "lookahead": (call(window=(2, 1)), "window|mask array"),
+    "q_offset": (call(causal=True, q_offset=np.array([-2])), "q_offset|mask array"),
+    "kv_lengths": (call(batch=2, kv_lengths=np.array([4, 5])), "kv_lengths|mask array"),
+    "segment_ids": (call(segment_ids=np.arange(6) // 4), "segment_ids|mask array"),
     "mask": (call(mask=np.arange(6) != 2), "mask"),
     "softcap": (call(softcap=2.0), "softcap"),
-    "bias": (call(bias=np.arange(6) / 4), "bias"),
+    "bias": (call(bias=np.arange(6) / 4), "bias|mask array"),
     "alibi": (call(alibi=np.arange(4) / 4), "alibi"),
     "sinks": (call(sinks=np.arange(4) / 4), "sinks"),
     "dropout": (call(dropout=0.5, seed=0), "dropout"),
@@ -63,11 +66,25 @@ def test_a_kernel_takes_its_calls(cell, case):
     cell.check(*qkv, keep=keep_pattern((1, 4, 6, 6), **options), **options)
 
 
+@pytest.mark.only(implementation=IMPLEMENTATIONS)
+@pytest.mark.on_jax(backend="jax")
+def test_explain_names_the_kernel_of_the_table(cell):
+    for (qkv, options), _ in CALLS.values():
+        expected = cell.kernel(*qkv, **options)
+        arrays, options = cell.backend.arrays((qkv, options), cell.dtype)
+        options["implementation"] = cell.implementation
+        if expected is None:
+            with pytest.raises(ValueError, match=cell.implementation):
+                xattn.explain(*arrays, **options)
+        else:
+            assert xattn.explain(*arrays, **options).kernel == expected
+
+
 # The name `implementation` would make these cells of the matrix, which leaves refusals out.
 @pytest.mark.parametrize(
     ("backend", "dtype", "asked", "case"), list(refusals()), indirect=["backend"]
 )
 def test_any_other_call_is_refused_with_its_cause(backend, dtype, asked, case):
     (qkv, options), cause = CALLS[case]
-    with pytest.raises(ValueError, match=re.escape(cause or asked)):
+    with pytest.raises(ValueError, match=f'implementation="{asked}".*({cause or ""})'):
         Cell(backend, dtype, asked).attention(*qkv, **options)

@@ -33,9 +33,9 @@ def test_every_option_at_once(cell, small_tiles):
     cell.check(*cell.normal(*SHAPES), **every_option(cell.dtype), return_lse=True)
 
 
-@pytest.mark.only(backend=UNJITTED, dtype="float32", implementation=("tiled", "fused", "auto"))
+@pytest.mark.only(backend=UNJITTED, dtype="float32", implementation=("tiled", "auto"))
 @pytest.mark.parametrize("case", cases(LONG_CALLS))
-@pytest.mark.on_jax(implementation="tiled")
+@pytest.mark.on_jax(implementation=("tiled", "llvm", "auto"))
 @pytest.mark.slow
 def test_default_tiles(cell, case):
     queries, options = {"window": 1103, "decode": 1}.get(case, 1291), LONG_CALLS[case]
@@ -51,7 +51,7 @@ def test_long_rows_keep_the_accuracy_of_each_dtype(cell):
 @pytest.mark.parametrize(
     ("batch", "queries", "keys"), [(2, 0, 5), (2, 5, 0), (2, 0, 0), (2, 1, 1), (0, 3, 3)]
 )
-@pytest.mark.on_jax(implementation=("tiled", "dense"))
+@pytest.mark.on_jax(implementation=("tiled", "dense", "llvm", "auto"))
 @pytest.mark.uses("empty", "q_offset", "return_lse")
 def test_empty_and_single_lengths(cell, batch, queries, keys):
     q, k, v = cell.normal((batch, 4, queries, 8), *[(batch, 2, keys, 8)] * 2)
@@ -137,7 +137,7 @@ def test_float32_score_options_beside_16_bit_inputs(cell):
     ],
     ids=str,
 )
-@pytest.mark.on_jax(implementation=("tiled", "dense"))
+@pytest.mark.on_jax(implementation=("tiled", "dense", "llvm", "auto"))
 @pytest.mark.uses("D%8", "window", "lookahead", "q_offset")
 def test_huge_windows_and_offsets_do_not_overflow(cell, options):
     cell.check(*cell.normal((5, 4), (7, 4), (7, 4)), **options)
@@ -145,13 +145,13 @@ def test_huge_windows_and_offsets_do_not_overflow(cell, options):
 
 @pytest.mark.only(backend=UNJITTED, dtype="float32", implementation=("tiled", "auto"))
 @pytest.mark.parametrize("level", [-1e30, -1e9, 1e9, 1e30])
-@pytest.mark.on_jax(implementation="tiled")
+@pytest.mark.on_jax(implementation=("tiled", "llvm", "auto"))
 def test_equal_scores_of_any_size_give_equal_weights(cell, small_tiles, level):
     q, k, v = np.ones((19, 1)), np.full((19, 1), level), np.arange(19.0)[:, None]
     cell.assert_close(cell.attention(q, k, v, causal=True), v / 2)
 
 
-@pytest.mark.only(backend="torch", dtype="float32", implementation="fused")
+@pytest.mark.only(backend="torch", dtype="float32", implementation="llvm")
 @pytest.mark.parametrize(
     "options",
     [
@@ -162,6 +162,6 @@ def test_equal_scores_of_any_size_give_equal_weights(cell, small_tiles, level):
     ids=["causal", "sinks", "both-sides"],
 )
 @pytest.mark.uses("window", "lookahead", "q_offset", "kv_lengths", "sinks", "return_lse")
-def test_a_window_whose_strips_go_to_the_kernel_stacked(cell, options):
+def test_windows_over_many_tiles_with_shared_keys(cell, options):
     q, k, v = cell.normal((2, 4, 701, 8), (1, 2, 733, 8), (1, 2, 733, 8))
     cell.check(q, k, v, return_lse=True, **options)

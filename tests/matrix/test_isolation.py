@@ -47,10 +47,7 @@ def with_keys(x, keys, value):
 
 def assert_unchanged(cell, actual, expected):
     assert np.isfinite(expected).all()
-    if cell.implementation == "auto":
-        cell.assert_close(actual, expected)
-    else:
-        np.testing.assert_array_equal(actual, expected)
+    np.testing.assert_array_equal(actual, expected)
 
 
 def assert_no_leak(cell, options):
@@ -140,7 +137,7 @@ def test_no_poison_without_gradients(cell, rule):
     [RULES["kv_lengths"], {"mask": np.arange(LENGTH) % 3 > 0, "softcap": 2.0}],
     ids=["kv_lengths", "mask"],
 )
-@pytest.mark.on_jax(implementation=("tiled", "dense"))
+@pytest.mark.on_jax(implementation=("tiled", "dense", "llvm", "auto"))
 def test_keys_that_nobody_sees_get_no_gradient_and_change_none(cell, options):
     cell.need_the_nan_guard()
     q, k, v, d_out = cell.normal(*SHAPES, SHAPES[0])
@@ -159,7 +156,7 @@ def test_keys_that_nobody_sees_get_no_gradient_and_change_none(cell, options):
 
 @pytest.mark.only(backend=UNJITTED, dtype="float32")
 @pytest.mark.parametrize("rule", cases(RULES, ["none", "causal", "mask"]))
-@pytest.mark.on_jax(implementation="tiled")
+@pytest.mark.on_jax(implementation=("tiled", "llvm", "auto"))
 def test_no_hiding(cell, rule):
     (q, k, v), options = cell.normal(*SHAPES), RULES.get(rule, {})
     seen = sees(options)
@@ -188,7 +185,7 @@ def test_no_hiding_in_short_inputs(cell, length, spoiled):
 
 
 @pytest.mark.only(backend=UNJITTED, dtype="float32", implementation=("tiled", "dense", "auto"))
-@pytest.mark.on_jax(implementation=("tiled", "dense"))
+@pytest.mark.on_jax(implementation=("tiled", "dense", "llvm", "auto"))
 def test_a_nan_query_that_sees_nothing_gives_zeros(cell):
     cell.need_the_nan_guard()
     q, k, v = cell.normal(*SHAPES)

@@ -14,6 +14,7 @@ from ring.worlds import free_port
 from scripts import ROOT
 
 import xattn
+from xattn._frameworks.lookup import framework_of
 
 jax = need("jax")
 
@@ -61,13 +62,13 @@ def test_hidden_keys_do_not_leak_across_shard_edges(order, options):
 
 
 def test_unseen_shards_cost_no_arithmetic(monkeypatch):
-    backend, visits = xattn._backends.backend_of(jnp.ones(1)), []
+    execution, visits = framework_of(jnp.ones(1)).execution, []
 
-    def counting(call, *args, attend=backend.attend):
+    def counting(call, *args, attend=execution.attend):
         jax.debug.callback(lambda rank: visits.append(int(rank)), jax.lax.axis_index("tokens"))
         return attend(call, *args)
 
-    monkeypatch.setattr(backend, "attend", counting)
+    monkeypatch.setattr(execution, "attend", counting)
     # No other test has this depth, so none shares the compiled program.
     jax.jit(on_ring(partial(attend, causal=True), ring_of(4)))(jnp.ones((8, 7))).block_until_ready()
     jax.effects_barrier()
@@ -135,7 +136,7 @@ def test_devices_that_disagree_on_a_value_are_an_error(check_vma):
         ({"group": 0}, TypeError, "group is for PyTorch"),
         ({"mask": np.ones((4, 4), bool)}, ValueError, "does not take mask"),
         ({"dropout": 0.1}, ValueError, "needs a seed"),
-        ({"implementation": "fused"}, ValueError, "ruled out"),
+        ({"implementation": "cudnn"}, ValueError, "cannot take"),
     ],
 )
 def test_bad_arguments(options, kind, words):

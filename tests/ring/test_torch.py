@@ -112,8 +112,7 @@ def test_one_gradient_alone(world, learnt):
 @pytest.mark.parametrize("name", ["causal", "two-sided-window", "documents"])
 @pytest.mark.parametrize(
     ("how", "fill", "same_bits"),
-    # As on one device, "auto" leaves the fused kernel for a pass that overflows or meets NaN.
-    [("auto", 1e15, ["out"]), ("auto", np.nan, []), ("tiled", np.nan, ["out", "q"])],
+    [("auto", 1e15, ["out", "q"]), ("auto", np.nan, ["out", "q"]), ("tiled", np.nan, ["out", "q"])],
 )
 def test_hidden_keys_do_not_leak_across_shard_edges(world, size, order, name, how, fill, same_bits):
     run = functools.partial(train, world(size), order=order, implementation=how)
@@ -218,7 +217,7 @@ def test_ranks_that_disagree_all_get_the_error(world, name, usual, odd):
         ({"window": 128}, TypeError, "(127, 0)"),
         ({"order": "striped"}, ValueError, '"contiguous", "zigzag"'),
         ({"order": "zigzag", "shape": (2, 5, 4)}, ValueError, "even length"),
-        ({"implementation": "fused", "softcap": 1.0}, ValueError, "ruled out"),
+        ({"implementation": "sdpa", "softcap": 1.0}, ValueError, "cannot take"),
         ({"axis_name": "x"}, TypeError, "axis_name is for JAX"),
         ({"q": [1.0]}, TypeError, "q is list"),
     ],

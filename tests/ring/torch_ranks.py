@@ -12,9 +12,9 @@ import torch
 import torch.distributed as dist
 from backends import tiles
 from torch.autograd import forward_ad
-from xattn._backends.torch import TorchBackend
 
 import xattn
+from xattn._frameworks.torch.execution import TorchExecution
 from xattn._ring.torch import TorchRing
 
 from .cases import LEARNT
@@ -60,13 +60,13 @@ def trace(case, order):
         return lambda: events.append(("wait", size)) or wait()
 
     def computing(name):
-        method = getattr(TorchBackend, name)
+        method = getattr(TorchExecution, name)
 
-        def run(backend, call, *args):
+        def run(execution, call, *args):
             events.append((name, call.q.shape[-2] * call.k.shape[-2]))
-            return method(backend, call, *args)
+            return method(execution, call, *args)
 
-        return mock.patch.object(TorchBackend, name, run)
+        return mock.patch.object(TorchExecution, name, run)
 
     with mock.patch.object(TorchRing, "send", sending), computing("attend"), computing("pull_back"):
         train(case, order)
@@ -148,6 +148,6 @@ def lose_a_rank(moment):
             return None
         if moment == "before":
             os._exit(1)
-        setattr(TorchBackend, moment, lambda *_: os._exit(1))
+        setattr(TorchExecution, moment, lambda *_: os._exit(1))
     x = torch.ones(2, 6, 4, requires_grad=True)
     return xattn.ring_attention(x, x, x, group=impatient_group()).sum().backward()
