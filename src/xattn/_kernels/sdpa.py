@@ -78,7 +78,9 @@ def _common_reason(call: Call, request: Request) -> str | None:
 def _unmasked_keys(call: Call) -> tuple[int, int, bool] | None:
     """``(start, stop, is_causal)``, if SDPA needs no mask array for that slice of the keys."""
     spec, rows, count = call.spec, call.q.shape[-2], call.key_count()
-    if call.rules() or 0 in call.q.shape:
+    by_position = spec.left is not None or spec.right is not None
+    by_array = call.has_patterns() or call.lengths is not None
+    if by_array or (by_position and call.offsets is not None) or 0 in call.q.shape:
         return None
     first, last = spec.offset, spec.offset + rows - 1
     start, stop = key_interval(spec, first, last, count)
@@ -124,7 +126,12 @@ class Sdpa(Kernel):
         start, stop, causal = keys
         k, v = call.k[..., start:stop, :], call.v[..., start:stop, :]
         with request.framework.execution.exact(call.q):
-            return Result(sdpa(Tile(call.q, k, v, call.spec.scale, causal)))
+            out = sdpa(Tile(call.q, k, v, call.spec.scale, causal))
+        if request.platform != "cpu":
+            return Result(out)
+        # The CPU's kernel takes a row whose scores are all NaN for an empty one, and gives zeros.
+        q_flags, k_flags = ((x.detach() * 0).sum(-1, keepdim=True) for x in (call.q, k[..., :1, :]))
+        return Result(out + (q_flags + k_flags))
 
 
 class SdpaStrips(Kernel):
