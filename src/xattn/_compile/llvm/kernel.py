@@ -49,7 +49,7 @@ class _Kernel:
         self.rows = header.queries * header.groups
         self.blocks = self.rows.divide_up(header.block_rows)
         self.scratch = Scratch(f, self.job, target, program.dtype)
-        self.tiles = Tiles(self.scratch, target, program.dtype)
+        self.tiles = Tiles(self.scratch, target, program.dtype, decodes=program.merge is not None)
         self.stopped = f.label()
 
     def emit(self) -> None:

@@ -1,6 +1,6 @@
-"""The routines that move and multiply tiles. A module holds each once, which keeps compiling short.
+"""The routines that move tiles. A module holds each once, which keeps compiling short.
 
-Only `copy` and the second factor of `product` touch the caller's arrays, and only within the
+Only `copy` and the second factor of a product touch the caller's arrays, and only within the
 counts that they are given. All else works on scratch memory, which is padded to whole vectors.
 """
 
@@ -8,13 +8,7 @@ from collections.abc import Callable
 from typing import Any
 
 from xattn._compile.llvm.builder import Function, Value, Variable, vector
-from xattn._compile.llvm.elementwise import SIZES, STORED_AS, TYPES, fma, from_stored, to_stored
-from xattn._compile.llvm.target import Target
-
-# How many rows past a tile's end `product` may write, and so the room that scratch memory has.
-THIN_COLUMNS = 8
-# What `product` adds to.
-FROM_ZERO, FROM_OLD, FROM_SCALED = range(3)
+from xattn._compile.llvm.elementwise import SIZES, STORED_AS, TYPES, from_stored, to_stored
 
 
 def scratch_type(dtype: str) -> str:
@@ -32,7 +26,8 @@ def write_scratch(address: Value, x: Value) -> None:
     address.store(x.cast("sext", "i32") if x.element == "i1" else x)
 
 
-def _call(f: Function, name: str, define: Callable[..., None], *args: Any) -> None:
+def call_routine(f: Function, name: str, define: Callable[..., None], *args: Any) -> None:
+    """Call the routine ``name``. On first use, ``define(function, *arguments)`` emits it."""
     values = [f.word(x) for x in args]
     if name not in f.module.declared:
         routine = f.module.function("void", name, [x.type for x in values])
@@ -71,7 +66,22 @@ def copy(f: Function, lanes: int, mode: str, stored: str, dtype: str, *args: Any
             head.set(wraps.select(0, head.get() + 1))
             position.set(position.get() + wraps.cast("zext", "i64"))
 
-    _call(f, f"{mode}_{stored}_{dtype}", define, *args)
+    call_routine(f, f"{mode}_{stored}_{dtype}", define, *args)
+
+
+def transposed(square: list[Value], side: int) -> list[Value]:
+    """Transpose each block of ``side`` by ``side`` numbers, where each vector is a row.
+
+    It swaps a block's off-diagonal quarters, then those of each quarter, down to single numbers.
+    """
+    square, lanes = list(square), len(square)
+    for half in (2**n for n in range(side.bit_length() - 1)):
+        order = [n - half + lanes if n & half else n for n in range(lanes)]
+        for top in (n for n in range(lanes) if not n & half):
+            x, y = square[top], square[top + half]
+            square[top] = x.shuffle(y, order)
+            square[top + half] = x.shuffle(y, [n + half for n in order])
+    return square
 
 
 def transpose(f: Function, lanes: int, dtype: str, *args: Any) -> None:
@@ -86,71 +96,8 @@ def transpose(f: Function, lanes: int, dtype: str, *args: Any) -> None:
             square = [
                 corner.at(source_pitch * n).load(vector(element, lanes)) for n in range(lanes)
             ]
-            # Swap the off-diagonal quarters, then those of each quarter, down to single numbers.
-            for half in (2**n for n in range(lanes.bit_length() - 1)):
-                order = [n - half + lanes if n & half else n for n in range(lanes)]
-                for top in (n for n in range(lanes) if not n & half):
-                    x, y = square[top], square[top + half]
-                    square[top] = x.shuffle(y, order)
-                    square[top + half] = x.shuffle(y, [n + half for n in order])
             corner = result.at(c * result_pitch + r * size)
-            for n, x in enumerate(square):
+            for n, x in enumerate(transposed(square, lanes)):
                 corner.at(result_pitch * n).store(x)
 
-    _call(f, f"transpose_{element}", define, *args)
-
-
-def product(f: Function, target: Target, dtype: str, *args: Any) -> None:
-    """``c[j, i] = start[j, i] + sum(a[t, i] * b[t, j] for t in range(depth))``, with i in lanes.
-
-    ``b`` is broadcast from wherever it lies, with any strides, so k and v are never packed. Each
-    sum is one chain in the order of ``t``, so its bits do not depend on the register block.
-    """
-    element, lanes = TYPES[dtype], target.lanes(dtype)
-    size = SIZES[element]
-
-    def define(g: Function, c: Value, a: Value, b: Value, factors: Value, *numbers: Value) -> None:
-        c_pitch, a_pitch, b_step, b_stride, count, columns, depth, start = numbers
-
-        def block(i: Value, width: int, vectors: int, side: int) -> None:
-            """``vectors`` by ``side`` sums in registers, for each stretch of columns."""
-            kind, places = vector(element, width), [(i + n * width) * size for n in range(vectors)]
-            with g.loop(0, columns, side) as j:
-                # Past the last column, that column is read again, into the scratch's padding.
-                offsets = [(j + n).min(columns - 1) * b_stride for n in range(side)]
-                homes = [[c.at((j + n) * c_pitch + at) for at in places] for n in range(side)]
-                sums = [[Variable(g.constant(kind, 0.0)) for _ in places] for _ in range(side)]
-                for mode in FROM_OLD, FROM_SCALED:
-                    with g.when(start.equals(mode)):
-                        for m, at in enumerate(places):
-                            factor = factors.at(at).load(kind) if mode == FROM_SCALED else None
-                            for n in range(side):
-                                old = homes[n][m].load(kind)
-                                sums[n][m].set(old if factor is None else old * factor)
-                a_row, b_row = Variable(a.at(places[0])), Variable(b)
-                with g.loop(0, depth):
-                    xs = [a_row.get().at(m * width * size).load(kind) for m in range(vectors)]
-                    for offset, cells in zip(offsets, sums, strict=True):
-                        y = b_row.get().at(offset).load(element).splat(width)
-                        for x, cell in zip(xs, cells, strict=True):
-                            cell.set(fma(x, y, cell.get()))
-                    a_row.set(a_row.get().at(a_pitch))
-                    b_row.set(b_row.get().at(b_step))
-                for row, cells in zip(homes, sums, strict=True):
-                    for home, cell in zip(row, cells, strict=True):
-                        home.store(cell.get())
-
-        group = target.vectors * lanes
-        grouped = (count + (lanes - 1)) // group * group
-        with g.loop(0, grouped, group) as i:
-            block(i, lanes, target.vectors, target.columns)
-        # Decoding has few rows. Some CPUs run half of a 64-byte vector twice as fast.
-        spare = lanes // 2 if target.vector_bytes == 64 else 0
-        with g.loop(grouped, count - spare, lanes) as i:
-            block(i, lanes, 1, THIN_COLUMNS)
-        if spare:
-            last = (count - 1) & -lanes
-            with g.when((last >= grouped) & (count - last <= spare)):
-                block(last, spare, 1, THIN_COLUMNS)
-
-    _call(f, "product", define, *args)
+    call_routine(f, f"transpose_{element}", define, *args)

@@ -7,6 +7,7 @@ from xattn._compile.llvm import routines
 from xattn._compile.llvm.builder import Function, Value
 from xattn._compile.llvm.elementwise import SIZES
 from xattn._compile.llvm.job import MOST_LANES, JobReader
+from xattn._compile.llvm.products import NARROW_COLUMNS
 from xattn._compile.llvm.target import Target
 
 _CACHE_LINE = 64
@@ -58,7 +59,7 @@ class Scratch:
             if other:
                 # A product reads part of each row. Unpadded, those parts share few cache sets.
                 pitch = pitch + (room > self._group).select(_CACHE_LINE, self.f.word(0))
-                size = pitch * (self._room[other] + routines.THIN_COLUMNS)
+                size = pitch * (self._room[other] + NARROW_COLUMNS)
             offset, self._bytes = self._bytes, self._bytes + size
             self._total.store(self._bytes)
         with self.f.inside(self._placing):

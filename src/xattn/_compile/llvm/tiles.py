@@ -12,7 +12,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from xattn._compile.ir import KEYS, REDUCTIONS, ROWS, Node, Step, Write
-from xattn._compile.llvm import fusion, routines
+from xattn._compile.llvm import fusion, products, routines
 from xattn._compile.llvm.builder import Section, Value, Variable, vector
 from xattn._compile.llvm.elementwise import FUNCTIONS, STORED_AS, TYPES, convert, from_stored
 from xattn._compile.llvm.scratch import Buffer, Scratch
@@ -20,6 +20,8 @@ from xattn._compile.llvm.target import Target
 
 Index = dict[str, Value]
 Evaluate = Callable[[Index], Value]
+
+_KEYS_AHEAD = 64  # how far a product with few rows prefetches
 
 # For each reduction: its first value, its step, and LLVM's name for that step across lanes.
 _FOLDS: dict[str, tuple[Any, Callable[[Value, Value], Value], str]] = {
@@ -33,7 +35,8 @@ _FOLDS: dict[str, tuple[Any, Callable[[Value, Value], Value], str]] = {
 
 
 class Tiles:
-    def __init__(self, scratch: Scratch, target: Target, dtype: str) -> None:
+    def __init__(self, scratch: Scratch, target: Target, dtype: str, *, decodes: bool) -> None:
+        self.decodes = decodes  # blocks of a few rows are common enough to get their own products
         self.scratch, self.target, self.dtype = scratch, target, dtype
         self.f, self.lanes, self.count = scratch.f, scratch.lanes, scratch.count
         # A node's buffers, one for each axis in lanes. The last map holds the block's.
@@ -82,7 +85,7 @@ class Tiles:
         if node.op == "load":
             self.scratch.copy("read", node.detail, result)
         else:
-            self._multiply(node, result, routines.FROM_ZERO, result)
+            self._multiply(node, result, products.FROM_ZERO, result)
         return result
 
     # Elementwise loops
@@ -232,24 +235,44 @@ class Tiles:
     # Products
 
     def _multiply(self, node: Node, result: Buffer, start: int, factors: Buffer) -> None:
-        inner, lane, other = node.detail, result.lane, result.other
+        f, inner, lane, other = self.f, node.detail, result.lane, result.other
         assert other
         in_lanes, broadcast = node.args if lane in node.args[0].axes else node.args[::-1]
         a = self.buffer(in_lanes, lane)
-        strides: dict[Any, Any]
-        ref = broadcast.detail if broadcast.op == "load" else None
-        if ref and ref.dtype == self.dtype and ref.axes[0] == KEYS:
+
+        def operands(b: Value, strides: dict[Any, Any]) -> products.Operands:
+            return products.Operands(
+                result.address, a.address, b, factors.address, result.pitch, a.pitch,
+                strides[inner], strides[other], f.word(strides.get(KEYS, 0)) * _KEYS_AHEAD,
+                self.count[lane], self.count[other], self.count[inner], start,
+            )  # fmt: skip
+
+        def from_scratch() -> products.Operands:
+            b = self.buffer(broadcast)
+            return operands(b.address, {b.lane: b.itemsize, b.other: b.pitch})
+
+        ref = broadcast.detail if broadcast.op == "load" and broadcast.varies else None
+        if ref is None:
+            stored, direct = self.dtype, from_scratch()
+        else:
             place = self.scratch.job.place(ref)
             b = place.address.at(self.scratch.first[KEYS] * place.row_stride)
-            strides = {KEYS: place.row_stride, ref.axes[1]: place.column_stride}
-        else:
-            copy = self.buffer(broadcast)
-            b, strides = copy.address, {copy.lane: copy.itemsize, copy.other: copy.pitch}
-        routines.product(
-            self.f, self.target, self.dtype, result.address, a.address, b, factors.address,
-            result.pitch, a.pitch, strides[inner], strides[other],
-            self.count[lane], self.count[other], self.count[inner], start,
-        )  # fmt: skip
+            stored = ref.dtype
+            direct = operands(b, {KEYS: place.row_stride, ref.axes[1]: place.column_stride})
+
+        def multiply() -> None:
+            given = direct if stored == self.dtype else from_scratch()
+            products.product(f, self.target, self.dtype, given)
+
+        along_depth = inner != KEYS
+        if not (self.decodes and lane == ROWS and along_depth == (start == products.FROM_ZERO)):
+            return multiply()
+        few_rows = products.FewRows(self.target, self.dtype, stored, along_depth=along_depth)
+        fits = few_rows.fits(direct)
+        with f.when(fits):
+            few_rows.call(f, direct)
+        with f.when(~fits), self.scope():
+            multiply()
 
     def _accumulate(self, state: Node, update: Node, home: Buffer) -> bool:
         """If ``update`` is ``state + x @ y`` or ``state * column + x @ y``, do that in place."""
@@ -257,9 +280,9 @@ class Tiles:
             return False
         old, product = update.args
         if old is state:
-            self._multiply(product, home, routines.FROM_OLD, home)
+            self._multiply(product, home, products.FROM_OLD, home)
         elif old.op == "multiply" and old.args[0] is state and old.args[1].axes == (home.lane,):
-            self._multiply(product, home, routines.FROM_SCALED, self.buffer(old.args[1]))
+            self._multiply(product, home, products.FROM_SCALED, self.buffer(old.args[1]))
         else:
             return False
         return True
