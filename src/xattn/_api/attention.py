@@ -116,7 +116,7 @@ def attend(request: Request, sizes: Sizes, given: Call) -> Any:
 
 
 def _attend(request: Request, sizes: Sizes, given: Call) -> Any:
-    call = arrange(given, sizes, request.framework.xp)
+    call = arrange(given, sizes, request.framework)
     return results(request, sizes, call, request.framework.execution.attend(call, request))
 
 
@@ -126,7 +126,7 @@ def results(request: Request, sizes: Sizes, call: Call, result: Result) -> Any:
     if request.need_lse:
         with framework.execution.exact(call.q):
             lse = log_sum_exp(call, result, framework.execution.dense_ops(call.q))
-    return present(framework.cast(result.out, call.q.dtype), lse, sizes, framework.xp)
+    return present(framework.cast(result.out, call.q.dtype), lse, sizes, framework)
 
 
 def attention_weights(
@@ -174,5 +174,5 @@ def attention_weights(
 
 def _weigh(framework: Framework, sizes: Sizes, given: Call) -> Array:
     with framework.execution.exact(given.q):
-        found = weights(arrange(given, sizes, framework.xp), framework.execution.dense_ops(given.q))
-    return from_call(framework.cast(found, given.q.dtype), sizes, framework.xp)
+        found = weights(arrange(given, sizes, framework), framework.execution.dense_ops(given.q))
+    return from_call(framework.cast(found, given.q.dtype), sizes, framework)

@@ -68,6 +68,6 @@ def explain(
         sinks=sinks, dropout=dropout, seed=seed, layout=layout, return_lse=return_lse,
         implementation=implementation,
     )  # fmt: skip
-    call = arrange(given, sizes, request.framework.xp)
+    call = arrange(given, sizes, request.framework)
     request = request._replace(platform=request.platform or request.framework.likely_platform(q))
     return Explanation(choose(call, request).name, consider(call, request).skipped)

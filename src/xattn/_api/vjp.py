@@ -87,7 +87,7 @@ def attention_vjp(
     )  # fmt: skip
     framework, xp, execution = request.framework, request.framework.xp, request.framework.execution
     precise = request._replace(need_lse=True, for_backward=True)
-    call = arrange(given, sizes, xp)
+    call = arrange(given, sizes, framework)
     saved = execution.attend(call, precise)
     # The caller gets a copy of out, since the backward pass reads it again.
     own = (
@@ -108,8 +108,10 @@ def attention_vjp(
         return framework.unify({name: gradient})[name]
 
     def like_input(gradient: Array, x: Array, groups: int) -> Array:
-        gradient = execution.dense_ops(x).sum_like(gradient, to_call(x, sizes, groups, xp))
-        return xp.reshape(from_call(framework.cast(gradient, x.dtype), sizes, xp, layout), x.shape)
+        gradient = execution.dense_ops(x).sum_like(gradient, to_call(x, sizes, groups, framework))
+        return xp.reshape(
+            from_call(framework.cast(gradient, x.dtype), sizes, framework, layout), x.shape
+        )
 
     def pullback(d_result: Any) -> tuple[Array, Array, Array]:
         if not return_lse:
@@ -121,7 +123,7 @@ def attention_vjp(
             raise TypeError(
                 f"with return_lse, the pullback takes (d_out, d_lse); got {describe(d_result)}"
             )
-        d_out = to_call(d_out, sizes, sizes.groups, xp)
+        d_out = to_call(d_out, sizes, sizes.groups, framework)
         grads = execution.pull_back(call, precise, saved, d_out, d_lse, ("q", "k", "v"))
         dq = like_input(grads["q"], q, sizes.groups)
         return dq, like_input(grads["k"], k, 1), like_input(grads["v"], v, 1)

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from array_api_compat import array_namespace, device, is_array_api_obj, to_device
 
-from xattn._core.call import Array
+from xattn._core.call import Array, Shape
 from xattn._frameworks.execution import Execution
 from xattn._frameworks.native import Native
 from xattn._frameworks.storage import Storage
@@ -64,7 +64,7 @@ class Framework:
     def _is_readable(self, x: Array) -> bool:
         return self.platform(x) == "cpu"
 
-    # Dtypes
+    # Dtypes and shapes
 
     def is_float(self, dtype: Any) -> bool:
         return self.xp.isdtype(dtype, "real floating")
@@ -89,6 +89,9 @@ class Framework:
 
     def cast(self, x: Array, dtype: Any) -> Array:
         return x if x.dtype == dtype else self.xp.astype(x, dtype)
+
+    def reshape(self, x: Array, shape: Shape) -> Array:
+        return self.xp.reshape(x, shape)
 
     def clamp(self, x: Array, low: int, high: int) -> Array:
         return self.xp.clip(self.xp.astype(x, self.widest_integer()), low, high)

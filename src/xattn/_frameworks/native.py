@@ -1,12 +1,13 @@
 """`Native`: how one library gives a compiled kernel its memory and threads."""
 
+from array import array
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from xattn._compile.llvm.job import Header
-from xattn._compile.llvm.launch import Job, Launch, Memory, Output, make_job
+from xattn._compile.llvm.launch import Launch, Layout, make_job
 from xattn._compile.llvm.threads import run_on_threads
 from xattn._core.call import Array, Call, Shape
 
@@ -48,25 +49,23 @@ class EagerNative(Native):
     """For arrays whose memory Python can point to. They are read where they lie."""
 
     grain: int  # the multiply-adds that make one more thread worth its start
+    strides_in_bytes: bool
 
-    def locate(self, x: Array) -> Memory:
+    def locate(self, arrays: list[Array]) -> tuple[list[int], tuple[Layout | None, ...]]:
+        """Each array's address, and its shape and strides; 0 and None for one that is None."""
         raise NotImplementedError
 
-    def allocate(self, output: Output, layout: str, zeroed: bool) -> Array:
+    def allocate(self, shape: Shape, dtype: str, layout: str, zeroed: bool) -> Array:
         raise NotImplementedError
 
     def thread_limit(self) -> int:
         raise NotImplementedError
 
-    def run_short(self, launch: Launch, job: Job, holds: object) -> None:
-        run_on_threads(
-            launch.kernel.work, job.words, job.header.threads, take_part=True, holds=holds
-        )
+    def run_short(self, work: Any, words: array, threads: int, holds: object) -> None:
+        run_on_threads(work, words, threads, take_part=True, holds=holds)
 
-    def run_long(self, launch: Launch, job: Job, holds: object) -> None:
-        run_on_threads(
-            launch.kernel.work, job.words, job.header.threads, take_part=False, holds=holds
-        )
+    def run_long(self, work: Any, words: array, threads: int, holds: object) -> None:
+        run_on_threads(work, words, threads, take_part=False, holds=holds)
 
     def for_each_item(self, function: Callable[..., Any], x: Array, y: Array) -> list[Array]:
         batch = np.broadcast_shapes(x.shape[:-1], y.shape[:-1])
@@ -77,21 +76,23 @@ class EagerNative(Native):
         return list(results)
 
     def run(self, launch: Launch) -> list[Array]:
-        layout, adds = launch.spec.layout, launch.adds
-        outputs = [self.allocate(output, layout, adds) for output in launch.outputs.values()]
-        arrays = [*launch.inputs.values(), *outputs]
-        memory = [None if x is None else self.locate(x) for x in arrays]
-        job = make_job(launch, memory, self.thread_limit, self.grain)
-        header = job.header
+        layout, adds, work = launch.spec.layout, launch.adds, launch.kernel.work
+        outputs = [x and self.allocate(*x, layout, adds) for x in launch.outputs]
+        arrays = launch.inputs + outputs
+        addresses, layouts = self.locate(arrays)
+        job = make_job(
+            launch, layouts, self.thread_limit(), self.grain, in_bytes=self.strides_in_bytes
+        )
+        header, words = job.header, job.words(addresses)
         if header.workspace_bytes:
             arrays.append(workspace := np.zeros(header.workspace_bytes // 8, np.int64))
-            job.words[_WORKSPACE] = workspace.ctypes.data
+            words[_WORKSPACE] = workspace.ctypes.data
         if job.cost > _LONG * header.threads:
-            self.run_long(launch, job, arrays)
+            self.run_long(work, words, header.threads, arrays)
         elif header.threads > 1:
-            self.run_short(launch, job, arrays)
+            self.run_short(work, words, header.threads, arrays)
         else:
-            launch.kernel.work(job.words.buffer_info()[0])
-        if job.words[_TASKS_DONE] < header.tasks:
+            work(words.buffer_info()[0])
+        if words[_TASKS_DONE] < header.tasks:
             raise MemoryError("xattn could not allocate its scratch memory")
         return outputs

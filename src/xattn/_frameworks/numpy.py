@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from xattn._compile.llvm.launch import Memory, Output
-from xattn._core.call import Array
+from xattn._compile.llvm.launch import Layout
+from xattn._core.call import Array, Shape
 from xattn._frameworks.base import Framework
 from xattn._frameworks.cores import blas_threads
 from xattn._frameworks.native import EagerNative, memory_order
@@ -29,16 +29,17 @@ def _in_native_form(x: np.ndarray) -> np.ndarray:
 
 class NumpyNative(EagerNative):
     grain = 10**7
+    strides_in_bytes = True
 
     def dtype_name(self, x: Array) -> str:
         return _name(x.dtype)
 
-    def locate(self, x: Array) -> Memory:
-        return Memory(x.ctypes.data, 1, x.shape, x.strides)
+    def locate(self, arrays: list[Array]) -> tuple[list[int], tuple[Layout | None, ...]]:
+        layouts = [None if x is None else (x.shape, x.strides) for x in arrays]
+        return [0 if x is None else x.ctypes.data for x in arrays], tuple(layouts)
 
-    def allocate(self, output: Output, layout: str, zeroed: bool) -> Array:
-        shape, name = output
-        dtype = importlib.import_module("ml_dtypes").bfloat16 if name == "bfloat16" else name
+    def allocate(self, shape: Shape, dtype: Any, layout: str, zeroed: bool) -> Array:
+        dtype = importlib.import_module("ml_dtypes").bfloat16 if dtype == "bfloat16" else dtype
         new = np.zeros if zeroed else np.empty
         if layout == "bhsd" or shape[-1] == 1:
             return new(shape, dtype)
@@ -87,6 +88,9 @@ class NumpyFramework(Framework):
             return x
         with self.execution.exact(x):  # float16 underflows on ordinary input
             return x.astype(dtype)
+
+    def reshape(self, x: Array, shape: Shape) -> Array:
+        return x.reshape(shape)
 
     def to_device(self, x: Array, like: Array) -> Array:
         return _in_native_form(np.asarray(x))

@@ -5,14 +5,13 @@ from functools import cache
 from typing import Any
 
 from xattn._compile.llvm import jit, target
-from xattn._compile.llvm.launch import Launch, Output
+from xattn._compile.llvm.launch import Launch
 from xattn._compile.trace import SEGMENT_BOUNDS, Signature
 from xattn._core.call import ARRAYS, Array, Call, Gradients, Result
 from xattn._core.visibility import segment_intervals
 from xattn._kernels.base import Kernel, Request
 
-# These are always part of the kernel, so that giving them or not compiles nothing.
-_ALWAYS = {"offsets": "int32", "lengths": "int32", "origin": "int32"}
+_INPUTS = (*ARRAYS, *SEGMENT_BOUNDS, *Result._fields, "d_out", "d_log_sum")
 
 
 @cache
@@ -25,6 +24,7 @@ def _host_problem() -> str | None:
 
 
 def host_problem() -> str | None:
+    """A plain function, which is what ``torch.compile`` can hold as a constant."""
     return _host_problem()
 
 
@@ -54,12 +54,11 @@ class Llvm(Kernel):
 
     def forward(self, call: Call, request: Request) -> Result:
         native: Any = request.framework.native
-        given, rows = native.dtype_name(call.q), call.q.shape[:-1]
+        given, (*rows, _) = native.dtype_name(call.q), call.q.shape
         work = _work_dtype(given)
-        column = Output((*rows, 1), work)
-        out = Output((*rows, call.v.shape[-1]), work if request.for_backward else given)
-        outputs = {"out": out, "row_max": column, "log_sum": column}
-        return Result(*_run(call, request, {}, outputs))
+        out = (*rows, call.v.shape[-1]), work if request.for_backward else given
+        column = ((*rows, 1), work) if request.need_lse or request.for_backward else None
+        return Result(*_run(call, native, (), Result._fields, [out, column, column]))
 
     def backward(
         self,
@@ -70,16 +69,20 @@ class Llvm(Kernel):
         d_log_sum: Array,
         wanted: Collection[str],
     ) -> Gradients:
-        ops, native = request.framework.execution.dense_ops(call.q), request.framework.native
-        assert native is not None
-        work, outputs = _work_dtype(native.dtype_name(call.q)), {}
+        native: Any = request.framework.native
+        work, outputs = _work_dtype(native.dtype_name(call.q)), []
         for name in wanted:
             shape = tuple(getattr(call, name).shape)
             # Threads divide the rows and the keys. What has neither is summed afterwards.
             by_row = name not in ("q", "k", "v") and shape[-1] == 1
-            outputs[f"d_{name}"] = Output((*call.q.shape[:-1], 1) if by_row else shape, work)
-        saved = result._asdict() | {"d_out": d_out, "d_log_sum": d_log_sum}
-        grads = zip(wanted, _run(call, request, saved, outputs), strict=True)
+            outputs.append(((*call.q.shape[:-1], 1) if by_row else shape, work))
+        names, ops = (
+            tuple(f"d_{name}" for name in wanted),
+            request.framework.execution.dense_ops(call.q),
+        )
+        grads = zip(
+            wanted, _run(call, native, (*result, d_out, d_log_sum), names, outputs), strict=True
+        )
         return {name: ops.sum_like(x, getattr(call, name)) for name, x in grads}
 
 
@@ -87,20 +90,30 @@ def _work_dtype(dtype: str) -> str:
     return "float64" if dtype == "float64" else "float32"
 
 
-def _run(call: Call, request: Request, more: dict[str, Array], outputs: dict[str, Output]) -> Any:
-    native: Any = request.framework.native
-    inputs = {n: x for n, x in zip(ARRAYS, call[1:], strict=True) if x is not None or n in _ALWAYS}
+def _run(
+    call: Call, native: Any, saved: tuple[Array, ...], names: tuple[str, ...], outputs: Any
+) -> Any:
+    bounds = [None] * len(SEGMENT_BOUNDS)
     if call.q_ids is not None:
-        bounds = native.for_each_item(segment_intervals, call.q_ids[..., 0], call.k_ids[..., 0, :])
-        inputs.update(zip(SEGMENT_BOUNDS, (x[..., None] for x in bounds), strict=True))
-    inputs.update(more)
-    name_of = native.dtype_name
-    work = _work_dtype(name_of(call.q))
-    signature = Signature(
-        work,
-        tuple([(n, _ALWAYS.get(n, work) if x is None else name_of(x)) for n, x in inputs.items()]),
-        tuple([(name, output.dtype) for name, output in outputs.items()]),
-        ("softcap",) if call.spec.softcap is None else (),
-    )
+        ids = call.q_ids[..., 0], call.k_ids[..., 0, :]
+        bounds = [x[..., None] for x in native.for_each_item(segment_intervals, *ids)]
+    arrays, name_of = [*call[1:], *bounds, *saved], native.dtype_name
+    dtypes = tuple([None if x is None else name_of(x) for x in arrays])
+    signature, places = _signature(dtypes, names, outputs[0][1], call.spec.softcap is None)
     kernel = jit.compiled(signature, target.host())
-    return native.run(Launch(kernel, call.spec, inputs, {"lengths": call.key_limit()}, outputs))
+    return native.run(Launch(kernel, call.spec, [arrays[n] for n in places], outputs))
+
+
+@cache
+def _signature(
+    dtypes: tuple[Any, ...], outputs: tuple[str, ...], first_output_dtype: str, uncapped: bool
+) -> tuple[Signature, list[int]]:
+    """The kernel's signature, and the places in `_INPUTS` of the arrays that it takes."""
+    work = _work_dtype(dtypes[0])
+    # These are part of every kernel, so that giving them or not compiles nothing.
+    always = {"offsets": "int32", "lengths": "int32", "origin": "int32", "d_log_sum": work}
+    inputs = {name: dtype or always.get(name) for name, dtype in zip(_INPUTS, dtypes, strict=False)}
+    taken = tuple((name, dtype) for name, dtype in inputs.items() if dtype)
+    given = tuple((name, work if n else first_output_dtype) for n, name in enumerate(outputs))
+    signature = Signature(work, taken, given, ("softcap",) if uncapped else ())
+    return signature, [_INPUTS.index(name) for name, _ in taken]

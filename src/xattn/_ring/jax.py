@@ -132,7 +132,7 @@ def _once_agreed(call: Call, facts: str, axis_name: Hashable) -> Call:
 
 
 def _run(settings: Settings, ring: JaxRing, facts: str | None, given: Call) -> Any:
-    call = arrange(given, settings.sizes, jnp)
+    call = arrange(given, settings.sizes, ring.framework)
     if facts is not None:
         call = _once_agreed(call, facts, ring.axis_name)
     # Outside the custom rule, so that JAX sums the gradient of what the devices share.

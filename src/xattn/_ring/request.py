@@ -34,7 +34,7 @@ class Settings(NamedTuple):
     def present(self, ring: Ring, call: Call, result: Result) -> Any:
         framework = self.request.framework
         lse = schedule.log_sum_exp(ring, call, result) if self.request.need_lse else None
-        return present(framework.cast(result.out, call.q.dtype), lse, self.sizes, framework.xp)
+        return present(framework.cast(result.out, call.q.dtype), lse, self.sizes, framework)
 
 
 def check_request(

@@ -156,7 +156,7 @@ def attend(request: Callable[[], Any], group: Any, axis_name: Any, check_ranks: 
     try:
         settings, given, facts = request()
         _check_tensors(settings, given, group, axis_name)
-        call = arrange(given, settings.sizes, settings.request.framework.xp)
+        call = arrange(given, settings.sizes, settings.request.framework)
         ring = TorchRing(settings.request, size, settings.order, group)
         choose(call, ring.pair_request)  # hear a refusal before any shard is on its way
     except Exception as error:

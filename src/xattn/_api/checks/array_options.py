@@ -32,7 +32,7 @@ class ArrayOptions:
 
     def _place(self, x: Array, last_four: Shape, batch: Shape) -> Array:
         ones = (1,) * (len(self.sizes.batch) - len(batch))
-        return self.framework.xp.reshape(
+        return self.framework.reshape(
             self.framework.to_device(x, self.q), (*ones, *batch, *last_four)
         )
 
@@ -57,7 +57,8 @@ class ArrayOptions:
         if known is None:
             x = framework.clamp(x, low, high)
         elif known.size:
-            least, most = int(known.min()), int(known.max())
+            numbers = known.ravel().tolist()
+            least, most = min(numbers), max(numbers)
             check_range(least)
             check_range(most)
             if least == most and not framework.compiles_per_spec:
@@ -144,7 +145,7 @@ class ArrayOptions:
     def scale(self, value: Any, precision: str) -> tuple[float, Array]:
         """``Spec.scale`` and ``Call.scale``. An array stays one if it may be traced or learnt."""
         framework, depth = self.framework, self.q.shape[-1]
-        is_array = isinstance(value, np.ndarray) or framework.owns(value)
+        is_array = value is not None and (isinstance(value, np.ndarray) or framework.owns(value))
         if not is_array or value.ndim != 0:
             return check_scale(value, depth, precision), None
         known = framework.peek(value)

@@ -15,6 +15,7 @@ class Sizes(NamedTuple):
     keys: int
     layout: str
     headless: bool  # q, k and v were all two-dimensional
+    broadcasts_q: bool  # along a batch axis
 
     def scores(self) -> Shape:
         """``(..., Hq, L, S)``"""
@@ -63,7 +64,7 @@ def _measure(q: Shape, k: Shape, v: Shape, layout: str) -> Sizes | str:
         return f"the batch shapes must broadcast together; got {q_batch}, {k_batch} and {v_batch}"
     headless = len(q) == len(k) == len(v) == 2
     groups = heads // kv_heads if kv_heads else 1
-    return Sizes(batch, kv_heads, groups, queries, keys, layout, headless)
+    return Sizes(batch, kv_heads, groups, queries, keys, layout, headless, q_batch != batch)
 
 
 def check_shapes(arrays: dict[str, Array], layout: str) -> Sizes:

@@ -5,7 +5,8 @@ import hashlib
 import os
 import threading
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 from xattn._compile.ir import Program
 from xattn._compile.llvm import disk_cache
@@ -14,7 +15,8 @@ from xattn._compile.llvm.target import Target
 from xattn._compile.trace import Signature, trace
 
 
-class Compiled(NamedTuple):
+@dataclass(frozen=True, eq=False)
+class Compiled:
     key: str  # a hash of the code and of the CPU that it is for
     program: Program
     work: Callable[[int], None]  # takes a job's address, and releases the GIL while it runs

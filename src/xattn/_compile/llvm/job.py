@@ -1,8 +1,9 @@
 """A job: the 64-bit words by which a kernel learns of one call. `launch` writes them.
 
 They are the `Header`, the parameters, one address for each array, and then for each array
-``(fill, unit, *shape, *strides)``. Strides count ``unit`` bytes. An array at address 0 is absent,
-and reads as ``fill`` everywhere. `JobReader` is the generated code's view of the same words.
+``(fill, unit, *shape, *strides)``. Strides count ``unit`` bytes. An array at address 0 is absent:
+it reads as ``fill`` everywhere, and is not written.
+`JobReader` is the generated code's view of the same words.
 """
 
 from typing import Any, NamedTuple
@@ -108,6 +109,9 @@ class JobReader:
             with f.loop(0, count) as n:
                 moved = self._place(n).load("ptr").at(rest % size * self._stride(n, axis))
                 self._place(n).store(moved)
+
+    def is_present(self, ref: Ref) -> Value:
+        return self.addresses.at(8 * self.program.refs.index(ref)).load("i64").differs(0)
 
     def place(self, ref: Ref) -> Place:
         words = self._place(self.f.word(self.program.refs.index(ref)))

@@ -2,13 +2,14 @@
 
 import struct
 from array import array
-from collections.abc import Callable, Sequence
+from functools import lru_cache
 from math import prod
-from typing import NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 from xattn._compile.ir import Program
+from xattn._compile.llvm.elementwise import SIZES, STORED_AS
 from xattn._compile.llvm.jit import Compiled
-from xattn._compile.llvm.job import MOST_LANES, Header
+from xattn._compile.llvm.job import MOST_LANES, Header, first_address
 from xattn._core.call import MAX_INDEX, Array, Shape, Spec
 
 
@@ -26,28 +27,20 @@ _MOST_WORKSPACE = 2**24  # bytes
 _TASKS_PER_THREAD = 4  # with this many, uneven tasks still keep the threads busy
 
 
-class Memory(NamedTuple):
-    """Where an array lies."""
-
-    address: int
-    unit: int  # the bytes in a stride of 1
-    shape: Shape
-    strides: Shape
-
-
-class Output(NamedTuple):
-    shape: Shape
-    dtype: str
+Layout: TypeAlias = tuple[Shape, Shape]  # an array's shape and strides
 
 
 class Launch(NamedTuple):
-    """One run of a kernel. A framework finds memory and threads for it."""
+    """One run of a kernel. A framework finds memory and threads for it.
+
+    The arrays are in the order of the program's. An absent input reads as 0, and absent lengths
+    as the call's `Call.key_limit`. An absent output is not written.
+    """
 
     kernel: Compiled
     spec: Spec
-    inputs: dict[str, Array]  # in the program's order. An input of None reads as its fill, or 0
-    fills: dict[str, int]
-    outputs: dict[str, Output]
+    inputs: list[Array]
+    outputs: list[tuple[Shape, str] | None]  # shapes and dtypes
 
     @property
     def adds(self) -> bool:
@@ -56,61 +49,84 @@ class Launch(NamedTuple):
 
 
 class Job(NamedTuple):
-    words: array
+    template: array
     header: Header
     cost: int  # at most so many multiply-adds
+    first_address: int
+
+    def words(self, addresses: list[int]) -> array:
+        words = self.template[:]
+        words[self.first_address : self.first_address + len(addresses)] = array("q", addresses)
+        return words
 
 
 def make_job(
-    launch: Launch, memory: Sequence[Memory | None], thread_limit: Callable[[], int], grain: int
+    launch: Launch, layouts: tuple[Layout | None, ...], threads: int, grain: int, *, in_bytes: bool
 ) -> Job:
-    """``memory`` is that of the inputs, then the outputs. ``grain`` is a thread's least work."""
-    program, spec, tiling = launch.kernel.program, launch.spec, TILING
-    q, k, v = (x.shape for x in memory[:3] if x is not None)
+    """``layouts`` are those of the inputs, then the outputs. ``grain`` is a thread's least work."""
+    return _make_job(launch.kernel, launch.spec, layouts, threads, grain, in_bytes, TILING)
+
+
+@lru_cache(maxsize=256)  # every layer of a model asks for the same job
+def _make_job(
+    kernel: Compiled,
+    spec: Spec,
+    layouts: Any,
+    threads: int,
+    grain: int,
+    in_bytes: bool,
+    tiling: Tiling,
+) -> Job:
+    program, (q, _), (k, _) = kernel.program, *layouts[:2]
+    header, cost = _schedule(program, spec, layouts, threads, grain, tiling)
+    words = [*header, *_parameters(program, spec), *[0] * len(layouts)]
+    for ref, layout in zip(program.refs, layouts, strict=True):
+        fill = 0 if ref.name != "lengths" else k[-2] if spec.length is None else spec.length
+        shape, strides = layout or [(0,) * len(q)] * 2
+        words += (fill, 1 if in_bytes else SIZES[STORED_AS[ref.dtype]], *shape, *strides)
+    return Job(array("q", words), header, cost, first_address(program))
+
+
+def _schedule(
+    program: Program, spec: Spec, layouts: Any, threads: int, grain: int, tiling: Tiling
+) -> tuple[Header, int]:
+    q, k, v = (shape for shape, _ in layouts[:3])
     *leading, groups, queries, depth = q
     keys, width, rows, items = k[-2], v[-1], groups * queries, prod(leading)
     block_rows = max(1, min(tiling.rows, rows))
-    blocks = -(-rows // block_rows)
+    blocks, adds = -(-rows // block_rows), program.merge is None
 
     reach = keys if spec.length is None else min(keys, spec.length)
     if spec.left is not None and spec.right is not None:
         reach = min(reach, spec.left + spec.right + block_rows)
-    # A thin block costs as much as half a vector of rows, and a row as much as a few keys.
-    cost = items * max(rows, 8) * (reach + 8) * (depth + width + 16) * (3 if launch.adds else 1)
-    threads = 1 if cost < 2 * grain else min(thread_limit(), cost // grain)
+    # A thin block costs as much as eight rows, and a row's set-up as much as eight keys.
+    cost = items * max(rows, 8) * (reach + 8) * (depth + width + 16) * (3 if adds else 1)
+    threads = max(1, min(threads, cost // grain))
 
-    shared, teams, splits, workspace = 0, items, 1, 0
-    if launch.adds:
+    shared, teams, workspace = 0, items, 0
+    if adds:
+        written = {write.ref for write in (*program.full.writes, *program.writes)}
+        shapes = [x[0] for ref, x in zip(program.refs, layouts, strict=True) if ref in written]
         for axis, size in enumerate(leading):
-            if any(x.shape[axis] != size for x in launch.outputs.values()):
+            if any(shape[axis] != size for shape in shapes):
                 shared, teams = shared | 1 << axis, teams // (size or 1)
-        most = min(items // (teams or 1) * blocks, reach // tiling.keys)
-        splits = _splits(teams, threads, most)
-        tasks = teams * splits * splits
+        splits = _splits(teams, threads, min(items // (teams or 1) * blocks, reach // tiling.keys))
+        tasks = teams * splits * splits if items else 0
     else:
         units, stretch_keys = items * blocks, tiling.keys * tiling.stretch
-        if (
-            reach > stretch_keys
-            and (splits := _splits(units, threads, -(-reach // stretch_keys))) > 1
-        ):
-            line = (
-                -(-block_rows // MOST_LANES) * MOST_LANES * (8 if program.dtype == "float64" else 4)
-            )
-            slot = line * sum(width if len(x.axes) == 2 else 1 for x in program.states)
-            workspace = units * (8 + -(-keys // stretch_keys) * slot)
-            if workspace > _MOST_WORKSPACE:
-                splits, workspace = 1, 0
+        splits = _splits(units, threads, -(-reach // stretch_keys))
+        line = -(-block_rows // MOST_LANES) * MOST_LANES * SIZES[STORED_AS[program.dtype]]
+        slot = line * sum(width if len(x.axes) == 2 else 1 for x in program.states)
+        workspace = units * (8 + -(-keys // stretch_keys) * slot)
+        if splits == 1 or workspace > _MOST_WORKSPACE:
+            splits, workspace = 1, 0
         tasks = units * splits
 
     header = Header(
         0, 0, 0, 0, workspace, max(1, min(threads, tasks)), tasks, len(q), shared, teams,
         items // (teams or 1), splits, block_rows, *tiling[1:], groups, queries, keys, depth, width,
     )  # fmt: skip
-    words = [*header, *_parameters(program, spec), *[0 if x is None else x[0] for x in memory]]
-    absent = (0,) * (2 * len(q) + 1)
-    for ref, x in zip(program.refs, memory, strict=True):
-        words += (launch.fills.get(ref.name, 0), *absent) if x is None else (0, x[1], *x[2], *x[3])
-    return Job(array("q", words), header, cost)
+    return header, cost
 
 
 def _splits(units: int, threads: int, most: int) -> int:

@@ -292,7 +292,8 @@ class Tiles:
     def write(self, write: Write) -> None:
         rows, columns = write.ref.axes
         buffer = self.buffer(write.value, columns or rows)
-        self.scratch.copy("add" if write.adds else "write", write.ref, buffer)
+        with self.f.when(self.scratch.job.is_present(write.ref)):
+            self.scratch.copy("add" if write.adds else "write", write.ref, buffer)
 
     def step(self, step: Step, states: Iterable[Node], homes: dict[Node, Buffer]) -> None:
         """Do the writes, and move each of ``states`` on. ``homes`` holds all that are read."""

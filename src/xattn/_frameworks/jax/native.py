@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from xattn._compile.llvm.launch import Launch, Memory, make_job
+from xattn._compile.llvm.launch import Launch, make_job
 from xattn._core.call import Array
 from xattn._frameworks.cores import usable_cores
 from xattn._frameworks.native import Native, dense_strides, memory_order
@@ -39,35 +39,25 @@ class JaxNative(Native):
         )
 
     def run(self, launch: Launch) -> list[Array]:
-        given: dict[str, Any] = {name: x for name, x in launch.inputs.items() if x is not None}
-        types = {name: jax.ShapeDtypeStruct(*output) for name, output in launch.outputs.items()}
-        rank = given["q"].ndim
-        orders = {
-            name: memory_order(
-                rank, launch.spec.layout if name.removeprefix("d_") in _IN_USERS_LAYOUT else "bhsd"
-            )
-            for name in (*given, *types)
-        }
-        # The kernel adds to its outputs by taking over arrays of zeros.
-        zeros = {name: jnp.zeros(x.shape, x.dtype) for name, x in types.items() if launch.adds}
-        numbers = {name: n for n, name in enumerate([*given, *zeros, *types], start=1)}
-
-        def locate(name: str) -> Memory | None:
-            x = (given | types).get(name)
-            if x is None:
-                return None
-            return Memory(
-                numbers[name], x.dtype.itemsize, x.shape, dense_strides(x.shape, orders[name])
-            )
-
-        job = make_job(
-            launch, [locate(name) for name in (*launch.inputs, *types)], usable_cores, _GRAIN
-        )
+        types = [jax.ShapeDtypeStruct(*x) for x in launch.outputs if x]
+        refs, arrays = launch.kernel.program.refs, launch.inputs + types
+        orders, layouts, numbers = [], [], []
+        for ref, x in zip(refs, arrays, strict=True):
+            if x is not None:
+                reordered = ref.name.removeprefix("d_") in _IN_USERS_LAYOUT
+                orders.append(memory_order(x.ndim, launch.spec.layout if reordered else "bhsd"))
+            layouts.append(None if x is None else (x.shape, dense_strides(x.shape, orders[-1])))
+            numbers.append(0 if x is None else len(orders))
+        operands = [x for x in launch.inputs if x is not None]
+        given = len(operands)
+        if launch.adds:  # the outputs take over arrays of zeros, and so have their numbers
+            operands += [jnp.zeros(x.shape, x.dtype) for x in types]
+        job = make_job(launch, tuple(layouts), usable_cores(), _GRAIN, in_bytes=False)
         call = jax.ffi.ffi_call(
             _register(launch.kernel.key, launch.kernel.xla_handler),
-            list(types.values()),
-            input_layouts=[orders[name] for name in (*given, *zeros)],
-            output_layouts=[orders[name] for name in types],
-            input_output_aliases={len(given) + n: n for n in range(len(zeros))},
+            types,
+            input_layouts=orders[: len(operands)],
+            output_layouts=orders[given:],
+            input_output_aliases={n: n - given for n in range(given, len(operands))},
         )
-        return list(call(*given.values(), *zeros.values(), job=np.array(job.words, np.int64)))
+        return list(call(*operands, job=np.array(job.words(numbers), np.int64)))

@@ -63,7 +63,7 @@ def _lower(ctx: Any, *operands: Any, structure: Any, request: Request, wanted: A
         call, *rest = jax.tree.unflatten(structure, operands)
         kernel = choose(call, request._replace(for_backward=True))
         if wanted is None:
-            results = list(kernel.forward(call, request))
+            results = list(kernel.forward(call, request._replace(need_lse=True)))
         else:
             result, d_out, d_log_sum = rest
             grads = kernel.backward(call, request, result, d_out, d_log_sum, wanted)

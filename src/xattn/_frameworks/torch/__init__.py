@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from array_api_compat import torch as xp
 
-from xattn._core.call import Array
+from xattn._core.call import Array, Shape
 from xattn._frameworks.base import Framework
 from xattn._frameworks.torch import operators_v1  # noqa: F401
 from xattn._frameworks.torch.execution import TorchExecution
@@ -49,6 +49,8 @@ class TorchFramework(Framework):
         return x.device
 
     def same_device(self, first: Array, others: list[Array]) -> bool:
+        if first.is_cpu:
+            return False not in [x.is_cpu for x in others]
         return [x.device for x in others] == [first.device] * len(others)
 
     def platform(self, x: Array) -> str:
@@ -69,6 +71,9 @@ class TorchFramework(Framework):
         if x.dtype in _FLOATS or x.dtype == torch.bool:
             return "bool" if x.dtype == torch.bool else "float"
         return "other" if x.dtype.is_floating_point or x.dtype.is_complex else "int"
+
+    def reshape(self, x: Array, shape: Shape) -> Array:
+        return x.reshape(*shape) if shape else x.reshape(())  # PyTorch parses a tuple slowly
 
     def clamp(self, x: Array, low: int, high: int) -> Array:
         return x.long().clamp(low, high)  # the bounds may be symbolic

@@ -2,13 +2,14 @@
 
 import ctypes
 import os
+from array import array
 from collections.abc import Callable
 from functools import cache
 from typing import Any
 
 import torch
 
-from xattn._compile.llvm.launch import Job, Launch, Memory, Output
+from xattn._compile.llvm.launch import Layout
 from xattn._core.call import Array, Call, Shape
 from xattn._frameworks.cores import usable_cores
 from xattn._frameworks.native import EagerNative, dense_strides, memory_order
@@ -36,7 +37,8 @@ def result_strides(shape: Shape, layout: str) -> Shape:
 
 
 class TorchNative(EagerNative):
-    grain = 5 * 10**5
+    grain = 4 * 10**5
+    strides_in_bytes = False
 
     def unsupported_reason(self, call: Call) -> str | None:
         for x in call[1:]:
@@ -52,15 +54,19 @@ class TorchNative(EagerNative):
     def dtype_name(self, x: Array) -> str:
         return _NAME_OF[x.dtype]
 
-    def locate(self, x: Array) -> Memory:
-        return Memory(x.data_ptr(), x.element_size(), x.shape, x.stride())
+    def locate(self, arrays: list[Array]) -> tuple[list[int], tuple[Layout | None, ...]]:
+        for n, x in enumerate(arrays):
+            if x is not None and x.is_neg():  # a view whose memory holds the opposite numbers
+                arrays[n] = x.resolve_neg()
+        layouts = [None if x is None else (x.shape, x.stride()) for x in arrays]
+        return [0 if x is None else x.data_ptr() for x in arrays], tuple(layouts)
 
-    def allocate(self, output: Output, layout: str, zeroed: bool) -> Array:
-        shape, dtype = output.shape, _DTYPES[output.dtype]
+    def allocate(self, shape: Shape, dtype: str, layout: str, zeroed: bool) -> Array:
         if layout == "bhsd" or shape[-1] == 1:
-            x = torch.empty(shape, dtype=dtype, device=_CPU)
+            x = torch.empty(*shape, dtype=_DTYPES[dtype], device=_CPU)
         else:
-            x = torch.empty_strided(shape, result_strides(shape, layout), dtype=dtype, device=_CPU)
+            strides = result_strides(shape, layout)
+            x = torch.empty_strided(shape, strides, dtype=_DTYPES[dtype], device=_CPU)
         return x.zero_() if zeroed else x
 
     def thread_limit(self) -> int:
@@ -69,24 +75,18 @@ class TorchNative(EagerNative):
     def for_each_item(self, function: Callable[..., Any], x: Array, y: Array) -> list[Array]:
         return [torch.from_numpy(a) for a in super().for_each_item(function, x.numpy(), y.numpy())]
 
-    def run(self, launch: Launch) -> list[Array]:
-        for name, x in launch.inputs.items():
-            if x is not None and x.is_neg():  # a view whose memory holds the opposite numbers
-                launch.inputs[name] = x.resolve_neg()
-        return super().run(launch)
-
-    def run_short(self, launch: Launch, job: Job, holds: object) -> None:
+    def run_short(self, work: Any, words: array, threads: int, holds: object) -> None:
         """After an operator those threads spin for a while, and would slow any others by half.
 
         They are lost in a forked child. The team keeps its size, since a change restarts threads.
         """
         parallel = _openmp() if os.getpid() == _FIRST_PROCESS else None
         if parallel is None:
-            super().run_short(launch, job, holds)
+            super().run_short(work, words, threads, holds)
         else:
-            parallel(launch.kernel.work, job.words.buffer_info()[0], self.thread_limit(), 0)
+            parallel(work, words.buffer_info()[0], self.thread_limit(), 0)
 
-    def run_long(self, launch: Launch, job: Job, holds: object) -> None:
+    def run_long(self, work: Any, words: array, threads: int, holds: object) -> None:
         # OMP_PROC_BIND ties this thread to one core, and new threads would inherit that.
-        is_bound = usable_cores() == 1 < job.header.threads
-        (self.run_short if is_bound else super().run_long)(launch, job, holds)
+        is_bound = usable_cores() == 1 < threads
+        (self.run_short if is_bound else super().run_long)(work, words, threads, holds)

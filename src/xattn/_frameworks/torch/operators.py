@@ -67,7 +67,7 @@ def _as_promised(x: Array, promised: Array) -> Array:
 )
 def _forward(*arguments: Any) -> tuple[Array, ...]:
     call, request = unpack(arguments)
-    result = kernel_with_backward(call, request).forward(call, request)
+    result = kernel_with_backward(call, request).forward(call, request._replace(need_lse=True))
     return tuple(map(_as_promised, result, _forward_types(*arguments)))
 
 
