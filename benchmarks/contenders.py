@@ -6,7 +6,7 @@ from functools import partial
 from typing import Any
 
 import numpy as np
-from harness import Run
+from harness import Run, cores
 
 import xattn
 
@@ -15,11 +15,14 @@ import xattn
 class Work:
     shape: tuple[int, int, int, int] = (1, 12, 4096, 64)  # batch, heads, length, D
     kv_heads: int | None = None
+    causal: bool = True
     decode: bool = False  # one query
-    two_axes: bool = False  # (length, D) arrays
+    padded: bool = False  # on the left, by a mask, so that the items have different lengths
+    after_matmul: bool = False  # as in a model, where the framework's threads are still spinning
     window: int | None = None  # in tokens, the query's own included
     documents: int | None = None
     softcap: float | None = None
+    dropout: float = 0.0
     backward: bool = False
     device: str = "cpu"
     dtype: str = "float32"
@@ -30,8 +33,7 @@ class Work:
         q = batch, heads, 1 if self.decode else length, depth
         k = batch, self.kv_heads or heads, length, depth
         rng = np.random.default_rng(0)
-        axes = slice(-2 if self.two_axes else 0, None)
-        return [rng.standard_normal(shape[axes], dtype=np.float32) for shape in (q, k, k, q)]
+        return [rng.standard_normal(shape, dtype=np.float32) for shape in (q, k, k, q)]
 
     def segment_ids(self) -> np.ndarray:
         """Documents of uneven lengths."""
@@ -39,9 +41,16 @@ class Work:
         shares = np.random.default_rng(0).uniform(0.5, 1.5, self.documents).cumsum()
         return np.searchsorted(shares / shares[-1] * self.shape[2], np.arange(self.shape[2]))
 
+    def padding_mask(self) -> np.ndarray:
+        batch, _, length, _ = self.shape
+        return (np.arange(length) >= np.arange(batch)[:, None] * length // (2 * batch))[
+            :, None, None
+        ]
+
     def options(self) -> dict[str, Any]:
         return {
-            "causal": True,
+            "causal": self.causal,
+            **({"dropout": self.dropout, "seed": 0} if self.dropout else {}),
             "window": self.window and (self.window - 1, 0),
             "segment_ids": self.documents and self.segment_ids(),
             "softcap": self.softcap,
@@ -58,6 +67,7 @@ class Work:
         """Of the visible pairs alone: two matmuls forward, and five more backward."""
         batch, heads, length, depth = self.shape
         pairs = length if self.decode else (np.arange(length) + 1 - self.first_keys()).sum()
+        pairs = pairs if self.causal else length**2
         return float(batch * heads * pairs * 2 * depth * (7 if self.backward else 2))
 
 
@@ -102,13 +112,21 @@ def _on_torch(work: Work, attend: Callable[..., Any]) -> Run:
             torch.cuda.synchronize()
         return result
 
+    if work.after_matmul:
+        width = work.shape[1] * work.shape[3]
+        run.before = partial(
+            torch.matmul, torch.ones(work.shape[2], width), torch.ones(width, width)
+        )
     return run
 
 
 def xattn_torch(work: Work, implementation: str = "auto") -> Run:
-    return _on_torch(
-        work, partial(xattn.attention, implementation=implementation, **work.options())
-    )
+    import torch
+
+    options = work.options()
+    if work.padded:
+        options["mask"] = torch.from_numpy(work.padding_mask()).to(work.device)
+    return _on_torch(work, partial(xattn.attention, implementation=implementation, **options))
 
 
 def _rule(work: Work) -> Callable[[Any, Any], Any]:
@@ -126,7 +144,13 @@ def sdpa(work: Work, kernel: str | None = None) -> Run:
     import torch
     from torch.nn.attention import SDPBackend, sdpa_kernel
 
-    options: dict[str, Any] = {"is_causal": not work.decode, "enable_gqa": bool(work.kv_heads)}
+    options: dict[str, Any] = {
+        "is_causal": work.causal and not work.decode,
+        "enable_gqa": bool(work.kv_heads),
+        "dropout_p": work.dropout,
+    }
+    if work.padded:
+        options["attn_mask"] = torch.from_numpy(work.padding_mask()).to(work.device)
     if work.window or work.documents:
         index = torch.arange(work.shape[2], device=work.device)
         options = {"attn_mask": _rule(work)(index[:, None], index)}
@@ -143,6 +167,47 @@ def flex(work: Work) -> Run:
     squash = (lambda s, b, h, i, j: cap * torch.tanh(s / cap)) if cap else None
     compiled = torch.compile(flex_attention, dynamic=False)
     return _on_torch(work, partial(compiled, score_mod=squash, block_mask=mask))
+
+
+# onnxruntime
+
+
+def onnxruntime_gqa(work: Work) -> Run:
+    """Its fused causal kernel, which takes and gives ``(batch, length, heads * D)``."""
+    import onnxruntime
+    from onnx import TensorProto, helper
+
+    batch, heads, length, depth = work.shape
+    joined = (
+        np.ascontiguousarray(x.swapaxes(1, 2)).reshape(batch, length, -1) for x in work.arrays()
+    )
+    feeds = dict(zip("qkv", joined, strict=False))
+    feeds |= {"last": np.full(batch, length - 1, np.int32), "length": np.array(length, np.int32)}
+    outputs = ["out", "present_k", "present_v"]
+    node = helper.make_node(
+        "GroupQueryAttention", ["q", "k", "v", "", "", "last", "length"], outputs,
+        domain="com.microsoft", num_heads=heads, kv_num_heads=work.kv_heads or heads,
+    )  # fmt: skip
+    graph = helper.make_graph(
+        [node],
+        "attention",
+        [
+            helper.make_tensor_value_info(n, helper.np_dtype_to_tensor_dtype(x.dtype), x.shape)
+            for n, x in feeds.items()
+        ],
+        [helper.make_tensor_value_info(name, TensorProto.FLOAT, None) for name in outputs],
+    )
+    sets = [helper.make_opsetid("", 21), helper.make_opsetid("com.microsoft", 1)]
+    model = helper.make_model(graph, opset_imports=sets, ir_version=10)
+    settings = onnxruntime.SessionOptions()
+    settings.intra_op_num_threads = cores()
+    session = onnxruntime.InferenceSession(model.SerializeToString(), settings)
+
+    def run() -> np.ndarray:
+        return session.run(["out"], feeds)[0].reshape(batch, length, heads, depth)
+
+    run.layout = "bshd"
+    return run
 
 
 # JAX. Each function gets its own layout, so that neither pays for a transpose.

@@ -43,10 +43,14 @@ def interleave(runs: dict[str, Run], seconds: float, rounds: int = 7) -> dict[st
 
 
 def _time(run: Run, repeats: int) -> float:
-    start = time.perf_counter()
+    """A run's ``before``, if it has one, comes ahead of each repeat and is not timed."""
+    before, total = getattr(run, "before", lambda: None), 0.0
     for _ in range(repeats):
+        before()
+        start = time.perf_counter()
         run()
-    return (time.perf_counter() - start) / repeats
+        total += time.perf_counter() - start
+    return total / repeats
 
 
 def _summarise(times: list[float]) -> Timing:
@@ -86,14 +90,17 @@ def added_cuda_memory(run: Run) -> float:
     return (torch.cuda.max_memory_allocated() - before) / 2**20
 
 
-def hardware(packages: Iterable[str] = ("numpy", "torch", "jax")) -> str:
+def cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def hardware(packages: Iterable[str] = ("numpy", "torch", "jax", "llvmlite")) -> str:
     name, info = platform.processor() or platform.machine(), Path("/proc/cpuinfo")
     if info.exists():
         models = [line for line in info.read_text().splitlines() if line.startswith("model name")]
         name = models[0].partition(":")[2].strip() if models else name
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     versions = ", ".join(f"{package} {version(package)}" for package in packages)
-    return f"{name}, {cores} cores; Python {platform.python_version()}, {versions}"
+    return f"{name}, {cores()} cores; Python {platform.python_version()}, {versions}"
 
 
 def print_row(*cells: object) -> None:

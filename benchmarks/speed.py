@@ -15,7 +15,17 @@ from typing import NamedTuple
 
 import harness
 import numpy as np
-from contenders import XATTN, Work, dense_numpy, flex, jax_nn, results, sdpa, xattn_torch
+from contenders import (
+    XATTN,
+    Work,
+    dense_numpy,
+    flex,
+    jax_nn,
+    onnxruntime_gqa,
+    results,
+    sdpa,
+    xattn_torch,
+)
 from harness import Run, duration, mebibytes, print_header, print_row
 
 Contender = Callable[[Work], Run]
@@ -31,36 +41,55 @@ class Case(NamedTuple):
 
 def cpu_cases() -> list[Case]:
     plain, both, window = Work(), Work(backward=True), Work(window=256)
-    decode = Work((1, 32, 8192, 128), kv_heads=8, decode=True)
-    tiled = partial(xattn_torch, implementation="tiled")
-    masked = {"SDPA with a mask": (sdpa, 7), "compiled FlexAttention": (flex, 1.5)}
-    cases = [
-        Case("NumPy", "forward", plain, {"SDPA": (sdpa, 0.8), "dense formula": (dense_numpy, 5)}),
-        Case("NumPy", "forward and backward", both, {"SDPA": (sdpa, None)}),
-        Case("JAX", "forward", plain, {"jax.nn": (jax_nn, 5)}),
-        Case("JAX", "forward and backward", both, {"jax.nn": (jax_nn, 3.5)}),
-        Case("JAX", "window of 256", window, {"jax.nn": (jax_nn, 15)}),
-        Case("PyTorch", "forward", plain, {"SDPA": (sdpa, 0.95)}),
-        Case("PyTorch", "forward and backward", both, {"SDPA": (sdpa, 0.95)}),
-        Case("PyTorch", "tiled", plain, {"SDPA": (sdpa, 0.65)}, tiled),
-        Case("PyTorch", "window of 256", window, masked),
+
+    def against_sdpa(title: str, work: Work, target: float | None, name: str = "SDPA") -> Case:
+        return Case("PyTorch", title, work, {name: (sdpa, target)})
+
+    def padded(keys: int) -> Work:
+        return Work((4, 9, keys, 64), kv_heads=3, decode=True, padded=True)
+
+    masked, compiled_flex = "SDPA with a mask", "compiled FlexAttention"
+    forward_peers = {"SDPA": (sdpa, 1.25), "onnxruntime": (onnxruntime_gqa, None)}
+    return [
+        Case("PyTorch", "forward", plain, forward_peers),
+        against_sdpa("forward and backward", both, 1.2),
+        Case(
+            "NumPy", "forward", plain, {"SDPA": (sdpa, 1.25), "dense formula": (dense_numpy, None)}
+        ),
+        Case("NumPy", "forward and backward", both, {"SDPA": (sdpa, 1.2)}),
+        Case("JAX", "forward", plain, {"jax.nn": (jax_nn, 9)}),
+        Case("JAX", "forward and backward", both, {"jax.nn": (jax_nn, 6)}),
+        against_sdpa("no mask", Work(causal=False), 1.1),
+        against_sdpa("D = 128", Work((1, 12, 4096, 128)), 1.2),
+        against_sdpa("bfloat16", Work(dtype="bfloat16"), 1.25),
+        against_sdpa(
+            "12 x 512 x 64, after a matmul", Work((1, 12, 512, 64), after_matmul=True), 1.5
+        ),
+        Case("PyTorch", "window of 256", window, {masked: (sdpa, 15), compiled_flex: (flex, None)}),
+        against_sdpa("7 documents, with backward", replace(both, documents=7), 9, masked),
+        Case("PyTorch", "softcap", Work(softcap=50.0), {compiled_flex: (flex, 2.4)}),
+        against_sdpa(
+            "dropout, 2,048 tokens, with backward",
+            Work((1, 12, 2048, 64), dropout=0.1, backward=True),
+            6,
+        ),
+        against_sdpa("decoding", Work((1, 32, 8192, 128), kv_heads=8, decode=True), 4),
+        against_sdpa("decoding, equal heads", Work((4, 12, 1024, 64), decode=True), None),
+        against_sdpa("padded decoding, 512 keys", padded(512), 1.2, masked),
+        against_sdpa("padded decoding, 64 keys", padded(64), 0.7, masked),
+        against_sdpa("12 x 128 x 64", Work((1, 12, 128, 64)), 1.0),
+        against_sdpa("64 x 12 x 128 x 64", Work((64, 12, 128, 64)), None),
+        against_sdpa(
+            "one head, 8192 x 128, with backward", Work((1, 1, 8192, 128), backward=True), None
+        ),
+        against_sdpa("12 x 32", Work((1, 1, 12, 32)), None),
         Case(
             "PyTorch",
-            "7 packed documents, forward and backward",
-            replace(both, documents=7),
-            {"SDPA with a mask": (sdpa, 4)},
+            '"tiled"',
+            plain,
+            {"SDPA": (sdpa, None)},
+            partial(xattn_torch, implementation="tiled"),
         ),
-        Case("PyTorch", "softcap", Work(softcap=50.0), {"compiled FlexAttention": (flex, 1.0)}),
-        Case("PyTorch", "decode", decode, {"SDPA with enable_gqa": (sdpa, 1.7)}),
-    ]
-    built_in = [("NumPy", "dense formula", dense_numpy), ("PyTorch", "SDPA", sdpa)]
-    built_in.append(("JAX", "jax.nn", jax_nn))
-    for shape in (64, 12, 128, 64), (1, 1, 8192, 128):
-        title = " x ".join(map(str, shape))
-        cases += [Case(b, title, Work(shape), {name: (peer, 0.9)}) for b, name, peer in built_in]
-    tiny = Work((1, 1, 12, 32), two_axes=True)
-    return cases + [
-        Case(b, "12 x 32", tiny, {name: (peer, None)}) for b, name, peer in built_in[:2]
     ]
 
 
@@ -95,8 +124,12 @@ def measure(case: Case, seconds: float, rate: float) -> None:
     runs = {"xattn": (case.ours or XATTN[case.backend])(work)}
     runs |= {name: make(work) for name, (make, _) in case.peers.items()}
     ours, tolerance = results(runs["xattn"]), 1e-4 if work.dtype == "float32" else 4e-2
-    for name in case.peers:
-        for mine, theirs in zip(ours, results(runs[name]), strict=True):
+    # No peer draws xattn's dropout pattern, so there the portable code is the witness.
+    witnesses = (
+        {"tiled": xattn_torch(work, "tiled")} if work.dropout else {n: runs[n] for n in case.peers}
+    )
+    for name, run in witnesses.items():
+        for mine, theirs in zip(ours, results(run), strict=True):
             np.testing.assert_allclose(mine, theirs, tolerance, tolerance, err_msg=name)
 
     times = harness.interleave(runs, seconds)

@@ -77,7 +77,7 @@ def _make_job(
     in_bytes: bool,
     tiling: Tiling,
 ) -> Job:
-    program, (q, _), (k, _) = kernel.program, *layouts[:2]
+    program, q, k = kernel.program, layouts[0][0], layouts[1][0]
     header, cost = _schedule(program, spec, layouts, threads, grain, tiling)
     words = [*header, *_parameters(program, spec), *[0] * len(layouts)]
     for ref, layout in zip(program.refs, layouts, strict=True):

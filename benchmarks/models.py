@@ -1,12 +1,13 @@
-"""A long prefill in transformers with "xattn", "sdpa" and "eager": checks, times and weighs it.
+"""Whole models in transformers with "xattn", "sdpa" and "eager": checked, timed and weighed.
 
-    python benchmarks/prefill.py [--device cuda] [--only TEXT] [--length N] [--seconds N]
+    python benchmarks/models.py [--device cuda] [--only TEXT] [--length N] [--seconds N]
 
 It prints a Markdown table. A ratio is the peer's time over xattn's, so above 1 xattn is faster.
 The weights are random, which changes no timing.
 """
 
 import argparse
+from collections.abc import Callable
 from functools import partial
 
 import harness
@@ -28,22 +29,55 @@ SMALL = {
 }
 
 
-def cases(length: int) -> list[tuple[str, transformers.PreTrainedConfig, int]]:
+def prefill(model: torch.nn.Module, ids: torch.Tensor) -> torch.Tensor:
+    return model(ids, logits_to_keep=1).logits
+
+
+def generate(model: torch.nn.Module, ids: torch.Tensor) -> torch.Tensor:
+    """Four prompts, padded on the left by up to three eighths, and the logits of 32 more tokens."""
+    length = ids.shape[1]
+    mask = torch.arange(length) >= torch.arange(4)[:, None] * length // 8
+    result = model.generate(
+        ids.expand(4, -1),
+        attention_mask=mask.long().to(ids.device),
+        min_new_tokens=32,
+        max_new_tokens=32,
+        do_sample=False,
+        pad_token_id=0,
+        output_logits=True,
+        return_dict_in_generate=True,
+    )
+    return torch.stack(result.logits)
+
+
+def cases(length: int) -> list[tuple[str, transformers.PreTrainedConfig, int, Callable]]:
     small = SMALL | {"max_position_embeddings": length}
     uncapped = small | {"attn_logit_softcapping": None}
     return [
-        ("Mistral", transformers.MistralConfig(**small), length),
-        ("Gemma 2", transformers.Gemma2Config(**small), length),
-        ("Gemma 2, no softcap", transformers.Gemma2Config(**uncapped), length),
-        ("GPT-2", transformers.GPT2Config(), min(length, 1024)),
+        ("Mistral, prefill", transformers.MistralConfig(**small), length, prefill),
+        ("Gemma 2, prefill", transformers.Gemma2Config(**small), length, prefill),
+        (
+            "Gemma 2 without softcap, prefill",
+            transformers.Gemma2Config(**uncapped),
+            length,
+            prefill,
+        ),
+        ("GPT-2, prefill", transformers.GPT2Config(), min(length, 1024), prefill),
+        ("GPT-2, left-padded generation", transformers.GPT2Config(), min(length, 128), generate),
+        (
+            "Mistral, left-padded generation",
+            transformers.MistralConfig(**small),
+            min(length, 128),
+            generate,
+        ),
     ]
 
 
-def prefill(model: torch.nn.Module, ids: torch.Tensor, name: str) -> torch.Tensor:
+def run_with(name: str, task: Callable, model: torch.nn.Module, ids: torch.Tensor) -> torch.Tensor:
     # `set_attn_implementation` refuses "sdpa" for Gemma 2, even one that has no softcap.
     model.config._attn_implementation = name
     with torch.inference_mode():
-        return model(ids, logits_to_keep=1).logits.cpu()
+        return task(model, ids).cpu()
 
 
 def main() -> None:
@@ -60,7 +94,7 @@ def main() -> None:
     gpu = "" if args.device == "cpu" else f"{torch.cuda.get_device_name(args.device)}; "
     print(f"{gpu}{harness.hardware(('torch', 'transformers'))}; float32\n")
     print_header("Model", "Tokens", "Attention", "Time", "Spread", "Ratio", "Added MiB")
-    for title, config, length in cases(args.length):
+    for title, config, length, task in cases(args.length):
         if args.only.lower() not in title.lower():
             continue
         torch.manual_seed(0)
@@ -68,7 +102,7 @@ def main() -> None:
         ids = torch.randint(config.vocab_size, (1, length), device=args.device)
         capped = getattr(config, "attn_logit_softcapping", None) is not None  # SDPA has no softcap
         names = ["xattn", "eager"] if capped else ["xattn", "sdpa", "eager"]
-        runs = {name: partial(prefill, model, ids, name) for name in names}
+        runs = {name: partial(run_with, name, task, model, ids) for name in names}
         ours, *others = (run() for run in runs.values())
         for theirs in others:
             torch.testing.assert_close(ours, theirs, atol=1e-3, rtol=0)
