@@ -1,6 +1,6 @@
 """One attention implementation for NumPy, PyTorch and JAX."""
 
-from xattn import integrations
+from xattn import integrations, mods
 from xattn._api.attention import attention, attention_weights
 from xattn._api.explain import explain
 from xattn._api.results import merge, row_entropy
@@ -19,6 +19,7 @@ __all__ = [
     "explain",
     "integrations",
     "merge",
+    "mods",
     "ring_attention",
     "ring_shard",
     "ring_unshard",

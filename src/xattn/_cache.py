@@ -20,8 +20,10 @@ from xattn._api.types import (
     Implementation,
     Integer,
     Layout,
+    MaskMod,
     PairOptions,
     Real,
+    ScoreMod,
     Window,
 )
 from xattn._core.call import Array
@@ -172,6 +174,8 @@ class KVCache:
         bias: ArrayLike | float | None = None,
         alibi: ArrayLike | None = None,
         sinks: ArrayLike | None = None,
+        score_mod: ScoreMod | None = None,
+        mask_mod: MaskMod | None = None,
         dropout: Real = 0.0,
         seed: Integer | AnyArray | None = None,
         layout: Layout | None = None,
@@ -199,7 +203,7 @@ class KVCache:
             causal=causal, window=window, q_offset=offsets, kv_lengths=lengths,
             segment_ids=segment_ids, mask=mask, scale=scale, softcap=softcap, bias=bias,
             alibi=alibi, sinks=sinks, dropout=dropout, seed=seed, return_lse=return_lse,
-            implementation=implementation,
+            implementation=implementation, score_mod=score_mod, mask_mod=mask_mod,
         )  # fmt: skip
         out, lse = result if return_lse else (result, None)
         if filled is None:

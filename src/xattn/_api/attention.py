@@ -12,8 +12,10 @@ from xattn._api.types import (
     Implementation,
     Integer,
     Layout,
+    MaskMod,
     Options,
     Real,
+    ScoreMod,
     Window,
 )
 from xattn._core.call import Array, Call, Result
@@ -57,6 +59,8 @@ def attention(
     bias: ArrayLike | float | None = None,
     alibi: ArrayLike | None = None,
     sinks: ArrayLike | None = None,
+    score_mod: ScoreMod | None = None,
+    mask_mod: MaskMod | None = None,
     dropout: Real = 0.0,
     seed: Integer | AnyArray | None = None,
     layout: Layout = "bhsd",
@@ -89,6 +93,9 @@ def attention(
         bias: Floats that broadcast to ``(..., Hq, L, S)``, added after the softcap.
         alibi: Slopes ``(Hq,)``; ``alibi[h] * abs(p - j)`` is subtracted.
         sinks: ``(Hq,)``; ``exp(sinks[h])`` joins the softmax's denominator.
+        score_mod: ``(score, b, h, q_idx, kv_idx) -> score``, applied after alibi; -inf hides.
+        mask_mod: ``(b, h, q_idx, kv_idx) -> bool``; True means "may attend". Both are written in
+            array-API operations, and get their arrays by ``functools.partial``. See `xattn.mods`.
         dropout: The share of weights to zero. The others are scaled by ``1 / (1 - dropout)``.
         seed: An int or a 0-d integer array. It gives the same dropout on every backend.
         layout: ``"bshd"`` puts length before heads in q, k, v and the output.
@@ -105,7 +112,7 @@ def attention(
         causal=causal, window=window, q_offset=q_offset, kv_lengths=kv_lengths,
         segment_ids=segment_ids, mask=mask, scale=scale, softcap=softcap, bias=bias, alibi=alibi,
         sinks=sinks, dropout=dropout, seed=seed, layout=layout, return_lse=return_lse,
-        implementation=implementation,
+        implementation=implementation, score_mod=score_mod, mask_mod=mask_mod,
     )  # fmt: skip
     return attend(request, sizes, given)
 
@@ -145,6 +152,8 @@ def attention_weights(
     bias: ArrayLike | float | None = None,
     alibi: ArrayLike | None = None,
     sinks: ArrayLike | None = None,
+    score_mod: ScoreMod | None = None,
+    mask_mod: MaskMod | None = None,
     dropout: Real = 0.0,
     seed: Integer | AnyArray | None = None,
     layout: Layout = "bhsd",
@@ -165,7 +174,7 @@ def attention_weights(
         causal=causal, window=window, q_offset=q_offset, kv_lengths=kv_lengths,
         segment_ids=segment_ids, mask=mask, scale=scale, softcap=softcap, bias=bias, alibi=alibi,
         sinks=sinks, dropout=dropout, seed=seed, layout=layout,
-        implementation=implementation,
+        implementation=implementation, score_mod=score_mod, mask_mod=mask_mod,
     )  # fmt: skip
     if implementation not in ("auto", "tiled", "dense"):
         raise ValueError(f'implementation="{implementation}" cannot return the weights. Use "auto"')

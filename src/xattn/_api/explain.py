@@ -11,7 +11,9 @@ from xattn._api.types import (
     Implementation,
     Integer,
     Layout,
+    MaskMod,
     Real,
+    ScoreMod,
     Window,
 )
 from xattn._kernels.table import choose, consider
@@ -44,6 +46,8 @@ def explain(
     bias: ArrayLike | float | None = None,
     alibi: ArrayLike | None = None,
     sinks: ArrayLike | None = None,
+    score_mod: ScoreMod | None = None,
+    mask_mod: MaskMod | None = None,
     dropout: Real = 0.0,
     seed: Integer | AnyArray | None = None,
     layout: Layout = "bhsd",
@@ -66,7 +70,7 @@ def explain(
         causal=causal, window=window, q_offset=q_offset, kv_lengths=kv_lengths,
         segment_ids=segment_ids, mask=mask, scale=scale, softcap=softcap, bias=bias, alibi=alibi,
         sinks=sinks, dropout=dropout, seed=seed, layout=layout, return_lse=return_lse,
-        implementation=implementation,
+        implementation=implementation, score_mod=score_mod, mask_mod=mask_mod,
     )  # fmt: skip
     call = arrange(given, sizes, request.framework)
     request = request._replace(platform=request.platform or request.framework.likely_platform(q))

@@ -12,8 +12,10 @@ from xattn._api.types import (
     ArrayT,
     Implementation,
     Integer,
+    MaskMod,
     PlacedOptions,
     Real,
+    ScoreMod,
     Window,
 )
 from xattn._core.call import Array
@@ -79,6 +81,8 @@ def self_attention(
     bias: ArrayLike | float | None = None,
     alibi: ArrayLike | None = None,
     sinks: ArrayLike | None = None,
+    score_mod: ScoreMod | None = None,
+    mask_mod: MaskMod | None = None,
     dropout: Real = 0.0,
     seed: Integer | AnyArray | None = None,
     implementation: Implementation = "auto",
@@ -123,6 +127,7 @@ def self_attention(
         causal=causal, window=window, q_offset=q_offset, kv_lengths=kv_lengths,
         segment_ids=segment_ids, mask=mask, scale=scale, softcap=softcap, bias=bias, alibi=alibi,
         sinks=sinks, dropout=dropout, seed=seed,
+        score_mod=score_mod, mask_mod=mask_mod,
     )  # fmt: skip
     weights = None
     if return_weights:

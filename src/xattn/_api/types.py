@@ -1,6 +1,6 @@
 """The types of the public signatures."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Literal, Protocol, TypeAlias, TypedDict, TypeVar
 
 import numpy as np
@@ -23,6 +23,8 @@ ArrayLike: TypeAlias = AnyArray | Sequence[Any]  # options may be lists or NumPy
 Integer: TypeAlias = int | np.integer[Any]
 Real: TypeAlias = float | np.floating[Any] | np.integer[Any]
 Window: TypeAlias = tuple[Integer | None, Integer | None] | list[int | None] | list[int]
+ScoreMod: TypeAlias = Callable[[Any, Any, Any, Any, Any], Any]  # (score, b, h, q_idx, kv_idx)
+MaskMod: TypeAlias = Callable[[Any, Any, Any, Any], Any]  # (b, h, q_idx, kv_idx)
 Layout: TypeAlias = Literal["bhsd", "bshd"]
 Implementation: TypeAlias = Literal["auto", "fused", "llvm", "sdpa", "cudnn", "tiled", "dense"]
 
@@ -39,6 +41,8 @@ class SequenceOptions(TypedDict, total=False):
     softcap: Real | None
     alibi: ArrayLike | None
     sinks: ArrayLike | None
+    score_mod: ScoreMod | None
+    mask_mod: MaskMod | None
     dropout: Real
     seed: Integer | AnyArray | None
     implementation: Implementation

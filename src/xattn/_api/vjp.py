@@ -13,8 +13,10 @@ from xattn._api.types import (
     Implementation,
     Integer,
     Layout,
+    MaskMod,
     Options,
     Real,
+    ScoreMod,
     Window,
 )
 from xattn._core.call import Array
@@ -61,6 +63,8 @@ def attention_vjp(
     bias: ArrayLike | float | None = None,
     alibi: ArrayLike | None = None,
     sinks: ArrayLike | None = None,
+    score_mod: ScoreMod | None = None,
+    mask_mod: MaskMod | None = None,
     dropout: Real = 0.0,
     seed: Integer | AnyArray | None = None,
     layout: Layout = "bhsd",
@@ -83,7 +87,7 @@ def attention_vjp(
         causal=causal, window=window, q_offset=q_offset, kv_lengths=kv_lengths,
         segment_ids=segment_ids, mask=mask, scale=scale, softcap=softcap, bias=bias, alibi=alibi,
         sinks=sinks, dropout=dropout, seed=seed, layout=layout, return_lse=return_lse,
-        implementation=implementation,
+        implementation=implementation, score_mod=score_mod, mask_mod=mask_mod,
     )  # fmt: skip
     framework, xp, execution = request.framework, request.framework.xp, request.framework.execution
     precise = request._replace(need_lse=True, for_backward=True)

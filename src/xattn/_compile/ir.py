@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 # A block's queries, a tile's keys, the head size of q and k, and that of v.
 AXES = ROWS, KEYS, DEPTH, WIDTH = "rows", "keys", "depth", "width"
 
-LEAVES = ("constant", "parameter", "index", "load", "state")
+LEAVES = ("constant", "parameter", "index", "load", "state", "probe")
 REDUCTIONS = ("sum", "max", "all")
 
 
@@ -30,9 +30,9 @@ class Ref(NamedTuple):
 class Node:
     """One operation. Equal expressions are one node, so identity is equality.
 
-    ``op`` is a leaf, a reduction, ``"matmul"`` or an elementwise function of the array API.
-    ``detail`` is a constant's value, a parameter's or state's name, a load's `Ref`, or the axis
-    that a reduction or a product sums over.
+    ``op`` is a leaf, a reduction, ``"matmul"``, ``"gather"`` or one of `tracer.PRIMITIVES`.
+    ``detail`` is a constant's value, a parameter's or state's name, the `Ref` of a load or a
+    gather, or the axis that a reduction or a product sums over.
     """
 
     op: str
@@ -58,7 +58,7 @@ class Graph:
         key = op, dtype, frozenset(axes), args, repr(detail)  # repr tells 0.0 from -0.0
         if key not in self._nodes:
             ordered = tuple(axis for axis in AXES if axis in axes)
-            varies = op == "state" or KEYS in ordered or any(x.varies for x in args)
+            varies = op in ("state", "probe") or KEYS in ordered or any(x.varies for x in args)
             self._nodes[key] = Node(op, dtype, ordered, args, detail, varies)
         return self._nodes[key]
 
@@ -67,6 +67,7 @@ class Write(NamedTuple):
     ref: Ref
     value: Node
     adds: bool  # to what the array holds
+    places: Node | None = None  # where each number goes, in an array that all blocks share
 
 
 class Step(NamedTuple):
@@ -82,6 +83,9 @@ class Walk(NamedTuple):
     full_stops: tuple[Node, ...]  # a tile that passes a start, a stop or one of these is an edge
     holes: Node | None  # a tile is an edge if one of these is set, and is skipped if all are
     hidden: Node | None  # an edge is skipped if all of these are set
+    # Two columns: a row surely sees all keys, and possibly sees some, from the "probe" named
+    # "first" to the one named "last". A code generator gives those the values that it likes.
+    bounds: tuple[Node, Node] | None = None
 
 
 class Merge(NamedTuple):

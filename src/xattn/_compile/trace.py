@@ -35,6 +35,7 @@ _AXES: dict[str, tuple[str | None, str | None]] = {
     "k_ids": (None, KEYS),
     **dict.fromkeys(("bias", "mask"), (ROWS, KEYS)),
     **dict.fromkeys(("scale", "offsets", "lengths", "origin"), (None, None)),
+    **dict.fromkeys(("items", "floats", "ints"), (None, None)),
 }
 _COLUMN = ROWS, None  # all others. A block's rows may belong to several heads of a group.
 _BLOCK, _TILE = Block((), Span(0, ROWS)), Span(0, KEYS)
@@ -48,6 +49,8 @@ class Signature(NamedTuple):
     inputs: tuple[tuple[str, str], ...]  # the name and dtype of each array, q first
     outputs: tuple[tuple[str, str], ...]  # the fields of `Result`, or gradients such as "d_q"
     absent: tuple[str, ...]  # the fields of `Spec` that are None
+    score_mod: str | None = None
+    mask_mod: str | None = None
 
 
 def trace(signature: Signature) -> Program:
@@ -73,16 +76,20 @@ def _ref(name: str, dtype: str) -> Ref:
 class _TracedSpec:
     """Each number that the core reads from a `Spec` becomes a parameter of that name."""
 
-    def __init__(self, ops: "_TracedOps", absent: Collection[str]) -> None:
-        self._ops, self._absent = ops, absent
+    def __init__(self, ops: "_TracedOps", signature: Signature) -> None:
+        self._ops, self._absent = ops, signature.absent
+        self.score_mod, self.mask_mod = signature.score_mod, signature.mask_mod
 
-    def __getattr__(self, name: str) -> Tile | None:
-        if name in self._absent:
-            return None
-        dtype = "int32" if isinstance(getattr(_EXAMPLE, name), int) else self._ops.dtype
-        parameter = self._ops.xp.make("parameter", dtype, (), detail=name)
+    def number(self, name: str) -> Tile:
+        is_int = "." in name or isinstance(getattr(_EXAMPLE, name), int)
+        parameter = self._ops.xp.make(
+            "parameter", "int32" if is_int else self._ops.dtype, (), detail=name
+        )
         self._ops.parameters[name] = parameter.node
         return parameter
+
+    def __getattr__(self, name: str) -> Tile | None:
+        return None if name in self._absent else self.number(name)
 
 
 class _TracedOps(Ops):
@@ -92,7 +99,7 @@ class _TracedOps(Ops):
 
     def __init__(self, signature: Signature, refs: dict[str, Ref]) -> None:
         super().__init__(Namespace(Graph(signature.dtype)), signature.dtype, None)
-        spec: Any = _TracedSpec(self, signature.absent)
+        spec: Any = _TracedSpec(self, signature)
         self.call, self.refs = Call(spec, *map(refs.get, ARRAYS)), refs
         self.parameters: dict[str, Node] = {}
         self.writes: list[Write] = []
@@ -145,11 +152,23 @@ class _TracedOps(Ops):
         start, stop = visibility.row_intervals(self.call, _BLOCK, self)
         masked = visibility.masked_pairs(self.call, _BLOCK, _TILE, self)
         holes = reduce(operator.or_, masked).node if masked else None
-        if self.call.q_ids is None:
-            return Walk((start.node,), (stop.node,), (), holes, None)
-        first, last, unbroken = (self.take(self.refs[name], ()).node for name in SEGMENT_BOUNDS)
-        hidden = visibility.hidden_pairs(self.call, _BLOCK, _TILE, self).node
-        return Walk((start.node, first), (stop.node, last), (unbroken,), holes, hidden)
+        walk = Walk((start.node,), (stop.node,), (), holes, None)
+        if self.call.q_ids is not None:
+            first, last, unbroken = (self.take(self.refs[name], ()).node for name in SEGMENT_BOUNDS)
+            walk = Walk((start.node, first), (stop.node, last), (unbroken,), holes, None)
+        if self.call.spec.mask_mod is not None:
+            p = visibility.positions(self.call, _BLOCK, self)
+            low, high = (
+                self.xp.make("probe", "int32", (), detail=end) for end in ("first", "last")
+            )
+            bounds = visibility.mask_mod_bounds(self.call, _BLOCK, (p, p), (low, high), self)
+            surely, possibly = (self.xp.broadcast_to(x, p.shape).node for x in bounds)
+            walk = walk._replace(bounds=(surely, possibly))
+        if walk.full_stops or walk.bounds:  # neither says which of the edges are empty
+            walk = walk._replace(
+                hidden=visibility.hidden_pairs(self.call, _BLOCK, _TILE, self).node
+            )
+        return walk
 
     def take(self, x: Array, box: Box) -> Array:
         return self.xp.make(
@@ -159,6 +178,18 @@ class _TracedOps(Ops):
     def add_at(self, x: Array, box: Box, update: Array) -> Array:
         self.writes.append(Write(x, update.node, adds=True))
         return x
+
+    def gather(self, x: Array, block: Block, index: Array) -> Array:
+        return self.xp.make("gather", x.dtype, index.shape, index, detail=x)
+
+    def scatter_add(self, x: Array, block: Block, index: Array, update: Array) -> Array:
+        self.writes.append(
+            Write(x, update.node, True, self.xp.broadcast_to(index, update.shape).node)
+        )
+        return x
+
+    def number(self, value: Any, dtype: Any) -> Array:
+        return value if isinstance(value, Tile) else super().number(value, dtype)
 
     def matmul(self, x: Array, y: Array) -> Array:
         return self.xp.matmul(x, y)

@@ -1,13 +1,22 @@
 """An array-API namespace whose arrays record what is done to them, as `ir` nodes."""
 
+import builtins
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
+from xattn._compile.derived import DERIVED
 from xattn._compile.ir import Graph, Node
 
+# The elementwise functions that a code generator must have, by their names in the array API.
+PRIMITIVES = (
+    "abs", "add", "astype", "bitwise_and", "bitwise_invert", "bitwise_left_shift", "bitwise_or",
+    "bitwise_right_shift", "bitwise_xor", "cos", "divide", "equal", "exp", "floor", "floor_divide",
+    "isfinite", "less", "less_equal", "log", "maximum", "minimum", "multiply", "negative",
+    "not_equal", "sin", "sqrt", "subtract", "tanh", "where",
+)  # fmt: skip
 _GIVE_BOOL = ("less", "less_equal", "equal", "not_equal", "isfinite")
 
 
@@ -44,14 +53,22 @@ class Tile:
     __mul__, __rmul__ = _operator("multiply"), _operator("multiply", swapped=True)
     __truediv__, __rshift__ = _operator("divide"), _operator("bitwise_right_shift")
     __and__, __or__ = _operator("bitwise_and"), _operator("bitwise_or")
-    __xor__ = _operator("bitwise_xor")
+    __xor__, __rtruediv__ = _operator("bitwise_xor"), _operator("divide", swapped=True)
     __lt__, __gt__ = _operator("less"), _operator("less", swapped=True)
     __le__, __ge__ = _operator("less_equal"), _operator("less_equal", swapped=True)
     __eq__, __ne__ = _operator("equal"), _operator("not_equal")  # type: ignore[assignment]
 
 
+def _common_shape(tiles: Sequence[Tile]) -> tuple[Any, ...]:
+    shape = []
+    for sizes in zip(*(x.shape for x in tiles), strict=True):
+        (axis,) = set(sizes) - {1} or {1}
+        shape.append(axis)
+    return tuple(shape)
+
+
 class Namespace:
-    inf, nan, int32 = math.inf, math.nan, "int32"
+    inf, nan, int32, bool = math.inf, math.nan, "int32", "bool"
     finfo = staticmethod(np.finfo)
 
     def __init__(self, graph: Graph) -> None:
@@ -74,11 +91,7 @@ class Namespace:
             dtypes = {self.graph.dtype if any(isinstance(x, float) for x in values) else "int32"}
         (dtype,) = dtypes
         args = [*flags, *(x if isinstance(x, Tile) else self.full((), x, dtype) for x in values)]
-        shape = []
-        for sizes in zip(*(x.shape for x in args), strict=True):
-            (axis,) = set(sizes) - {1} or {1}
-            shape.append(axis)
-        return self.make(op, "bool" if op in _GIVE_BOOL else dtype, shape, *args)
+        return self.make(op, "bool" if op in _GIVE_BOOL else dtype, _common_shape(args), *args)
 
     def matmul(self, x: Tile, y: Tile) -> Tile:
         (_, rows, inner), (_, same, columns) = x.shape, y.shape
@@ -88,20 +101,29 @@ class Namespace:
     def astype(self, x: Tile, dtype: str) -> Tile:
         return x if x.dtype == dtype else self.make("astype", dtype, x.shape, x)
 
-    def _reduce(self, op: str, x: Tile, axis: int, keepdims: bool) -> Tile:
+    def broadcast_to(self, x: Tile, shape: tuple[Any, ...]) -> Tile:
+        assert x.dtype in ("bool", "int32")
+        return x if x.shape == shape else x | self.full(shape, 0, x.dtype)
+
+    def broadcast_arrays(self, *tiles: Tile) -> list[Tile]:
+        return [self.broadcast_to(x, _common_shape(tiles)) for x in tiles]
+
+    def _reduce(self, op: str, x: Tile, axis: int, keepdims: builtins.bool) -> Tile:
         assert axis == -1 and keepdims
         return self.make(op, x.dtype, (x.shape[1], 1), x, detail=x.shape[2])
 
-    def sum(self, x: Tile, *, axis: int, keepdims: bool) -> Tile:
+    def sum(self, x: Tile, *, axis: int, keepdims: builtins.bool) -> Tile:
         return self._reduce("sum", x, axis, keepdims)
 
-    def max(self, x: Tile, *, axis: int, keepdims: bool) -> Tile:
+    def max(self, x: Tile, *, axis: int, keepdims: builtins.bool) -> Tile:
         return self._reduce("max", x, axis, keepdims)
 
-    def all(self, x: Tile, *, axis: int, keepdims: bool) -> Tile:
+    def all(self, x: Tile, *, axis: int, keepdims: builtins.bool) -> Tile:
         return self._reduce("all", x, axis, keepdims)
 
     def __getattr__(self, op: str) -> Callable[..., Tile]:
-        if op not in ("abs", "exp", "isfinite", "log", "maximum", "tanh", "where"):
+        if op in DERIVED:
+            return lambda *operands: DERIVED[op](self, *operands)
+        if op not in PRIMITIVES:
             raise AttributeError(f"the compiler has no function {op}")
         return lambda *operands: self.apply(op, *operands)

@@ -22,7 +22,7 @@ from xattn._core.scores import (
     sink_scores,
     tile_scores,
 )
-from xattn._core.visibility import hidden_pairs
+from xattn._core.tape import Tape
 
 
 class Rows(NamedTuple):
@@ -56,6 +56,8 @@ def backward(
             terms = tile_gradients(call, block, keys, edge, q, d_rows, rows, wanted, ops)
             if "q" in terms:
                 dq = dq + terms.pop("q")
+            for index, term in terms.pop("floats", ()):
+                grads = {**grads, "floats": ops.scatter_add(grads["floats"], block, index, term)}
             at_keys = block.at_keys(keys)
             return add(grads, terms, {"k": at_keys, "v": at_keys, "bias": block.at_pairs(keys)}), dq
 
@@ -89,38 +91,45 @@ def tile_gradients(
     wanted: Collection[str],
     ops: Ops,
 ) -> Gradients:
-    """One tile's terms of each gradient. That of q is not yet scaled: see `query_gradients`."""
-    xp, box = ops.xp, block.at_keys(keys)
+    """One tile's terms of each gradient.
+
+    That of q is not yet scaled: see `query_gradients`. That of ``floats`` is a list of
+    ``(index, term)``, one for each place where the score function reads them.
+    """
+    xp, box, tape = ops.xp, block.at_keys(keys), Tape(ops.xp, ("product", *wanted))
     k, v = ops.operand(call.k, box), ops.operand(call.v, box)
-    hidden = hidden_pairs(call, block, keys, ops) if edge else None
+    tile = tile_scores(call, block, keys, edge, q, k, ops, tape)
 
     def hide(x: Array) -> Array:
-        return x if hidden is None else xp.where(hidden, 0.0, x)
+        return x if tile.hidden is None else xp.where(tile.hidden, 0.0, x)
 
     def finite(x: Array) -> Array:  # a hidden pair's zero must not meet a NaN in a product
-        return x if hidden is None else zero_nonfinite(x, ops)
+        return x if tile.hidden is None else zero_nonfinite(x, ops)
 
-    scores = tile_scores(call, block, keys, q, k, hidden, ops)
-    weights = hide(xp.exp((scores.values - rows.row_max) - rows.log_sum))
-    kept, d_weights = weights, grouped_matmul(d_rows, v.mT, ops)
+    scores = tile.masked(ops) if ops.differentiable else tile.values
+    weights = hide(xp.exp((scores - rows.row_max) - rows.log_sum))
+    kept, d_weights = (
+        weights,
+        grouped_matmul(d_rows, (finite(v) if ops.differentiable else v).mT, ops),
+    )
     if call.streams is not None:
         factors = dropout_factors(call, block, keys, ops)
         kept, d_weights = weights * factors, d_weights * factors
-    ds = hide(weights * (d_weights - rows.delta))
+    d_scores = weights * (d_weights - rows.delta)
 
-    terms = {}
-    if "v" in wanted:
-        terms["v"] = _sum_over_rows(kept, finite(d_rows), ops)
-    if "bias" in wanted:
-        terms["bias"] = ds
-    if "alibi" in wanted:
-        terms["alibi"] = -xp.sum(ds * scores.distance, axis=-1, keepdims=True)
-    if call.spec.softcap is not None:
-        ds = hide(ds * ((1.0 - scores.tanh * scores.tanh) * call.spec.softcap))
-    if "k" in wanted:
-        terms["k"] = q.scaled(_sum_over_rows(ds, finite(q.values), ops))
-    if "q" in wanted or "scale" in wanted:
-        terms["q"] = grouped_matmul(ds, finite(k), ops)
+    terms = {"v": _sum_over_rows(kept, finite(d_rows), ops)} if "v" in wanted else {}
+    for name, gradient, index in tape.pull_back(tile.values, d_scores):
+        term = hide(gradient)
+        if name == "product":
+            if "k" in wanted:
+                terms["k"] = q.scaled(_sum_over_rows(term, finite(q.values), ops))
+            if "q" in wanted or "scale" in wanted:
+                terms["q"] = grouped_matmul(term, finite(k), ops)
+        elif index is not None:
+            terms[name] = [*terms.get(name, []), (index, term)]
+        else:
+            by_key = getattr(call, name).shape[-1] != 1
+            terms[name] = term if by_key else xp.sum(term, axis=-1, keepdims=True)
     return terms
 
 

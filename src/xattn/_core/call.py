@@ -28,6 +28,14 @@ class Spec(NamedTuple):
     softcap: float | None
     dropout: float
     layout: str = "bhsd"  # the order in memory that spares the caller a copy of the results
+    score_mod: str | None = None  # as text: see `functions`
+    mask_mod: str | None = None
+    sizes: tuple[int, ...] = ()  # for each of those functions' arrays, its start and its shape
+
+    def number(self, name: str) -> Any:
+        """A field, a property, or an entry of `sizes`, as in "sizes.2"."""
+        field, _, place = name.partition(".")
+        return getattr(self, field)[int(place)] if place else getattr(self, field)
 
     @property
     def query_scale(self) -> float:
@@ -62,15 +70,31 @@ class Call(NamedTuple):
     mask: Array = None  # (Hkv, G, L, S)
     streams: Array = None  # (Hkv, G, 1, 1) int32: one dropout stream for each item and head
     origin: Array = None  # (1, 1, 1, 1) int32: where key 0 stands in a longer sequence
+    floats: Array = None  # (1, 1, 1, n): the functions' floating arrays, end to end
+    ints: Array = None  # (1, 1, 1, n) int32: their other arrays
+    items: Array = None  # (1, 1, 1, 1) int32: their argument b
+    heads: Array = None  # (Hkv, G, 1, 1) int32: their argument h
 
     def rules(self) -> list[Array]:
         """The arrays that decide which keys a query sees."""
-        given = self.offsets, self.lengths, self.q_ids, self.k_ids, self.mask, self.bias
+        given: tuple[Array, ...] = (
+            self.offsets,
+            self.lengths,
+            self.q_ids,
+            self.k_ids,
+            self.mask,
+            self.bias,
+        )
+        read = (
+            () if self.spec.mask_mod is None else (self.floats, self.ints, self.items, self.heads)
+        )
+        given = (*given, *read)
         return [x for x in given if x is not None]
 
     def has_patterns(self) -> bool:
         """Whether a query's keys can be other than one interval."""
-        return self.mask is not None or self.q_ids is not None or self.bias is not None
+        by_array = self.mask is not None or self.q_ids is not None or self.bias is not None
+        return by_array or self.spec.mask_mod is not None
 
     def hides_keys(self) -> bool:
         spec = self.spec
@@ -102,4 +126,4 @@ class Result(NamedTuple):
 
 
 ARRAYS = Call._fields[1:]
-DIFFERENTIABLE = ("q", "k", "v", "bias", "alibi", "sinks", "scale")
+DIFFERENTIABLE = ("q", "k", "v", "bias", "alibi", "sinks", "scale", "floats")

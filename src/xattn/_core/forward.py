@@ -6,7 +6,7 @@ from xattn._core.nonfinite import guard_values
 from xattn._core.ops import Block, Ops, Span, whole
 from xattn._core.scores import alibi_shift, grouped_matmul, load_queries, sink_scores, tile_scores
 from xattn._core.softmax import Partial, combine, no_keys, normalise, with_sinks
-from xattn._core.visibility import hidden_pairs
+from xattn._core.tape import Tape
 
 
 def forward(call: Call, ops: Ops) -> Result:
@@ -19,9 +19,9 @@ def forward(call: Call, ops: Ops) -> Result:
         def step(so_far: Partial, keys: Span, edge: bool) -> Partial:
             box = block.at_keys(keys)
             k, v = ops.operand(call.k, box), ops.operand(call.v, box)
-            hidden = hidden_pairs(call, block, keys, ops) if edge else None
-            v, nan_flags = guard_values(v, hidden, ops)
-            scores = tile_scores(call, block, keys, q, k, hidden, ops, nan_flags).values
+            tile = tile_scores(call, block, keys, edge, q, k, ops, Tape(xp))
+            v, nan_flags = guard_values(v, tile.hidden, ops)
+            scores = tile.masked(ops, nan_flags)
 
             tile_max = xp.max(ops.stop_gradient(scores), axis=-1, keepdims=True)
             row_max = xp.maximum(so_far.row_max, tile_max)
@@ -59,8 +59,8 @@ def weights(call: Call, ops: Ops) -> Array:
     """The matrix ``(..., L, S)`` that multiplies ``v``, as one tile."""
     xp, block, keys = ops.xp, whole(call), Span(0, call.k.shape[-2])
     q, k = load_queries(call, block, ops), ops.operand(call.k, block.at_keys(keys))
-    hidden = hidden_pairs(call, block, keys, ops)
-    scores = tile_scores(call, block, keys, q, k, hidden, ops).values
+    tile = tile_scores(call, block, keys, True, q, k, ops, Tape(xp))
+    scores = tile.masked(ops)
     if keys.size == 0:
         return scores
     row_max = xp.max(ops.stop_gradient(scores), axis=-1, keepdims=True)
@@ -70,4 +70,4 @@ def weights(call: Call, ops: Ops) -> Array:
     result = finish(call, block, total, ops).out
     if call.streams is not None:
         result = result * dropout_factors(call, block, keys, ops)
-    return result if hidden is None else xp.where(hidden, 0.0, result)
+    return result if tile.hidden is None else xp.where(tile.hidden, 0.0, result)

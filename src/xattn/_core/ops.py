@@ -4,6 +4,7 @@ The defaults here treat the whole call as one tile, which is the "dense" kernel.
 """
 
 from collections.abc import Callable, Collection
+from math import prod
 from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 from xattn._core.call import Array, Call, Gradients, Result, Shape
@@ -97,6 +98,35 @@ class Ops:
         """``x`` with ``update`` added to the box. It may overwrite ``x``."""
         return x + self.sum_like(update, x)
 
+    # Arrays of one axis, ``(..., 1, n)``, of which every block reads any part
+
+    def gather(self, x: Array, block: Block, index: Array) -> Array:
+        xp, places = self.xp, self._places(x, block, index)
+        return xp.reshape(xp.take(xp.reshape(x, (-1,)), xp.reshape(places, (-1,))), places.shape)
+
+    def scatter_add(self, x: Array, block: Block, index: Array, update: Array) -> Array:
+        """``x`` with the tile ``update`` added at ``index``. It may overwrite ``x``."""
+        xp, size, rows = self.xp, prod(x.shape), update.shape[-2]
+        places = xp.broadcast_to(self._places(x, block, index), update.shape)
+        if size > update.shape[-1] * 8:
+            return xp.reshape(self.index_add(xp.reshape(x, (-1,)), places, update), x.shape)
+        # Many terms meet in each number, so each row is summed apart, which rounds less.
+        places = places + self.indices(Span(0, rows))[:, None] * size
+        sums = self.index_add(self.full((rows * size,), 0.0), places, update)
+        return x + xp.sum(xp.reshape(sums, (rows, *x.shape)), axis=0)
+
+    def index_add(self, x: Array, index: Array, update: Array) -> Array:
+        """``x[index] += update``, with repeats. Only frameworks that learn arrays need it."""
+        raise NotImplementedError
+
+    def _places(self, x: Array, block: Block, index: Array) -> Array:
+        """Where ``index`` lies in all of ``x``, which under ``vmap`` has a copy for each item."""
+        copies = prod(x.shape[:-1])
+        if copies == 1:
+            return index
+        starts = self.xp.reshape(self.indices(Span(0, copies)) * x.shape[-1], (*x.shape[:-1], 1))
+        return index + self.take(starts, block.at_rows())
+
     # Arithmetic
 
     def matmul(self, x: Array, y: Array) -> Array:
@@ -118,6 +148,9 @@ class Ops:
 
     def full(self, shape: Shape, value: float) -> Array:
         return self.xp.full(shape, value, dtype=self.dtype, device=self.device)
+
+    def number(self, value: Any, dtype: Any) -> Array:
+        return self.xp.full((), value, dtype=dtype, device=self.device)
 
     def zero_gradients(self, call: Call, wanted: Collection[str]) -> Gradients:
         return {name: self.full(getattr(call, name).shape, 0.0) for name in wanted}

@@ -1,11 +1,14 @@
 """One tile's scores, shared by the forward pass, the backward pass and the weights."""
 
+from functools import partial
 from typing import Any, NamedTuple
 
 from xattn._core.call import Array, Call
+from xattn._core.functions import Evaluator, function_inputs
 from xattn._core.nonfinite import nan_flags, zero_nonfinite
 from xattn._core.ops import Block, Ops, Span
-from xattn._core.visibility import key_limit, positions
+from xattn._core.tape import Tape
+from xattn._core.visibility import hidden_pairs, key_limit, positions
 
 
 class Queries(NamedTuple):
@@ -23,9 +26,13 @@ class Queries(NamedTuple):
 
 
 class Scores(NamedTuple):
-    values: Array  # (..., Hkv, G, rows, keys), -inf where hidden
-    tanh: Array  # of the scaled products, with softcap
-    distance: Array  # what the slopes multiply, with alibi
+    values: Array  # (..., Hkv, G, rows, keys)
+    hidden: Array  # the pairs that the rules or the score function hide; None if there are none
+
+    def masked(self, ops: Ops, flags: Array = None) -> Array:
+        """-inf where hidden. ``flags`` is NaN for each key that must spoil the rows that see it."""
+        values = self.values if flags is None else self.values + flags
+        return values if self.hidden is None else ops.xp.where(self.hidden, -ops.xp.inf, values)
 
 
 def query_scale(call: Call, block: Block, ops: Ops) -> Any:
@@ -44,43 +51,62 @@ def load_queries(call: Call, block: Block, ops: Ops) -> Queries:
 
 
 def tile_scores(
-    call: Call,
-    block: Block,
-    keys: Span,
-    q: Queries,
-    k: Array,
-    hidden: Array,
-    ops: Ops,
-    value_flags: Array = None,
+    call: Call, block: Block, keys: Span, edge: bool, q: Queries, k: Array, ops: Ops, tape: Tape
 ) -> Scores:
-    """Scale, softcap, bias, alibi and mask, in that order.
-
-    ``value_flags`` is a row over the keys: NaN for each that must spoil the rows that see it.
-    """
-    xp, softcap, pairs = ops.xp, call.spec.softcap, block.at_pairs(keys)
-    flags = [] if value_flags is None else [value_flags]
+    """Scale, softcap, bias, alibi and the score function, in that order."""
+    xp, spec, pairs, flags = ops.xp, call.spec, block.at_pairs(keys), None
+    hidden = hidden_pairs(call, block, keys, ops) if edge else None
     # Automatic differentiation multiplies hidden numbers by zero, so they must all be finite.
-    guarded = hidden is not None and ops.differentiable
-    if guarded:
-        flags += [nan_flags(q.values, ops), nan_flags(k, ops).mT]
+    if ops.differentiable and (hidden is not None or spec.score_mod is not None):
+        flags = nan_flags(q.values, ops) + nan_flags(k, ops).mT
         q, k = q._replace(values=zero_nonfinite(q.values, ops)), zero_nonfinite(k, ops)
 
-    s = q.scaled(grouped_matmul(q.values, k.mT, ops))
-    tanh = distance = None
-    if softcap is not None:
-        tanh = xp.tanh(xp.where(hidden, 0.0, s) if guarded else s)
-        s = tanh * softcap
+    s = tape.watch("product", q.scaled(grouped_matmul(q.values, k.mT, ops)))
+    if ops.differentiable and hidden is not None:
+        s = tape.apply("where", hidden, ops.full((), 0.0), s)
+    if spec.softcap is not None:
+        s = tape.apply("multiply", tape.apply("tanh", s), spec.softcap)
     if call.bias is not None:
-        s = s + ops.load(call.bias, pairs)
+        s = tape.apply("add", s, tape.watch("bias", ops.load(call.bias, pairs)))
     if call.alibi is not None:
         anchor, _ = alibi_anchor(call, block, ops)
         distance = xp.astype(xp.abs(anchor - ops.indices(keys)), ops.dtype)
-        s = s - ops.load(call.alibi, pairs) * distance
-    for flag in flags:
-        s = s + flag
-    if hidden is not None:
-        s = xp.where(hidden, -xp.inf, s)
-    return Scores(s, tanh, distance)
+        slopes = tape.watch("alibi", ops.load(call.alibi, pairs))
+        s = tape.apply("subtract", s, tape.apply("multiply", slopes, distance))
+    if spec.score_mod is not None:
+        s, hidden = _modified(call, block, keys, s, hidden, ops, tape)
+    return Scores(s if flags is None else tape.apply("add", s, flags), hidden)
+
+
+def _modified(
+    call: Call, block: Block, keys: Span, s: Array, hidden: Array, ops: Ops, tape: Tape
+) -> Scores:
+    """The user's score function, which hides a pair by giving -inf."""
+    xp, j = ops.xp, ops.indices(keys)[None, :]
+    indices = function_inputs(call, block, positions(call, block, ops), j, ops)
+
+    def run(score: Array, tape: Tape | None, on_read: Any = None) -> Array:
+        evaluator = Evaluator(call, block, indices | {"score": score}, ops, tape, on_read)
+        return evaluator.run(call.spec.score_mod or "")
+
+    def with_more_hidden(modified: Array) -> Array:
+        more = xp.broadcast_to(modified == -xp.inf, s.shape)
+        return more if hidden is None else hidden | more
+
+    if ops.differentiable:
+        # The function's derivative may be NaN at a hidden pair, so none flows back from there.
+        hidden = with_more_hidden(run(s, None))
+        frozen = partial(_without_gradient, hidden, ops)
+        modified = run(tape.apply("where", hidden, ops.stop_gradient(s), s), tape, frozen)
+    else:
+        modified = run(s, tape)
+        hidden = with_more_hidden(modified)
+    # Whatever the function makes of NaN, a row that sees it must show it.
+    return Scores(tape.apply("where", s == s, modified, s), hidden)
+
+
+def _without_gradient(hidden: Array, ops: Ops, x: Array) -> Array:
+    return ops.xp.where(hidden, ops.stop_gradient(x), x)
 
 
 def alibi_anchor(call: Call, block: Block, ops: Ops) -> tuple[Array, Array]:
@@ -92,7 +118,8 @@ def alibi_anchor(call: Call, block: Block, ops: Ops) -> tuple[Array, Array]:
     xp, p = ops.xp, positions(call, block, ops)
     first = 0 if call.origin is None else -ops.take(call.origin, block.at_rows())
     last = key_limit(call, block, ops) - 1
-    anchor = xp.where(p < first, first, xp.where(p > last, last, p))
+    nearest = xp.where(p < first, first, xp.where(p > last, last, p))
+    anchor = nearest if call.spec.score_mod is None else p  # a score function sees true scores
     return anchor, xp.astype(xp.abs(p - anchor), ops.dtype)
 
 

@@ -6,6 +6,8 @@ from functools import reduce
 from typing import Any
 
 from xattn._core.call import MAX_INDEX, Array, Call, Spec
+from xattn._core.functions import Evaluator, function_inputs
+from xattn._core.intervals import mask_bounds
 from xattn._core.ops import Block, Ops, Span
 
 
@@ -62,6 +64,12 @@ def hidden_pairs(call: Call, block: Block, keys: Span, ops: Ops) -> Array:
     if call.q_ids is not None:
         reasons.append(ops.take(call.q_ids, pairs) != ops.take(call.k_ids, pairs))
     reasons += masked_pairs(call, block, keys, ops)
+    if spec.mask_mod is not None:
+        p = positions(call, block, ops)
+        seen = Evaluator(call, block, function_inputs(call, block, p, j, ops), ops).run(
+            spec.mask_mod
+        )
+        reasons.append(ops.xp.broadcast_arrays(~seen, p, j)[0])
     return reduce(operator.or_, reasons) if reasons else None
 
 
@@ -73,6 +81,17 @@ def masked_pairs(call: Call, block: Block, keys: Span, ops: Ops) -> list[Array]:
     if call.bias is not None:
         reasons.append(ops.take(call.bias, pairs) == -ops.xp.inf)
     return reasons
+
+
+def mask_mod_bounds(
+    call: Call, block: Block, p: tuple[Array, Array], j: tuple[Array, Array], ops: Ops
+) -> tuple[Array, Array]:
+    """Whether `mask_mod` is surely true, and possibly, for these ranges of positions and keys."""
+    low, high = (function_inputs(call, block, p[n], j[n], ops) for n in (0, 1))
+    ranges = {
+        name: high[name] for name, ends in (("q_idx", p), ("kv_idx", j)) if ends[0] is not ends[1]
+    }
+    return mask_bounds(call.spec.mask_mod or "", Evaluator(call, block, low, ops), ranges)
 
 
 def segment_intervals(q_ids: Array, k_ids: Array, xp: Any) -> tuple[Array, Array, Array]:
@@ -92,7 +111,7 @@ def segment_intervals(q_ids: Array, k_ids: Array, xp: Any) -> tuple[Array, Array
 
 
 def key_visibility(call: Call, block: Block, keys: Span, ops: Ops) -> tuple[Array, Array]:
-    """Two flags a key, by segments, mask and bias: some query may see it; every query does."""
+    """Two flags a key, by the patterns: some query may see it; every query does."""
     xp, pairs = ops.xp, block.at_pairs(keys)
     others = tuple(range(call.q.ndim - 1))
     some = every = xp.ones((keys.size,), dtype=xp.bool, device=ops.device)
@@ -108,6 +127,15 @@ def key_visibility(call: Call, block: Block, keys: Span, ops: Ops) -> tuple[Arra
         x = ops.stop_gradient(ops.take(call.bias, pairs))
         some = some & (by_key(xp.max, x) != -xp.inf)
         every = every & (by_key(xp.min, x) > -xp.inf)
+    if call.spec.mask_mod is not None:
+        p, j = positions(call, block, ops), ops.indices(keys)[None, :]
+        ends = xp.min(p, axis=-2, keepdims=True), xp.max(p, axis=-2, keepdims=True)
+        ones = xp.ones((*[1] * len(others), keys.size), dtype=xp.bool, device=ops.device)
+        surely, possibly = mask_mod_bounds(call, block, ends, (j, j), ops)
+        some, every = (
+            some & xp.any(possibly & ones, axis=others),
+            every & xp.all(surely & ones, axis=others),
+        )
     if call.q_ids is not None:
         # Looking each key's id up among the queries' avoids comparing every pair.
         q_ids, k_ids = ops.take(call.q_ids, pairs), ops.take(call.k_ids, pairs)

@@ -4,7 +4,8 @@ from collections.abc import Callable, Collection
 from typing import Any
 
 from xattn._core.call import Array, Call, Gradients, Result
-from xattn._core.ops import Block, Box, Ops
+from xattn._core.ops import Block, Box, Ops, Span
+from xattn._core.visibility import hidden_pairs
 from xattn._frameworks.plan import ToHost, index, plan_blocks
 from xattn._kernels.tiling import Tiles
 
@@ -20,7 +21,14 @@ class EagerOps(Ops):
         self.on_cpu = on_cpu  # so that reading a value makes nobody wait
 
     def blocks(self, call: Call) -> list[Block]:
-        return plan_blocks(call, self.tiles, self, self.to_host, self.on_cpu)
+        blocks = plan_blocks(call, self.tiles, self, self.to_host, self.on_cpu)
+        if call.spec.mask_mod is None or not self.on_cpu:
+            return blocks
+
+        def is_seen(block: Block, keys: Span, edge: bool) -> bool:  # where intervals could not tell
+            return not (edge and self.xp.all(hidden_pairs(call, block, keys, self)))
+
+        return [x._replace(plan=[tile for tile in x.plan if is_seen(x, *tile)]) for x in blocks]
 
     def map_rows(self, call: Call, body: Callable[[Block], Result]) -> Result:
         blocks = self.blocks(call)

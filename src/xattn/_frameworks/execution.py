@@ -63,6 +63,10 @@ class Execution:
         """``function()``: a fact about the machine, which a compiler must not trace."""
         return function()
 
+    def rewrites_python(self) -> bool:
+        """Whether a compiler is interpreting this very code, as ``torch.compile`` does."""
+        return False
+
     def project(self, x: Array, w: Array) -> Array:
         """``x @ w`` in the dtype of ``x``, summed in at least float32."""
         ops = self.dense_ops(x)

@@ -31,6 +31,8 @@ class Cudnn(Kernel):
             "softcap": spec.softcap is not None,
             "dropout": call.streams is not None,
             "sinks": call.sinks is not None,
+            "score_mod": spec.score_mod is not None,
+            "mask_mod": spec.mask_mod is not None,
             "alibi": call.alibi is not None,
             "bias": call.bias is not None,
             "mask": call.mask is not None,

@@ -74,7 +74,7 @@ class Llvm(Kernel):
         for name in wanted:
             shape = tuple(getattr(call, name).shape)
             # Threads divide the rows and the keys. What has neither is summed afterwards.
-            by_row = name not in ("q", "k", "v") and shape[-1] == 1
+            by_row = name not in ("q", "k", "v", "floats") and shape[-1] == 1
             outputs.append(((*call.q.shape[:-1], 1) if by_row else shape, work))
         names, ops = (
             tuple(f"d_{name}" for name in wanted),
@@ -93,20 +93,26 @@ def _work_dtype(dtype: str) -> str:
 def _run(
     call: Call, native: Any, saved: tuple[Array, ...], names: tuple[str, ...], outputs: Any
 ) -> Any:
-    bounds = [None] * len(SEGMENT_BOUNDS)
+    spec, bounds = call.spec, [None] * len(SEGMENT_BOUNDS)
     if call.q_ids is not None:
         ids = call.q_ids[..., 0], call.k_ids[..., 0, :]
         bounds = [x[..., None] for x in native.for_each_item(segment_intervals, *ids)]
     arrays, name_of = [*call[1:], *bounds, *saved], native.dtype_name
     dtypes = tuple([None if x is None else name_of(x) for x in arrays])
-    signature, places = _signature(dtypes, names, outputs[0][1], call.spec.softcap is None)
+    signature, places = _signature(
+        dtypes, names, outputs[0][1], spec.softcap is None, spec.score_mod, spec.mask_mod
+    )
     kernel = jit.compiled(signature, target.host())
     return native.run(Launch(kernel, call.spec, [arrays[n] for n in places], outputs))
 
 
 @cache
 def _signature(
-    dtypes: tuple[Any, ...], outputs: tuple[str, ...], first_output_dtype: str, uncapped: bool
+    dtypes: tuple[Any, ...],
+    outputs: tuple[str, ...],
+    first_output_dtype: str,
+    uncapped: bool,
+    *functions: Any,
 ) -> tuple[Signature, list[int]]:
     """The kernel's signature, and the places in `_INPUTS` of the arrays that it takes."""
     work = _work_dtype(dtypes[0])
@@ -115,5 +121,5 @@ def _signature(
     inputs = {name: dtype or always.get(name) for name, dtype in zip(_INPUTS, dtypes, strict=False)}
     taken = tuple((name, dtype) for name, dtype in inputs.items() if dtype)
     given = tuple((name, work if n else first_output_dtype) for n, name in enumerate(outputs))
-    signature = Signature(work, taken, given, ("softcap",) if uncapped else ())
+    signature = Signature(work, taken, given, ("softcap",) if uncapped else (), *functions)
     return signature, [_INPUTS.index(name) for name, _ in taken]

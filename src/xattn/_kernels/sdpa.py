@@ -51,6 +51,8 @@ def _common_reason(call: Call, request: Request) -> str | None:
         "alibi": call.alibi is not None,
         "dropout": call.streams is not None,
         "sinks": call.sinks is not None,
+        "score_mod": call.spec.score_mod is not None,
+        "mask_mod": call.spec.mask_mod is not None,
         "return_lse or attention_vjp": request.need_lse,
     }
     for name, given in options.items():

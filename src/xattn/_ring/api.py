@@ -13,7 +13,9 @@ from xattn._api.types import (
     Implementation,
     Integer,
     Layout,
+    MaskMod,
     Real,
+    ScoreMod,
     SequenceOptions,
     Window,
 )
@@ -86,6 +88,8 @@ def ring_attention(
     softcap: Real | None = None,
     alibi: ArrayLike | None = None,
     sinks: ArrayLike | None = None,
+    score_mod: ScoreMod | None = None,
+    mask_mod: MaskMod | None = None,
     dropout: Real = 0.0,
     seed: Integer | AnyArray | None = None,
     layout: Layout = "bhsd",
@@ -122,6 +126,7 @@ def ring_attention(
         "order": order, "causal": causal, "window": window, "segment_ids": segment_ids,
         "scale": scale, "softcap": softcap, "alibi": alibi, "sinks": sinks, "dropout": dropout,
         "seed": seed, "layout": layout, "return_lse": return_lse, "implementation": implementation,
+        "score_mod": score_mod, "mask_mod": mask_mod,
     }  # fmt: skip
     # Not checked yet: under PyTorch, the other ranks must hear of it if this one is refused.
     request = partial(check_request, {"q": q, "k": k, "v": v}, options, refused)

@@ -1,5 +1,6 @@
 """One rank's checked arguments, and whether all the ranks have the same."""
 
+import zlib
 from typing import Any, NamedTuple, TypeAlias
 
 from xattn._api.checks.call import prepare
@@ -19,8 +20,8 @@ from xattn._ring.schedule import Ring
 Facts: TypeAlias = dict[str, str]
 
 _REFUSED = {
-    "mask": "it spans the whole sequence. Use causal, window or segment_ids",
-    "bias": "it spans the whole sequence. Use alibi for a bias by distance",
+    "mask": "it spans the whole sequence. Use causal, window, segment_ids or mask_mod",
+    "bias": "it spans the whole sequence. Use alibi or score_mod",
     "kv_lengths": "give the padding its own id in segment_ids",
     "q_offset": "positions come from the rank and the order",
 }
@@ -66,12 +67,17 @@ def check_request(
         **{name: getattr(call.spec, name) for name in ("scale", "softcap", "dropout")},
         "segment_ids": " and ".join(map(_kind, ids)) or None,
         **{name: "given" if x is not None else None for name, x in replicated(call).items()},
+        **{name: _digest(getattr(call.spec, name)) for name in ("score_mod", "mask_mod")},
         "order": order,
         "implementation": request.implementation,
         "return_lse": request.need_lse,
     }
     settings = Settings(request, sizes, order)
     return settings, call, {name: str(fact) for name, fact in facts.items()}
+
+
+def _digest(text: str | None) -> str | None:
+    return text and f"a function with checksum {zlib.crc32(text.encode()):08x}"
 
 
 def _kind(x: Array) -> str:
@@ -85,6 +91,8 @@ def replicated(call: Call) -> dict[str, Array]:
         "sinks": call.sinks,
         "seed": call.streams,
         "scale array": call.scale,
+        "floats of the functions": call.floats,
+        "integers of the functions": call.ints,
     }
 
 

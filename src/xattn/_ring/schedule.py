@@ -104,7 +104,7 @@ def backward(
     ``d_log_sum`` may be None. Each gradient has the dtype of its input.
     """
     framework, ops = ring.framework, ring.ops(call)
-    shared = {name: getattr(call, name) for name in ("alibi", "scale") if name in wanted}
+    shared = {name: getattr(call, name) for name in ("alibi", "scale", "floats") if name in wanted}
     staying = ["q"] * ("q" in wanted) + list(shared)
     moving = [name for name in ("k", "v") if name in wanted]
 
@@ -250,11 +250,14 @@ def _visit(
     traced = framework.compiles_per_spec
     # Alibi's distances are measured within the whole sequence, so that all pairs' scores compare.
     limit = None if call.alibi is None else ring.size * call.k.shape[-2] - keys.start
+    is_placed = any(
+        x is not None for x in (call.streams, limit, call.spec.score_mod, call.spec.mask_mod)
+    )
     pair = call._replace(
         spec=call.spec._replace(offset=0 if traced else offset, length=None if traced else limit),
         offsets=scalar(offset) if traced else None,
         lengths=scalar(limit) if traced and limit is not None else None,
-        origin=None if call.streams is None and limit is None else scalar(keys.start),
+        origin=scalar(keys.start) if is_placed else None,
         q=q,
         q_ids=rows.arrays.get("q_ids"),
         sinks=None,

@@ -21,10 +21,8 @@ class ArrayOptions:
     def _read(self, name: str, value: Any, kinds: tuple[str, ...], expected: str) -> Array:
         """``value`` as an array of q's framework, or else as a NumPy array."""
         if callable(value):
-            raise TypeError(
-                f"{name} must be an array, and is a function. Call it on the indices of the "
-                "queries and keys and pass the result, or use causal, window, segment_ids or alibi"
-            )
+            option = "mask_mod" if name in ("mask", "segment_ids", "kv_lengths") else "score_mod"
+            raise TypeError(f"{name} must be an array, and is a function. Pass that as {option}=")
         x = self.framework.accept(name, value)
         if self.framework.kind(x) not in kinds and 0 not in x.shape:
             raise TypeError(f"{name} must be {expected}; got {describe(x)}")

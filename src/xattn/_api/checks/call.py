@@ -4,6 +4,7 @@ from typing import Any
 
 from xattn._api.checks.array_options import ArrayOptions
 from xattn._api.checks.arrays import check_arrays
+from xattn._api.checks.functions import FunctionOptions
 from xattn._api.checks.options import (
     IMPLEMENTATIONS,
     LAYOUTS,
@@ -32,6 +33,8 @@ def prepare(
     bias: Any = None,
     alibi: Any = None,
     sinks: Any = None,
+    score_mod: Any = None,
+    mask_mod: Any = None,
     dropout: Any = 0.0,
     seed: Any = None,
     layout: Any = "bhsd",
@@ -58,12 +61,12 @@ def prepare(
     offset, length = sizes.keys - sizes.queries, None
     if kv_lengths is not None:
         length, fields["lengths"] = given.lengths(kv_lengths)
-        reads_positions = left is not None or right is not None or alibi is not None
+        reads_positions = any(x is not None for x in (left, right, alibi, score_mod, mask_mod))
         if q_offset is None and offset != 0 and reads_positions:
             raise ValueError(
-                f"q_offset is required with kv_lengths and causal, window or alibi when L != S "
-                f"(L = {sizes.queries}, S = {sizes.keys}): libraries disagree on where the queries "
-                "stand. If they are the newest tokens, pass q_offset=kv_lengths - L"
+                "q_offset is required with kv_lengths and causal, window, alibi or a function when "
+                f"L != S (L = {sizes.queries}, S = {sizes.keys}): libraries disagree on where the "
+                "queries stand. If they are the newest tokens, pass q_offset=kv_lengths - L"
             )
     if q_offset is not None:
         offset, fields["offsets"] = given.offsets(q_offset)
@@ -81,5 +84,13 @@ def prepare(
         fields["streams"] = given.streams(seed, dropout)
 
     spec = Spec(left, right, offset, length, scale, softcap, dropout, layout)
+    if score_mod is not None or mask_mod is not None:
+        functions = FunctionOptions(framework, sizes, q, precision)
+        score_mod, mask_mod = (
+            functions.trace("score_mod", score_mod),
+            functions.trace("mask_mod", mask_mod),
+        )
+        spec = spec._replace(score_mod=score_mod, mask_mod=mask_mod, sizes=tuple(functions.sizes))
+        fields.update(functions.fields())
     request = Request(framework, implementation, framework.platform(q), bool(return_lse))
     return request, sizes, Call(spec, q, arrays["k"], arrays.get("v"), **fields)

@@ -75,6 +75,17 @@ class Value:
         kind = vector(self.element, len(order))
         return self.function.emit(kind, f"shufflevector {self}, {other}, {indices}")
 
+    def lane(self, n: int) -> "Value":
+        return self.function.emit(self.element, f"extractelement {self}, i32 {n}")
+
+    def sum(self) -> "Value":
+        """Of the lanes, in a fixed order."""
+        x = self
+        while x.lanes > 1:
+            half = x.lanes // 2
+            x = x.shuffle(x, list(range(half))) + x.shuffle(x, list(range(half, 2 * half)))
+        return x.lane(0)
+
     def intrinsic(self, name: str, *others: Any) -> "Value":
         suffix = {"float": "f32", "double": "f64"}.get(self.element, self.element)
         full_name = f"llvm.{name}.{f'v{self.lanes}' if self.lanes else ''}{suffix}"

@@ -100,6 +100,15 @@ def _negative(x: Value) -> Value:
     return x.function.emit(x.type, f"fneg {x}") if x.is_real else x.like(0) - x
 
 
+def _keeping_nan(result: Value, y: Value) -> Value:
+    return y.equals(y).select(result, y) if y.is_real else result
+
+
+def _floor_divide(x: Value, y: Value) -> Value:
+    """Of int32, by way of float64, which is exact, has vector instructions and never traps."""
+    return convert((convert(x, "float64") / convert(y, "float64")).intrinsic("floor"), "int32")
+
+
 FUNCTIONS: dict[str, Callable[..., Value]] = {
     "add": operator.add,
     "subtract": operator.sub,
@@ -110,13 +119,17 @@ FUNCTIONS: dict[str, Callable[..., Value]] = {
     "bitwise_or": operator.or_,
     "bitwise_xor": operator.xor,
     "bitwise_invert": operator.invert,
-    "bitwise_right_shift": operator.rshift,
+    "bitwise_right_shift": lambda x, y: x >> (y & 31),
     "less": operator.lt,
     "less_equal": operator.le,
     "equal": Value.equals,
     "not_equal": Value.differs,
     "where": Value.select,
-    "maximum": Value.max,
+    "maximum": lambda x, y: _keeping_nan(x.max(y), y),
+    "minimum": lambda x, y: _keeping_nan(x.min(y), y),
+    "floor_divide": _floor_divide,
+    "bitwise_left_shift": lambda x, y: x << (y & 31),
+    **{name: operator.methodcaller("intrinsic", name) for name in ("cos", "floor", "sin", "sqrt")},
     "abs": lambda x: x.intrinsic("fabs") if x.is_real else x.max(_negative(x)),
     "isfinite": lambda x: x.intrinsic("fabs") < math.inf,
     "exp": _exp,
@@ -130,6 +143,11 @@ def convert(x: Value, dtype: str) -> Value:
     element = TYPES[dtype]
     if x.element == element:
         return x
+    if dtype == "int32":
+        if x.element == "i1":
+            return x.cast("zext", element)
+        whole = x.cast("fptosi", element)  # in the spare lanes this may be out of range
+        return x.function.emit(whole.type, f"freeze {whole}")
     if x.element in ("half", "float", "double"):
         return x.cast("fpext" if SIZES[x.element] < SIZES[element] else "fptrunc", element)
     return x.cast("uitofp" if x.element == "i1" else "sitofp", element)

@@ -5,7 +5,7 @@ from functools import lru_cache
 
 from xattn._compile.ir import ROWS, Node
 
-_COSTS = {"exp": 12, "log": 20, "tanh": 20}
+_COSTS = {"exp": 12, "log": 20, "tanh": 20, "gather": 8, "sin": 100, "cos": 100, "floor_divide": 8}
 _CHEAP = 3  # instructions: no more than storing a value and reading it back
 
 

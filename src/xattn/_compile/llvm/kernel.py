@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from xattn._compile.ir import KEYS, ROWS, Merge, Node, Program
 from xattn._compile.llvm import xla
-from xattn._compile.llvm.builder import Function, Module, Value
+from xattn._compile.llvm.builder import Function, Module, Value, Variable
 from xattn._compile.llvm.job import MOST_LANES, JobReader, header_field
 from xattn._compile.llvm.scratch import Buffer, Scratch
 from xattn._compile.llvm.system import give_way, own_float_mode
@@ -178,14 +178,42 @@ class _Kernel:
         # Bounds come from the caller's lengths and offsets, so they are cut to the arrays here.
         start = reduce(Value.max, starts).max(0)
         stop = reduce(Value.min, stops).min(header.keys).max(0)
+        if walk.bounds is not None:
+            start = self._trim(start, stop, forwards=True)
+            stop = self._trim(start, stop, forwards=False)
         return _Reach(start, stop, reduce(Value.max, lows), reduce(Value.min, highs))
+
+    def _probe(self, start: Value, stop: Value, *, every: bool) -> Value:
+        """Whether all rows surely see all of these keys; or else, whether some may see some."""
+        assert self.program.walk.bounds
+        surely, possibly = self.program.walk.bounds
+        self.tiles.probes = {"first": start, "last": stop - 1}
+        with self.tiles.scope():
+            return self.tiles.reduce_all(*((surely, "all") if every else (possibly, "any")))[0]
+
+    def _trim(self, start: Value, stop: Value, *, forwards: bool) -> Value:
+        """Move one end in, past the keys that no row can see, by ever shorter steps."""
+        f, ends, length = self.f, (Variable(start), Variable(stop)), Variable(stop - start)
+        with f.repeat() as done:
+            low, high = (end.get() for end in ends)
+            step = length.get().min(high - low)
+            f.leave(step <= 0, done)
+            moved = low + step if forwards else high - step
+            seen = self._probe(*((low, moved) if forwards else (moved, high)), every=False)
+            ends[not forwards].set(seen.select(low if forwards else high, moved))
+            length.set(seen.select(step >> 1, step))
+        return ends[not forwards].get()
 
     def _walk(self, reach: _Reach, first: Value, last: Value, every: Value, homes: Homes) -> None:
         """Fold tiles ``first``, ``first + every`` and so on below ``last`` into the states."""
         f, program, tiles, size = self.f, self.program, self.tiles, self.header.tile_keys
         with self._each_tile(reach, first, last.min(reach.stop.divide_up(size)), every) as done:
             start = self.scratch.first[KEYS]
-            edge = (start < reach.low) | (start + self.scratch.count[KEYS] > reach.high)
+            stop = start + self.scratch.count[KEYS]
+            edge = (start < reach.low) | (stop > reach.high)
+            if program.walk.bounds is not None:
+                f.leave(~self._probe(start, stop, every=False), done)
+                edge = edge | ~self._probe(start, stop, every=True)
             if program.walk.holes is not None:
                 some, all_hidden = tiles.reduce_all(program.walk.holes, "any", "all")
                 f.leave(all_hidden, done)
@@ -194,6 +222,7 @@ class _Kernel:
                 tiles.step(program.full, program.states, homes)
             with f.when(edge), tiles.scope():
                 if program.walk.hidden is not None:
+                    tiles.buffer(program.walk.hidden)  # the step reads it again
                     f.leave(tiles.reduce_all(program.walk.hidden, "all")[0], done)
                 tiles.step(program.edge, program.states, homes)
 

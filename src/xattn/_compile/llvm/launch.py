@@ -105,7 +105,7 @@ def _schedule(
 
     shared, teams, workspace = 0, items, 0
     if adds:
-        written = {write.ref for write in (*program.full.writes, *program.writes)}
+        written = {x.ref for x in (*program.full.writes, *program.writes) if x.places is None}
         shapes = [x[0] for ref, x in zip(program.refs, layouts, strict=True) if ref in written]
         for axis, size in enumerate(leading):
             if any(shape[axis] != size for shape in shapes):
@@ -142,7 +142,7 @@ def _splits(units: int, threads: int, most: int) -> int:
 def _parameters(program: Program, spec: Spec) -> list[int]:
     words = []
     for node in program.parameters:
-        value = getattr(spec, node.detail)
+        value = spec.number(node.detail)
         if node.dtype == "int32":
             words.append(MAX_INDEX if value is None else value)  # an open side, or no limit
         else:

@@ -11,8 +11,8 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from xattn._compile.ir import KEYS, REDUCTIONS, ROWS, Node, Step, Write
-from xattn._compile.llvm import fusion, products, routines
+from xattn._compile.ir import KEYS, REDUCTIONS, ROWS, Node, Ref, Step, Write
+from xattn._compile.llvm import fusion, products, routines, tables
 from xattn._compile.llvm.builder import Section, Value, Variable, vector
 from xattn._compile.llvm.elementwise import FUNCTIONS, STORED_AS, TYPES, convert, from_stored
 from xattn._compile.llvm.scratch import Buffer, Scratch
@@ -43,6 +43,7 @@ class Tiles:
         self.buffers: ChainMap[Node, dict[str, Buffer]] = ChainMap()
         self.ahead: Section | None = None  # where the block's values go, while inside a scope
         self.pending: list[Node] = []  # what the current step has yet to compute
+        self.probes: dict[str, Value] = {}
 
     @contextmanager
     def scope(self, homes: dict[Node, Buffer] | None = None) -> Iterator[None]:
@@ -146,9 +147,17 @@ class Tiles:
         if node.op == "load":
             x = job.place(node.detail).address.load(STORED_AS[node.detail.dtype])
             return from_stored(x, node.detail.dtype, node.dtype).splat(self.lanes)
+        if node.op == "probe":
+            return self.probes[node.detail].cast("trunc", "i32").splat(self.lanes)
+        if node.op == "gather":
+            return tables.gather(self._flat(node.detail), args[0], node.dtype)
         if node.op == "index":
             return self._index(node.axes[0], lane, index)
         return convert(args[0], node.dtype) if node.op == "astype" else FUNCTIONS[node.op](*args)
+
+    def _flat(self, ref: Ref) -> tables.Flat:
+        place = self.scratch.job.place(ref)
+        return tables.Flat(place.address, place.column_stride, self.scratch.job.last_index(ref))
 
     def _index(self, axis: str, lane: str, index: Index) -> Value:
         def splat(x: Value) -> Value:
@@ -290,6 +299,14 @@ class Tiles:
     # Statements
 
     def write(self, write: Write) -> None:
+        if write.places is not None:
+            values, indices = self.buffer(write.value, ROWS), self.buffer(write.places, ROWS)
+            tiles = indices.address, indices.pitch, values.address, values.pitch
+            counts = self.count[KEYS], self.count[ROWS]
+            tables.scatter_add(
+                self.f, self.lanes, self.dtype, self._flat(write.ref), *tiles, *counts
+            )
+            return
         rows, columns = write.ref.axes
         buffer = self.buffer(write.value, columns or rows)
         with self.f.when(self.scratch.job.is_present(write.ref)):
@@ -303,10 +320,11 @@ class Tiles:
         matrices = [(x, new) for x, new in updates if len(x.axes) == 2]
         assert len(matrices) <= 1
         with self.scope(homes):
-            self.pending = [write.value for write in step.writes] + [new for _, new in updates]
-            for write in step.writes:
+            needs = [[x for x in (write.value, write.places) if x] for write in step.writes]
+            self.pending = [x for nodes in needs for x in nodes] + [new for _, new in updates]
+            for write, nodes in zip(step.writes, needs, strict=True):
                 self.write(write)
-                self.pending.remove(write.value)
+                del self.pending[: len(nodes)]
             for _, new in columns:
                 if new.op != "constant":
                     self.buffer(new)
@@ -317,10 +335,4 @@ class Tiles:
 
 
 def _across_lanes(op: str, x: Value) -> Value:
-    name = _FOLDS[op][2]
-    if name != "fadd":
-        return x.intrinsic(f"vector.reduce.{name}")
-    while x.lanes > 1:
-        half = x.lanes // 2
-        x = x.shuffle(x, list(range(half))) + x.shuffle(x, list(range(half, 2 * half)))
-    return x.function.emit(x.element, f"extractelement {x}, i32 0")
+    return x.sum() if op == "sum" else x.intrinsic(f"vector.reduce.{_FOLDS[op][2]}")

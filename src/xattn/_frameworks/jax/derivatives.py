@@ -95,7 +95,7 @@ def _jacobian(request: Request, structure: Any, names: tuple[str, ...]) -> _Line
     def pull(reversible: bool, constants: list[Array], cotangents: list[Array]) -> list[Array]:
         (call, result), (d_out, d_log_sum) = jax.tree.unflatten(structure, constants), cotangents
         if reversible:
-            ops = StagedOps(call, request.platform, reversible=True)
+            ops = StagedOps(call, request.platform, differentiable=True, reversible=True)
             grads = backward(call, result, d_out, d_log_sum, names, ops)
         else:
             grads = passes.backward(call, request, result, d_out, d_log_sum, names)

@@ -10,7 +10,7 @@ from jax import lax
 
 from xattn._core.call import Array, Call, Gradients, Result, Shape
 from xattn._core.ops import Block, Box, Ops, Span, State
-from xattn._core.visibility import key_interval, key_visibility, positions
+from xattn._core.visibility import hidden_pairs, key_interval, key_visibility, positions
 from xattn._kernels import tiling
 
 # XLA runs a batch of small products at a third of the rate of one large one, so tiles are one
@@ -53,6 +53,9 @@ class DenseOps(Ops):
         precision = lax.Precision.HIGHEST if self.operand_dtype == self.dtype else None
         return jnp.matmul(x, y, precision=precision, preferred_element_type=self.dtype)
 
+    def index_add(self, x: Array, index: Array, update: Array) -> Array:
+        return x.at[index].add(update)
+
     def stop_gradient(self, x: Array) -> Array:
         return lax.stop_gradient(x)
 
@@ -78,7 +81,7 @@ class StagedOps(DenseOps):
         self.differentiable, self.reversible = differentiable, reversible
         if not (on_cpu or differentiable or reversible):
             self.operand_dtype = call.q.dtype  # an accelerator multiplies 16 bits the faster
-        self.key_count = call.k.shape[-2]
+        self.call, self.key_count = call, call.k.shape[-2]
         self.squeezed: dict[int, Array] = {}
 
     def read_in_place(self, *arrays: Array) -> None:
@@ -201,7 +204,12 @@ class StagedOps(DenseOps):
         for start, stop, most, span, edge in block.plan:
 
             def visit(n: Any, so_far: State, span: Callable = span, edge: bool = edge) -> State:
-                return step(so_far, span(n), edge)
+                keys = span(n)
+                if not edge or self.call.spec.mask_mod is None:
+                    return step(so_far, keys, edge)
+                # Intervals could not tell whether this tile is empty.
+                unseen = jnp.all(hidden_pairs(self.call, block, keys, self))
+                return lax.cond(unseen, lambda x: x, lambda x: step(x, keys, edge), so_far)
 
             state = self._repeat(start, stop, most, visit, state)
         return state

@@ -15,15 +15,18 @@ from xattn._core.forward import forward
 from xattn._core.ops import Block, Ops
 from xattn._frameworks.plan import reach
 from xattn._frameworks.torch import operators
-from xattn._frameworks.torch.modes import no_autocast, traced
+from xattn._frameworks.torch.modes import is_wrapper, no_autocast, traced
 from xattn._frameworks.torch.ops import DenseOps, TiledOps, work_dtype
 from xattn._kernels import tiling
 from xattn._kernels.base import Request
 from xattn._kernels.table import choose
 
 # Which axes of the scores the last two of a tensor are.
-_ROWS, _KEYS, _PAIRS = "rows", "keys", "pairs"
-_ARRAY_AXES = tuple({"q": _ROWS, "k": _KEYS, "v": _KEYS}.get(name, _PAIRS) for name in ARRAYS)
+_ROWS, _KEYS, _PAIRS, _NEITHER = "rows", "keys", "pairs", "neither"
+_ARRAY_AXES = tuple(
+    {"q": _ROWS, "k": _KEYS, "v": _KEYS, "floats": _NEITHER, "ints": _NEITHER}.get(name, _PAIRS)
+    for name in ARRAYS
+)
 
 Tensors = Sequence[Array]
 
@@ -70,6 +73,7 @@ class _Pass:
                 _ROWS: block.at_rows(),
                 _KEYS: block.at_keys(keys),
                 _PAIRS: block.at_pairs(keys),
+                _NEITHER: (*block.heads, None, None),
             }
             slices = [
                 None if x is None else ops.take(x.detach(), boxes[axes])
@@ -138,7 +142,8 @@ class _Backward(_Pullback):
         d_out, _, d_log_sum = tensors[len(ARRAYS) : -3]
         d_out = torch.zeros_like(result.out) if d_out is None else d_out
         names = [ARRAYS[n] for n in self.wanted]
-        run = operators.pull_back if traced() else choose(call, self.request).backward
+        by_operator = traced() or is_wrapper(d_out) or is_wrapper(d_log_sum)  # which unwraps them
+        run = operators.pull_back if by_operator else choose(call, self.request).backward
         grads = run(call, self.request, result, d_out, d_log_sum, names)
         types = self.result_types(tensors)
         return [grads.pop(name).to(dtype) for name, (_, dtype) in zip(names, types, strict=True)]

@@ -60,6 +60,9 @@ class TorchExecution(Execution):
     def constant(self, function: Callable[[], T]) -> T:
         return modes.constant(function)
 
+    def rewrites_python(self) -> bool:
+        return torch.compiler.is_dynamo_compiling()
+
     def project(self, x: Array, w: Array) -> Array:
         # PyTorch sums 16-bit products in float32 by itself.
         is_plain = x.dtype == torch.float32 and not modes.autocasting(x)

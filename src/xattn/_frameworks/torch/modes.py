@@ -24,6 +24,11 @@ def traced() -> bool:
     return bool(mode(keys.FAKE) or mode(keys.PROXY))
 
 
+def is_wrapper(x: Array) -> bool:
+    """Whether ``x`` is of a subclass that handles operators itself, and may have no memory."""
+    return x is not None and type(x) is not torch.Tensor and x._python_dispatch
+
+
 def recorded(call: Call) -> bool:
     """Whether autograd wants to know of this call."""
     return torch.is_grad_enabled() and True in [x.requires_grad for x in call[1:] if x is not None]

@@ -13,7 +13,8 @@ from xattn._compile.llvm.launch import Layout
 from xattn._core.call import Array, Call, Shape
 from xattn._frameworks.cores import usable_cores
 from xattn._frameworks.native import EagerNative, dense_strides, memory_order
-from xattn._frameworks.torch.modes import traced
+from xattn._frameworks.torch.modes import is_wrapper, traced
+from xattn._text import describe
 
 _NAMES = "float64", "float32", "float16", "bfloat16", "int64", "int32", "bool"
 _DTYPES = {name: getattr(torch, name) for name in _NAMES}
@@ -42,12 +43,7 @@ class TorchNative(EagerNative):
 
     def unsupported_reason(self, call: Call) -> str | None:
         for x in call[1:]:
-            if (
-                x is not None
-                and type(x) is not torch.Tensor
-                and not traced()
-                and x._python_dispatch
-            ):
+            if x is not None and type(x) is not torch.Tensor and not traced() and is_wrapper(x):
                 return f"it cannot read the memory of a {type(x).__name__}"
         return None
 
@@ -55,11 +51,19 @@ class TorchNative(EagerNative):
         return _NAME_OF[x.dtype]
 
     def locate(self, arrays: list[Array]) -> tuple[list[int], tuple[Layout | None, ...]]:
+        addresses: list[int] = [0] * len(arrays)
+        layouts: list[Layout | None] = [None] * len(arrays)
         for n, x in enumerate(arrays):
-            if x is not None and x.is_neg():  # a view whose memory holds the opposite numbers
-                arrays[n] = x.resolve_neg()
-        layouts = [None if x is None else (x.shape, x.stride()) for x in arrays]
-        return [0 if x is None else x.data_ptr() for x in arrays], tuple(layouts)
+            if x is None:
+                continue
+            if x.is_neg():  # a view whose memory holds the opposite numbers
+                x = arrays[n] = x.resolve_neg()
+            addresses[n], layouts[n] = x.data_ptr(), (x.shape, x.stride())
+            if not addresses[n] and x.numel() and not x._is_zerotensor():
+                raise ValueError(
+                    f"a tensor has no memory, which may have been freed: {describe(x)}"
+                )
+        return addresses, tuple(layouts)
 
     def allocate(self, shape: Shape, dtype: str, layout: str, zeroed: bool) -> Array:
         if layout == "bhsd" or shape[-1] == 1:

@@ -21,9 +21,11 @@ from xattn._kernels.table import choose
 
 _CALL = (
     "SymInt? left, SymInt? right, SymInt offset, SymInt? length, float scale, float? softcap, "
-    "float dropout, str layout, Tensor q, Tensor k, Tensor v, Tensor? bias, Tensor? alibi, "
+    "float dropout, str layout, str? score_mod, str? mask_mod, SymInt[] sizes, "
+    "Tensor q, Tensor k, Tensor v, Tensor? bias, Tensor? alibi, "
     "Tensor? sinks, Tensor? learnt_scale, Tensor? offsets, Tensor? lengths, Tensor? q_ids, "
-    "Tensor? k_ids, Tensor? mask, Tensor? streams, Tensor? origin, "
+    "Tensor? k_ids, Tensor? mask, Tensor? streams, Tensor? origin, Tensor? floats, "
+    "Tensor? ints, Tensor? items, Tensor? heads, "
     "str implementation, bool need_lse, bool for_backward"
 )
 _SPEC_SIZE = len(Spec._fields)
@@ -31,12 +33,14 @@ _CALL_SIZE = _SPEC_SIZE + len(ARRAYS)
 
 
 def pack(call: Call, request: Request) -> tuple[Any, ...]:
-    return *call.spec, *call[1:], request.implementation, request.need_lse, request.for_backward
+    flags = request.implementation, request.need_lse, request.for_backward
+    return *call.spec[:-1], list(call.spec.sizes), *call[1:], *flags
 
 
 def unpack(arguments: Sequence[Any]) -> tuple[Any, ...]:
     """The call, the request, and then the arguments that follow them."""
-    call = Call(Spec(*arguments[:_SPEC_SIZE]), *arguments[_SPEC_SIZE:_CALL_SIZE])
+    *numbers, sizes = arguments[:_SPEC_SIZE]
+    call = Call(Spec._make([*numbers, tuple(sizes)]), *arguments[_SPEC_SIZE:_CALL_SIZE])
     implementation, need_lse, for_backward, *rest = arguments[_CALL_SIZE:]
     framework = framework_of(call.q)
     assert framework is not None

@@ -9,12 +9,12 @@ from array_api_compat import torch as xp
 from xattn._core.call import Array
 from xattn._core.ops import Ops
 from xattn._frameworks.eager import EagerOps
-from xattn._frameworks.torch.modes import constant, traced
+from xattn._frameworks.torch.modes import constant, is_wrapper, traced
 from xattn._kernels.tiling import Tiles
 
 
 def to_host(x: Array) -> np.ndarray | None:
-    if x.is_meta or traced():
+    if x.is_meta or traced() or is_wrapper(x):
         return None
     return (x.float() if x.dtype == torch.bfloat16 else x).numpy(force=True)
 
@@ -35,6 +35,9 @@ class DenseOps(Ops):
 
     def matmul(self, x: Array, y: Array) -> Array:
         return (x.double() @ y.double()).float() if self.avoid_tf32 else x @ y
+
+    def index_add(self, x: Array, index: Array, update: Array) -> Array:
+        return x.index_add_(0, index.flatten(), update.flatten())
 
     def stop_gradient(self, x: Array) -> Array:
         return x.detach()

@@ -1,0 +1,80 @@
+"""Evaluates a user's score or mask function on a tile.
+
+A function arrives as text, such as ``input int q_idx;input int kv_idx;less bool 1 0``. Each step
+is an operation, the kind of its result and its arguments: the numbers of earlier steps, or for
+``input``, ``size`` and ``constant`` one word. The last step is the result. The user's arrays are
+laid end to end in `Call.floats` and `Call.ints`, which ``gather`` reads.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+from xattn._core.call import Array, Call
+from xattn._core.ops import Block, Ops
+from xattn._core.tape import Tape
+
+WITHOUT_OPERANDS = ("input", "size", "constant")
+
+
+def steps(text: str) -> list[list[str]]:
+    return [step.split() for step in text.split(";")]
+
+
+def function_inputs(
+    call: Call, block: Block, q_idx: Array, kv_idx: Array, ops: Ops
+) -> dict[str, Array]:
+    """The indices that a function takes, from positions among the call's own keys."""
+    box = block.at_rows()
+    if call.origin is not None:
+        origin = ops.take(call.origin, box)
+        q_idx, kv_idx = q_idx + origin, kv_idx + origin
+    b, h = (None if x is None else ops.take(x, box) for x in (call.items, call.heads))
+    return {"b": b, "h": h, "q_idx": q_idx, "kv_idx": kv_idx}
+
+
+class Evaluator:
+    """``on_read`` may replace the floats that are read from the user's arrays."""
+
+    def __init__(
+        self,
+        call: Call,
+        block: Block,
+        inputs: dict[str, Array],
+        ops: Ops,
+        tape: Tape | None = None,
+        on_read: Callable[[Array], Array] | None = None,
+    ) -> None:
+        self.call, self.block, self.inputs, self.ops = call, block, inputs, ops
+        self.tape, self.on_read = tape or Tape(ops.xp), on_read
+
+    def run(self, text: str) -> Array:
+        values: list[Array] = []
+        for op, kind, *words in steps(text):
+            args = words if op in WITHOUT_OPERANDS else [values[int(n)] for n in words]
+            values.append(self.step(op, kind, *args))
+        return values[-1]
+
+    def number(self, value: Any, kind: str) -> Array:
+        return self.ops.number(value, self.dtype(kind))
+
+    def dtype(self, kind: str) -> Any:
+        xp = self.ops.xp
+        return self.ops.dtype if kind == "float" else xp.int32 if kind == "int" else xp.bool
+
+    def step(self, op: str, kind: str, *args: Any) -> Array:
+        call, ops = self.call, self.ops
+        if op == "input":
+            return self.inputs[args[0]]
+        if op == "size":
+            return self.number(call.spec.number(f"sizes.{args[0]}"), kind)
+        if op == "constant":
+            number = float(args[0]) if kind == "float" else int(args[0])
+            return self.number(bool(number) if kind == "bool" else number, kind)
+        if op == "astype":
+            return ops.xp.astype(args[0], self.dtype(kind))
+        if op != "gather":
+            return self.tape.apply(op, *args)
+        if kind == "int":
+            return ops.gather(call.ints, self.block, args[0])
+        x = ops.gather(call.floats, self.block, args[0])
+        return self.tape.watch("floats", x if self.on_read is None else self.on_read(x), args[0])
