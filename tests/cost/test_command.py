@@ -127,6 +127,92 @@ def test_other_ways_to_say_it(report, saved, config, flags):
     assert report("--config", saved(config).parent, *flags)["crossover"] == 21504
 
 
+NEW = {**LLAMA, "model_type": "new", "architectures": None}
+SLIDING = {"sliding_window": 8, "layer_types": ["sliding_attention", "full_attention"] * 16}
+
+
+def default_config(model_type):
+    return need("transformers").AutoConfig.for_model(model_type).to_json_string().encode()
+
+
+@pytest.mark.parametrize(
+    ("model_type", "causal", "expected"),
+    [("vit", None, 3072), ("deberta-v2", None, 6144), ("bert", False, 3072)],
+)
+def test_an_encoder_has_no_causal_crossover_and_no_cache(
+    run, report, saved, model_type, causal, expected
+):
+    args = "--config", saved(default_config(model_type)), "--no-gated"
+    result, out = report(*args), run(*args)
+    assert result["causal"] is causal
+    assert result["crossover"] == result["crossover_own_mask"] == expected
+    assert {row["kv_cache_bytes"] + row["model_kv_cache_bytes"] for row in result["rows"]} == {0}
+    assert "own mask" not in out and out.count(" none |") == len(result["rows"])
+    assert ("for a decoder, pass --causal" in out) == (causal is None)
+    assert report(*args, "--causal")["rows"][0]["kv_cache_bytes"] > 0
+
+
+@pytest.mark.parametrize(
+    ("config", "flags", "causal"),
+    [
+        (NEW, [], None),
+        ({**NEW, "is_decoder": False, "use_cache": True}, [], None),
+        ({**NEW, "architectures": ["NewForMaskedLM"]}, [], None),
+        ({**NEW, "architectures": ["NewForConditionalGeneration"]}, [], None),
+        ({**NEW, "architectures": 3}, [], None),
+        ({**NEW, "architectures": ["NewForCausalLM"]}, [], True),
+        ({"architectures": ["NewForConditionalGeneration"], "text_config": NEW}, [], True),
+        ({**NEW, "is_decoder": True}, [], True),
+        ({**NEW, "is_causal": True}, [], True),
+        (NEW, ["--causal"], True),
+        ({**NEW, "architectures": ["NewForCausalLM"], "is_causal": False}, [], False),
+        ({**LLAMA, "is_causal": False}, [], False),
+    ],
+)
+def test_a_model_is_causal_only_if_something_says_so(report, saved, config, flags, causal):
+    result = report("--config", saved(config), "--gated", *flags)
+    assert result["causal"] is causal
+    assert result["crossover_own_mask"] == (43007 if causal else 21504)
+    assert (result["rows"][0]["kv_cache_bytes"] > 0) == bool(causal)
+
+
+@pytest.mark.parametrize(("flags", "window"), [([], [8, 8]), (["--causal"], [7, 0])])
+def test_an_unknown_models_window_has_two_sides_unless_it_is_causal(report, saved, flags, window):
+    result = report("--config", saved({**NEW, **SLIDING}), "--gated", *flags)
+    assert [layer["window"] for layer in result["layers"]] == [window, None]
+
+
+def test_flags_describe_experts_that_cannot_be_read(run, report, saved):
+    args = "--config", saved(default_config("glm4_moe")), "--gated", "--ffn-dim", 1408
+    assert "--active-experts" in run(*args, status=2)
+    result = report(*args, "--active-experts", 8)
+    (layer,) = result["layers"]
+    assert (layer["count"], layer["ffn_dim"], layer["active_experts"]) == (46, 1408, 8)
+    assert result["defaults"] == {"head_dim": 4096 // 96}
+
+
+@pytest.mark.parametrize(
+    ("config", "flags", "key", "expected"),
+    [
+        ({**NEW, "num_experts": [4, 8]}, "--ffn-dim 9 --active-experts 6", "active_experts", [6]),
+        ({**LLAMA, **SLIDING}, "--layers 3", "count", [2, 1]),
+        ({**LLAMA, **SLIDING}, "--layers 65", "count", [33, 32]),
+        ({**NEW, "sliding_window": 8}, "--window 5", "window", [[4, 0]]),
+        ({**NEW, "sliding_window": 8}, "--full", "window", [None]),
+        ({**LLAMA, **SLIDING, "sliding_window": None}, "--window 5", "window", [[4, 0]]),
+        ({**LLAMA, "num_hidden_layers": 10**9}, "--layers 2", "count", [2]),
+        ({**LLAMA, "num_attention_heads": [1]}, "--heads 16", "heads", [16]),
+        ({**LLAMA, "head_dim": "x"}, "--head-dim 7", "head_dim", [7]),
+        ({**LLAMA, "num_key_value_heads": 5}, "--kv-heads 4", "kv_heads", [4]),
+        ({**LLAMA, "hidden_size": 4097}, "--model-dim 64", "model_dim", [64]),
+        ({**LLAMA, "intermediate_size": [1, 2]}, "--ffn-dim 9", "ffn_dim", [9]),
+    ],
+)
+def test_a_flag_replaces_what_the_file_says(report, saved, config, flags, key, expected):
+    result = report("--config", saved(config), "--gated", *flags.split())
+    assert [layer[key] for layer in result["layers"]] == expected
+
+
 def without(key):
     return {k: v for k, v in LLAMA.items() if k != key}
 

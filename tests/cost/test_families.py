@@ -87,6 +87,8 @@ def test_flops_and_masks(model_type):
         ("gemma3_text", {"sliding_window_pattern": 3, "head_dim": 16}),
         ("gpt2", {"n_inner": None}),
         ("gpt_bigcode", {"multi_query": False, "num_key_value_heads": 4}),
+        ("llama", {"is_causal": False}),
+        ("mistral", {"is_causal": False}),
         ("mistral", {"sliding_window": None}),
         ("ministral", {"layer_types": ["full_attention"] * 5 + ["sliding_attention"] * 2}),
         ("qwen2", {"use_sliding_window": False}),

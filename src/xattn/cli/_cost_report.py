@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Callable, Sequence
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import Any
 
 from rich.console import Console
@@ -20,7 +20,7 @@ Json = dict[str, Any]
 _ITEMSIZE = {"float64": 8, "float32": 4, "float16": 2, "bfloat16": 2}
 _LENGTHS = (128, 512, 1024, 2048, 4096, 8192)
 _LONGEST = 2**20
-_STOPS = {
+_STOP_REASONS = {
     "budget": "the time ran out (raise --budget)",
     "memory": "the next length needs more memory (see --memory)",
     "lengths": "that is the last of --lengths",
@@ -36,14 +36,17 @@ def counted(
         lengths = list(_LENGTHS)
         while lengths[-1] < min(crossover or 0, _LONGEST):
             lengths.append(2 * lengths[-1])
+    # Only a decoder keeps keys and values. --causal and --window make any model one.
+    has_cache = bool(model.causal) or any(layer.right == 0 for layer in stack)
     return {
         "source": source,
         "model_type": model.model_type,
         "max_length": model.max_length,
+        "causal": model.causal,
         "defaults": dict(model.defaults),
         "layers": [_layer(layer, count) for layer, count in stack.items()],
         "dtype": dtype,
-        "rows": [_row(stack, length, _ITEMSIZE[dtype]) for length in lengths],
+        "rows": [_row(stack, length, _ITEMSIZE[dtype], has_cache) for length in lengths],
         "crossover": crossover,
         "crossover_full": stack_crossover(unmasked(stack)),
         "crossover_own_mask": stack_crossover(model.stack),
@@ -76,8 +79,10 @@ def _layer(layer: Layer, count: int) -> Json:
     return {"count": count, **sizes, "causal": right == 0, "window": window}
 
 
-def _row(stack: Stack, length: int, itemsize: int) -> Json:
+def _row(stack: Stack, length: int, itemsize: int, has_cache: bool) -> Json:
     cost, layers = stack_cost(stack, length, itemsize), sum(stack.values())
+    if not has_cache:
+        cost = replace(cost, kv_cache_bytes=0)
     per_layer = ("attention", "projections", "quadratic", "ffn", "kv_cache_bytes")
     return {
         "seq_len": length,
@@ -108,7 +113,7 @@ def show(console: Console, report: Json) -> None:
             _giga(row["attention"]),
             _giga(row["ffn"]),
             f"{row['quadratic_share']:.1%}",
-            _bytes(row["model_kv_cache_bytes"]),
+            _bytes(row["model_kv_cache_bytes"]) if row["model_kv_cache_bytes"] else "none",
             _bytes(row["score_bytes"]),
         )
         for row in report["rows"]
@@ -139,6 +144,8 @@ def _sizes(report: Json) -> list[tuple[str, str]]:
         ("feed-forward", _by_kind(layers, _feed_forward)),
         ("counting", mask_words(layers)),
     ]
+    if report["causal"] is None:
+        lines.append(("causal", "not known, so no KV cache; for a decoder, pass --causal"))
     if report["defaults"]:
         values = ", ".join(f"{key}={value}" for key, value in report["defaults"].items())
         lines.append(("not in file", f"{values} (transformers' defaults for this type)"))
@@ -207,7 +214,7 @@ def _show_measured(console: Console, measured: Json, counted: int | None) -> Non
     elif last["quadratic_seconds"] >= last["ffn_seconds"]:
         found = f"attention is already the slower at {first['seq_len']} tokens"
     else:
-        found = f"not reached by {last['seq_len']} tokens, and {_STOPS[measured['stopped']]}"
+        found = f"not reached by {last['seq_len']} tokens, and {_STOP_REASONS[measured['stopped']]}"
     console.print(f"Measured crossover: {found}.", style="bold")
     console.print(f"Counted crossover, same mask: {_tokens(counted)}.")
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import contextlib
 import io
 import json
 import math
@@ -17,7 +18,7 @@ from xattn.cli._console import UsageError, make_console, one_line
 from xattn.cost import _config, _files
 from xattn.cost._api import make_layer
 from xattn.cost._config import Model
-from xattn.cost._count import Stack, changed, unmasked
+from xattn.cost._count import Stack, replace_all, unmasked
 from xattn.cost._measure import FIRST_LENGTH, Bench, Sample, Sweep, sweep
 
 _GPT2_SMALL = {"layers": 12, "heads": 12, "head_dim": 64}
@@ -69,15 +70,15 @@ def add_parser(subparsers: Any) -> argparse.ArgumentParser:
     add("--measure", action="store_true", help="also time attention against a feed-forward")
     add("--backend", choices=BACKENDS, help="the framework to time (numpy)")
     add("--device", help="cpu, cuda or cuda:N (cpu)")
-    add("--budget", type=_amount, metavar="SECONDS", help=f"time to spend ({_BUDGET_SECONDS:g})")
-    add("--memory", type=_amount, metavar="GIB", help=f"memory to use ({_MEMORY_GIB:g})")
+    add("--budget", type=_positive, metavar="SECONDS", help=f"time to spend ({_BUDGET_SECONDS:g})")
+    add("--memory", type=_positive, metavar="GIB", help=f"memory to use ({_MEMORY_GIB:g})")
     return parser
 
 
 def run(args: argparse.Namespace) -> int:
     _check_flags(args)
     source, model = _model(args)
-    stack = _counted(model.stack, args)
+    stack = _with_counted_mask(model.stack, args)
     lengths = args.lengths and sorted({length for group in args.lengths for length in group})
     report = _cost_report.counted(source, model, stack, lengths, args.dtype or "bfloat16")
 
@@ -112,7 +113,7 @@ def _sizes(text: str) -> list[int]:
     return [_size(part) for part in text.split(",")]
 
 
-def _amount(text: str) -> float:
+def _positive(text: str) -> float:
     try:
         value = float(text)
     except ValueError:
@@ -154,19 +155,21 @@ def _model(args: argparse.Namespace) -> tuple[str, Model]:
             raise UsageError(str(error)) from error
         return "The given sizes" if given or args.gated else "GPT-2 small", Model({layer: layers})
     source = str(args.config or args.model)
+    causal = bool(args.causal or args.window)
+    mask = (args.window - 1, 0) if args.window else (None, None) if args.full else None
     try:
         config = _files.load(args.config or _files.download(args.model))
-        return source, _config.read(config, given, args.gated)
+        return source, _config.read(config, given, args.gated, causal=causal, mask=mask)
     except _files.ConfigError as error:
         raise UsageError(f"{source}: {error}") from error
 
 
-def _counted(stack: Stack, args: argparse.Namespace) -> Stack:
+def _with_counted_mask(stack: Stack, args: argparse.Namespace) -> Stack:
     """The model's layers under the mask that the flags ask for."""
     if args.window:
-        return changed(stack, left=args.window - 1, right=0)
+        return replace_all(stack, left=args.window - 1, right=0)
     if args.causal:
-        return changed(stack, right=0)
+        return replace_all(stack, right=0)
     if args.full or not any(layer.span for layer in stack):
         return unmasked(stack)
     return stack
@@ -190,14 +193,15 @@ def _measure(
     bench = Bench(stack, framework, dtype, max_bytes=gibibytes * 2**30)
     console = make_console(stderr=True)
     columns = TextColumn("{task.description}"), BarColumn(), TimeElapsedColumn()
-    with Progress(
+    progress = Progress(
         *columns,
         TextColumn(f"of a budget of {budget:g} s"),
         console=console,
         transient=True,
         refresh_per_second=2,  # Drawing takes the GIL from the code being timed.
-        disable=not console.is_terminal,
-    ) as progress:
+    )
+    # Not `disable=`, with which older releases of rich still print an empty line.
+    with progress if console.is_terminal else contextlib.nullcontext():
         task = progress.add_task("Timing", total=budget)
 
         def measure(length: int) -> Sample:

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import re
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from reprlib import repr as brief
 from typing import Any
 
+from xattn.cost._api import Window
 from xattn.cost._count import Layer, Stack
 from xattn.cost._families import FAMILIES, MISFITS, SPELLINGS, TEXT_TYPES, UNKNOWN, Family
 from xattn.cost._files import ConfigError
@@ -15,25 +17,38 @@ from xattn.cost._files import ConfigError
 MAX_SIZE = 2**40
 MAX_LAYERS = 10_000
 _MAX_DEPTH = 4
-_NESTS = ("text_config", "llm_config", "thinker_config")
+_NESTED_KEYS = ("text_config", "llm_config", "thinker_config")
 _MAY_BE_ZERO = ("experts", "shared_ffn_dim", "max_window_layers")
 _FLAGS = ("layers", "heads", "head_dim", "kv_heads", "model_dim", "ffn_dim", "active_experts")
 
 
 @dataclass(frozen=True)
 class Model:
-    """A model's layers, under its own mask. `defaults` are the sizes that its file left out."""
+    """A model's layers, under its own mask.
+
+    `defaults` are the sizes that its file left out. `causal` is None if nothing says whether it is
+    a decoder; its layers then see both sides.
+    """
 
     stack: Stack
     model_type: str | None = None
     max_length: int | None = None
     defaults: Mapping[str, int] = field(default_factory=dict)
+    causal: bool | None = True
 
 
 def read(
-    config: Mapping[str, Any], given: Mapping[str, int] | None = None, gated: bool | None = None
+    config: Mapping[str, Any],
+    given: Mapping[str, int] | None = None,
+    gated: bool | None = None,
+    *,
+    causal: bool = False,
+    mask: Window | None = None,
 ) -> Model:
-    """The model that `config` describes. Sizes in `given`, and `gated`, override the file's."""
+    """The model that `config` describes. Sizes in `given`, and `gated`, override the file's.
+
+    `causal` and `mask`, a `(left, right)` for every layer, fill in what the file leaves open.
+    """
     text, model_type = _language_model(config)
     family = FAMILIES.get(model_type or "", UNKNOWN)
     sizes = _Sizes(text, family, given or {}, nested=text is not config)
@@ -41,22 +56,22 @@ def read(
     heads, model_dim, count = sizes.need("heads"), sizes.need("model_dim"), sizes.need("layers")
     if count > MAX_LAYERS:
         raise ConfigError(f"{count:,} layers are more than the {MAX_LAYERS:,} that are counted")
-    masks = _masks(sizes, count)
+    is_causal = _is_causal(sizes, config)
+    if is_causal is None and causal:
+        is_causal = True
+    masks = _masks(sizes, count, bool(is_causal), mask)
     if family is UNKNOWN:
-        _check_unknown(text, model_type, gated)
-    head_dim = sizes.get("head_dim")
-    if head_dim is None and model_dim % heads:
-        raise ConfigError(
-            f"a width of {model_dim} does not divide into {heads} heads, and there is no "
-            "head_dim: pass --head-dim"
-        )
+        _check_unknown(sizes, model_type, gated)
+    head_dim = sizes.get("head_dim") or _derived_head_dim(sizes, model_dim, heads)
     kv_heads = _kv_heads(sizes, heads)
     if heads % kv_heads:
-        raise ConfigError(f"{heads} heads are not a multiple of {kv_heads} key heads")
+        raise ConfigError(
+            f"{heads} heads are not a multiple of {kv_heads} key heads: pass --kv-heads"
+        )
     layers = (
         Layer(
             heads=heads,
-            head_dim=head_dim or model_dim // heads,
+            head_dim=head_dim,
             kv_heads=kv_heads,
             model_dim=model_dim,
             gated=family.gated if gated is None else gated,
@@ -66,7 +81,7 @@ def read(
         )
         for index, (left, right) in enumerate(masks)
     )
-    return Model(Counter(layers), model_type, sizes.get("max_length"), sizes.defaulted)
+    return Model(Counter(layers), model_type, sizes.get("max_length"), sizes.defaulted, is_causal)
 
 
 def _language_model(config: Mapping[str, Any]) -> tuple[Mapping[str, Any], str | None]:
@@ -79,7 +94,7 @@ def _language_model(config: Mapping[str, Any]) -> tuple[Mapping[str, Any], str |
         model_type = config.get("model_type") or TEXT_TYPES.get(model_type or "")
         if not isinstance(model_type, str | None):
             raise ConfigError(f"model_type must be a name, got {brief(model_type)}")
-        nest = next(filter(config.get, _NESTS), None)
+        nest = next(filter(config.get, _NESTED_KEYS), None)
         if nest is None:
             # Only GPT-2 and its copies spell the width this way.
             return config, model_type or ("gpt2" if "n_embd" in config else None)
@@ -93,15 +108,15 @@ def _misfit(reason: str) -> ConfigError:
     return ConfigError(f"the formula does not fit this architecture: {reason}")
 
 
-def _check_unknown(config: Mapping[str, Any], model_type: str | None, gated: bool | None) -> None:
-    """A model of no known family counts as a plain decoder, if the user says which kind."""
+def _check_unknown(sizes: _Sizes, model_type: str | None, gated: bool | None) -> None:
+    """Refuse a model of no known family, unless the flags describe its feed-forward."""
     name = f"model_type {brief(model_type)} is unknown" if model_type else "model_type is missing"
-    for key in config:
-        if ("expert" in key or "moe" in key) and config[key]:
-            raise ConfigError(
-                f"{name}, so its experts ({brief(key)}) cannot be read: "
-                "give the sizes as flags instead of a config"
-            )
+    experts = [key for key, value in sizes.config.items() if value and re.search("expert|moe", key)]
+    if experts and not {"ffn_dim", "active_experts"} <= sizes.given.keys():
+        raise ConfigError(
+            f"{name}, so its experts ({brief(experts[0])}) cannot be read: pass --ffn-dim (one "
+            "expert's width) and --active-experts (those that a token uses, shared ones included)"
+        )
     if gated is None:
         raise ConfigError(
             f"{name}, and a config does not say whether its feed-forward is gated. If each layer "
@@ -155,6 +170,18 @@ class _Sizes:
         return default if value is None else value
 
 
+def _derived_head_dim(sizes: _Sizes, model_dim: int, heads: int) -> int:
+    if model_dim % heads == 0:
+        return model_dim // heads
+    if sizes.family is UNKNOWN and model_dim > heads:
+        # transformers rounds down, and some models rely on it (GLM-4-MoE). The report says so.
+        return sizes.defaulted.setdefault("head_dim", model_dim // heads)
+    raise ConfigError(
+        f"a width of {model_dim} does not divide into {heads} heads, and there is no "
+        "head_dim: pass --head-dim"
+    )
+
+
 def _kv_heads(sizes: _Sizes, heads: int) -> int:
     single = sizes.flag("multi_query", sizes.family.multi_query)
     if single and not sizes.flag("new_decoder_architecture") and "kv_heads" not in sizes.given:
@@ -164,6 +191,11 @@ def _kv_heads(sizes: _Sizes, heads: int) -> int:
 
 def _feed_forward(sizes: _Sizes, index: int) -> dict[str, int]:
     """The feed-forward sizes of layer `index`, which may be dense in a model with experts."""
+    if sizes.family is UNKNOWN:
+        return {
+            "ffn_dim": sizes.need("ffn_dim"),
+            "active_experts": sizes.given.get("active_experts", 1),
+        }
     dense_layers = sizes.config.get("mlp_only_layers") or []
     if not isinstance(dense_layers, list) or len(dense_layers) > MAX_LAYERS:
         raise ConfigError(f"mlp_only_layers must be a list of layers, got {brief(dense_layers)}")
@@ -175,42 +207,71 @@ def _feed_forward(sizes: _Sizes, index: int) -> dict[str, int]:
         width = sizes.given.get("ffn_dim") or sizes.get("expert_dim") or sizes.need("ffn_dim")
         shared = sizes.get("shared_ffn_dim") or 0
         return {"ffn_dim": width, "active_experts": active, "shared_ffn_dim": shared}
-    if sizes.family.four_wide and sizes.get("ffn_dim") is None:
+    if sizes.family.ffn_defaults_to_4x and sizes.get("ffn_dim") is None:
         width = 4 * sizes.need("model_dim")
     else:
         width = sizes.need("ffn_dim")
-    what_if = 1 if sizes.get("experts") else sizes.given.get("active_experts", 1)
-    return {"ffn_dim": width, "active_experts": what_if}
+    # --active-experts gives a dense model experts. In a model that has some, dense layers stay so.
+    active = 1 if sizes.get("experts") else sizes.given.get("active_experts", 1)
+    return {"ffn_dim": width, "active_experts": active}
 
 
-def _masks(sizes: _Sizes, count: int) -> list[tuple[int | None, int | None]]:
-    """Each layer's `(left, right)`."""
-    causal = sizes.family.causal or sizes.flag("is_decoder")
-    causal = causal and not sizes.flag("use_bidirectional_attention")
+def _is_causal(sizes: _Sizes, outer: Mapping[str, Any]) -> bool | None:
+    """Whether the model is a decoder, or None if neither its family nor its file says."""
+    if sizes.flag("use_bidirectional_attention") or not sizes.flag("is_causal", default=True):
+        return False
+    # A false `is_decoder` says nothing: older files have it in decoders too.
+    if sizes.flag("is_decoder"):
+        return True
+    if sizes.family is not UNKNOWN:
+        return sizes.family.causal
+    # Encoder-decoders are refused, so what generates around a text_config is a decoder.
+    nested = outer is not sizes.config
+    endings = ("ForCausalLM", "ForConditionalGeneration") if nested else ("ForCausalLM",)
+    classes = outer.get("architectures")
+    generates = isinstance(classes, list) and any(str(name).endswith(endings) for name in classes)
+    return True if generates or sizes.flag("is_causal") else None
+
+
+def _masks(sizes: _Sizes, count: int, causal: bool, fallback: Window | None) -> list[Window]:
+    """Each layer's `(left, right)`. `fallback` stands in for windows that cannot be read."""
     full = (None, 0 if causal else None)
     sliding = _sliding_layers(sizes, count)
-    if not any(sliding):
+    if sliding is not None and not any(sliding):
         return [full] * count
+    if fallback and (sliding is None or sizes.get("window") is None):
+        return [fallback] * count
+    if sliding is None:
+        raise ConfigError(
+            "there is a sliding_window, but no layer_types to say which layers slide: "
+            "pass --window N or --full"
+        )
     window = sizes.need("window")
-    local = (window - 1, 0) if causal else (window // 2, window // 2)
+    # ModernBERT and a bidirectional Gemma give the whole width, and other encoders one side.
+    whole = "local_attention" in sizes.config or sizes.family.causal is False
+    radius = window // 2 if whole or sizes.flag("use_bidirectional_attention") else window
+    local = (window - 1, 0) if causal else (radius, radius)
     return [local if slides else full for slides in sliding]
 
 
-def _sliding_layers(sizes: _Sizes, count: int) -> list[bool]:
+def _sliding_layers(sizes: _Sizes, count: int) -> list[bool] | None:
+    """Whether each layer has a window, or None if some may and the file does not say which."""
     family, kinds = sizes.family, sizes.config.get("layer_types")
     if kinds is not None:
-        if not isinstance(kinds, list) or len(kinds) != count:
+        resized = "layers" in sizes.given
+        if not isinstance(kinds, list) or not kinds or (len(kinds) != count and not resized):
             raise ConfigError(f"layer_types must list {count} layers, got {brief(kinds)}")
         for kind in kinds:
             if kind not in ("full_attention", "sliding_attention"):
                 raise _misfit(f"layer_types has {brief(kind)}")
-        return [kind == "sliding_attention" for kind in kinds]
-    if family.switched:
+        # --layers cuts the list short, or repeats it.
+        return [kinds[index % len(kinds)] == "sliding_attention" for index in range(count)]
+    if family.has_window_switch:
         enabled = sizes.flag("use_sliding_window", default=family is UNKNOWN)
     else:
         enabled = family.slides is not None
     if not enabled or sizes.get("window") is None:
         return [False] * count
     if family.slides is None:
-        raise ConfigError("there is a sliding_window, but no layer_types to say which layers slide")
+        return None
     return [family.slides(index, sizes.need) for index in range(count)]

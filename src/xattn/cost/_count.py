@@ -84,7 +84,7 @@ class Layer:
 Stack = Mapping[Layer, int]  # How many layers of each kind a model has.
 
 
-def changed(stack: Stack, **fields: Any) -> Counter[Layer]:
+def replace_all(stack: Stack, **fields: Any) -> Counter[Layer]:
     """The stack with these fields set in every layer; kinds that become equal are merged."""
     merged: Counter[Layer] = Counter()
     for layer, count in stack.items():
@@ -93,7 +93,7 @@ def changed(stack: Stack, **fields: Any) -> Counter[Layer]:
 
 
 def unmasked(stack: Stack) -> Counter[Layer]:
-    return changed(stack, left=None, right=None)
+    return replace_all(stack, left=None, right=None)
 
 
 def stack_cost(stack: Stack, length: int, itemsize: int = 2) -> LayerCost:
@@ -115,15 +115,17 @@ def stack_crossover(stack: Stack) -> int | None:
         cost = stack_cost(stack, length)
         return cost.quadratic >= cost.ffn
 
-    # Pairs per token never fall as the length grows, so bisection finds the first crossing.
-    # A layer with an open side has at least T^2 / 2 pairs, and so has crossed at T = one token's
-    # feed-forward FLOPs. With windows alone, quadratic - ffn ends as a line a * T - c in integers:
-    # if it rises at all it is past zero at T = c, and c is less than the cost of the squares below.
-    squares = sum(
+    # Pairs per token never fall as the length T grows, so bisection finds the first crossing.
+    # If there is one, it is at most `high`:
+    # - A layer with an open side has at least T^2 / 2 pairs, so it has crossed once T is the
+    #   feed-forward FLOPs of one token.
+    # - With windows alone, quadratic - ffn becomes a * T - c for integers a and c. If a > 0, that
+    #   is past zero at T = c, and c is less than `window_flops`, the cost of span^2 pairs a layer.
+    window_flops = sum(
         4 * layer.heads * layer.head_dim * (layer.span or 0) ** 2 * count
         for layer, count in stack.items()
     )
-    low, high = 0, stack_cost(stack, 1).ffn + squares
+    low, high = 0, stack_cost(stack, 1).ffn + window_flops
     if not reached(high):
         return None
     while high - low > 1:

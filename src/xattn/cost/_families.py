@@ -83,49 +83,49 @@ class Family:
 
     Attributes:
         gated: the feed-forward has three matrices.
-        causal: a decoder.
-        four_wide: without a width in the file, the feed-forward is four times the model's.
+        causal: a decoder. None is unknown.
+        ffn_defaults_to_4x: with no width in the file, the feed-forward is 4 x the model's width.
         multi_query: one key head, unless the file says otherwise.
-        switched: the window applies only with `use_sliding_window`.
+        has_window_switch: the window applies only with `use_sliding_window`.
         slides: which layers slide, where the file has no `layer_types`.
         defaults: what the configuration class supplies for a size that the file omits.
-        nested_defaults: the same for the main sizes, which published files omit only in a
-            `text_config`, saved as its differences from the class.
+        nested_defaults: defaults for the layer count, heads and widths. They apply only in a
+            `text_config`, which is often saved with just the values that differ from its class.
     """
 
     gated: bool = True
-    causal: bool = True
-    four_wide: bool = False
+    causal: bool | None = True
+    ffn_defaults_to_4x: bool = False
     multi_query: bool = False
-    switched: bool = False
+    has_window_switch: bool = False
     slides: Rule | None = None
     defaults: Mapping[str, int] = field(default_factory=dict)
     nested_defaults: Mapping[str, int] = field(default_factory=dict)
 
 
-def _main(layers: int, heads: int, model_dim: int, ffn_dim: int) -> dict[str, int]:
+def _main_sizes(layers: int, heads: int, model_dim: int, ffn_dim: int) -> dict[str, int]:
     return {"layers": layers, "heads": heads, "model_dim": model_dim, "ffn_dim": ffn_dim}
 
 
 def _qwen(slides: Rule, **defaults: int) -> Family:
-    return Family(switched=True, slides=slides, defaults={"window": 4096, **defaults})
+    return Family(has_window_switch=True, slides=slides, defaults={"window": 4096, **defaults})
 
 
-UNKNOWN = Family(switched=True)
-_PLAIN = Family(gated=False)
-_GPT2 = Family(gated=False, four_wide=True)
+UNKNOWN = Family(causal=None, has_window_switch=True)
+_UNGATED = Family(gated=False)
+_GPT2 = Family(gated=False, ffn_defaults_to_4x=True)
 _BERT = Family(gated=False, causal=False)
 _MISTRAL = Family(
     slides=_every_layer,
     defaults={"kv_heads": 8, "window": 4096},
-    nested_defaults=_main(32, 32, 4096, 14336),
+    nested_defaults=_main_sizes(32, 32, 4096, 14336),
 )
 _QWEN_VL = _qwen(_upper_layers, kv_heads=8, max_window_layers=80)
 
 FAMILIES = {
     **dict.fromkeys(("gpt2", "gptj", "bloom"), _GPT2),
     **dict.fromkeys(("gpt_bigcode", "falcon"), replace(_GPT2, multi_query=True)),
-    **dict.fromkeys(("gpt_neox", "opt", "phi"), _PLAIN),
+    **dict.fromkeys(("gpt_neox", "opt", "phi"), _UNGATED),
     "starcoder2": Family(gated=False, slides=_every_layer, defaults={"kv_heads": 2}),
     **dict.fromkeys(
         ("bert", "roberta", "xlm-roberta", "camembert", "distilbert", "electra", "mpnet"), _BERT
@@ -133,14 +133,14 @@ FAMILIES = {
     "modernbert": Family(
         causal=False, slides=_full_layer_starts_pattern, defaults={"window": 128, "pattern": 3}
     ),
-    "llama": Family(nested_defaults=_main(32, 32, 4096, 11008)),
+    "llama": Family(nested_defaults=_main_sizes(32, 32, 4096, 11008)),
     **dict.fromkeys(("olmo", "olmo2", "granite", "cohere"), Family()),
     "olmo3": Family(slides=_full_layer_ends_pattern, defaults={"window": 4096, "pattern": 4}),
     "cohere2": Family(slides=_full_layer_ends_pattern, defaults={"window": 4096, "pattern": 4}),
     "olmoe": Family(defaults={"experts": 64}),
     "granitemoe": Family(defaults={"experts": 8}),
     "phi3": Family(slides=_every_layer),
-    "smollm3": Family(switched=True, defaults={"kv_heads": 4}),
+    "smollm3": Family(has_window_switch=True, defaults={"kv_heads": 4}),
     "stablelm": Family(defaults={"kv_heads": 32}),
     "mistral": _MISTRAL,
     "ministral": _MISTRAL,
@@ -161,17 +161,17 @@ FAMILIES = {
     "qwen3_vl_text": Family(defaults={"kv_heads": 32, "head_dim": 128}),
     "qwen3_vl_moe_text": Family(defaults={"kv_heads": 16, "experts": 60, "expert_dim": 1408}),
     "gemma": Family(
-        defaults={"kv_heads": 16, "head_dim": 256}, nested_defaults=_main(28, 16, 3072, 24576)
+        defaults={"kv_heads": 16, "head_dim": 256}, nested_defaults=_main_sizes(28, 16, 3072, 24576)
     ),
     "gemma2": Family(
         slides=_even_layers,
         defaults={"kv_heads": 4, "head_dim": 256, "window": 4096},
-        nested_defaults=_main(26, 8, 2304, 9216),
+        nested_defaults=_main_sizes(26, 8, 2304, 9216),
     ),
     "gemma3_text": Family(
         slides=_full_layer_ends_pattern,
         defaults={"kv_heads": 4, "head_dim": 256, "window": 4096, "pattern": 6},
-        nested_defaults=_main(26, 8, 2304, 9216),
+        nested_defaults=_main_sizes(26, 8, 2304, 9216),
     ),
     "gpt_oss": Family(
         slides=_even_layers,

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any, Literal
 import numpy as np
 
 import xattn
-from xattn.cost._count import Layer, Stack, changed, stack_cost, unmasked
+from xattn.cost._count import Layer, Stack, replace_all, stack_cost, unmasked
 
 if TYPE_CHECKING:
     from xattn._frameworks.loading import LoadedFramework
@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 FIRST_LENGTH = 128
 _REPEATS = 7
 _ENOUGH_SECONDS = 0.3  # Calls this long vary little, so repeating them only spends the budget.
-_POOL = 2**20 + 7
+_NOISE_SIZE = 2**20 + 7  # Not a multiple of a row's width, so rows cut from the noise differ.
 
 
 @dataclass(frozen=True)
@@ -50,7 +50,7 @@ class Sweep:
 
     @property
     def bracket(self) -> tuple[Sample, Sample] | None:
-        """The samples between which attention becomes the slower for good.
+        """The two samples between which attention overtakes the feed-forward and stays slower.
 
         The last crossing counts, because on a few tokens the fixed cost of a call can exceed a
         small feed-forward.
@@ -64,7 +64,7 @@ class Sweep:
 
     @property
     def crossover(self) -> int | None:
-        """Where the ratio of the times is 1, if it is a power of the length within the bracket."""
+        """The length at which the times are equal, by log-log interpolation within the bracket."""
         if self.bracket is None:
             return None
         below, above = self.bracket
@@ -82,7 +82,7 @@ def sweep(
 ) -> Sweep:
     """Measure `lengths`, or double from 128 until two lengths in a row are past a crossing.
 
-    No length starts that is expected to end after `budget` seconds, but for the first.
+    After the first, a length is started only if it is expected to end within `budget` seconds.
     """
     samples: list[Sample] = []
     deadline = clock() + budget
@@ -115,14 +115,14 @@ class Bench:
         self._stack, self._framework, self._dtype = stack, framework, dtype
         self._max_bytes = max_bytes
         self._weights: dict[Layer, list[list[Any]]] = {}
-        self._noise = np.random.default_rng(0).standard_normal(_POOL, dtype=np.float32)
+        self._noise = np.random.default_rng(0).standard_normal(_NOISE_SIZE, dtype=np.float32)
         self._forward = feed_forward(framework)
 
     def __call__(self, length: int) -> Sample:
         if self.bytes_needed(length) > self._max_bytes:
             raise MemoryError
-        # Layers that differ only in their mask share a feed-forward, and the reverse.
-        attentions = changed(self._stack, ffn_dim=1, active_experts=1, shared_ffn_dim=0)
+        # Erasing the sizes that a part ignores merges layers, so each distinct part is timed once.
+        attentions = replace_all(self._stack, ffn_dim=1, active_experts=1, shared_ffn_dim=0)
         ffns = unmasked(self._stack)
         try:
             with self._framework.context(self._dtype):
@@ -136,7 +136,7 @@ class Bench:
         return Sample(length, quadratic, ffn)
 
     def bytes_needed(self, length: int) -> int:
-        """An estimate of the peak: the weights, a copy of one in flight, and the activations."""
+        """An estimate of the peak: the weights, a temporary copy of one, and the activations."""
         weights = sum(
             4 * layer.model_dim * (layer.ffn_dim + layer.shared_ffn_dim)
             for layer in unmasked(self._stack)
@@ -179,7 +179,7 @@ class Bench:
         return [self._random(*shape, scale=shape[0] ** -0.5) for shape in shapes]
 
     def _random(self, *shape: int, scale: float = 1.0) -> Any:
-        # Drawing a large model's weights afresh would take longer than timing them.
+        # Reuse shifted noise: drawing a large model's weights would take longer than timing them.
         self._noise = np.roll(self._noise, 4099)
         return self._framework.array(np.resize(self._noise * scale, shape), self._dtype)
 
@@ -223,7 +223,7 @@ def _matmul(a: Any, b: Any) -> Any:
 
 
 def _gelu(x: Any) -> Any:
-    """The tanh form, in place: a temporary for each step would flatter attention."""
+    """The tanh form, in place: a temporary for each step would inflate the time."""
     y = x * x
     y *= 0.0356774081
     y += 0.7978845608
