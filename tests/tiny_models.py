@@ -2,12 +2,19 @@
 
 import copy
 import functools
+import inspect
 
+import pytest
 from backends import need
 
 import xattn
 
 torch, transformers = need("torch"), need("transformers")
+pytest.importorskip("transformers", minversion="5.17")
+
+# The keyword of a model's cache, which transformers renamed after 5.17.
+_KEYWORDS = inspect.signature(transformers.LlamaModel.forward).parameters
+CACHE = "cache" if "cache" in _KEYWORDS else "past_key_values"
 
 _SIZES = {
     "vocab_size": 50,
@@ -48,6 +55,15 @@ MODELS = {
     "doge": ("DogeForCausalLM", _DECODER),
     # Takes its mask from the interface, but adds it to scores of its own
     "bloom": ("BloomForCausalLM", {"vocab_size": 50, "hidden_size": 32, "n_head": 4}),
+    # Picks four keys for each query, and passes them as `indices`
+    "deepseek-v3.2": (
+        "DeepseekV32ForCausalLM",
+        _SIZES
+        | {"num_key_value_heads": 4, "pad_token_id": 0, "first_k_dense_replace": 2}
+        | dict.fromkeys(("kv_lora_rank", "q_lora_rank", "index_head_dim"), 16)
+        | dict.fromkeys(("qk_rope_head_dim", "qk_nope_head_dim", "v_head_dim"), 8)
+        | {"index_topk": 4, "index_n_heads": 16},
+    ),
     "vit": ("ViTForImageClassification", _SIZES | {"image_size": 16, "patch_size": 4}),
 }
 DECODERS = ("llama", "mistral", "gemma2", "gpt-oss", "llama4", "doge")
@@ -73,6 +89,11 @@ def build(name, **changes):
 
 
 pair = functools.cache(build)
+
+
+def enable_checkpointing(model, reentrant):
+    renamed = getattr(model, "activation_checkpointing_enable", None)  # Absent from 5.17.
+    (renamed or model.gradient_checkpointing_enable)({"use_reentrant": reentrant})
 
 
 def assert_same(models, run):

@@ -1,7 +1,10 @@
 """Models give with `attn_implementation="xattn"` what they give with eager attention."""
 
+import inspect
+
 import pytest
 from tiny_models import (
+    CACHE,
     DECODERS,
     IDS,
     LEFT,
@@ -10,6 +13,7 @@ from tiny_models import (
     RIGHT,
     assert_same,
     build,
+    enable_checkpointing,
     pair,
     torch,
     transformers,
@@ -17,7 +21,7 @@ from tiny_models import (
 
 import xattn
 
-TEXT = [name for name in MODELS if name != "vit"]
+TEXT = [name for name in MODELS if name not in ("vit", "deepseek-v3.2")]
 REQUIRED = ["llama", "mistral", "gemma2", "gpt-oss", "bert", "t5"]
 
 
@@ -85,6 +89,10 @@ def test_a_vision_model():
 @pytest.mark.parametrize("padding", [LEFT, torch.ones_like(LEFT)], ids=["left", "none"])
 @pytest.mark.parametrize("name", DECODERS[:5])
 def test_generation(name, padding, settings):
+    chunked_mask = inspect.signature(transformers.masking_utils.create_chunked_causal_mask)
+    static_chunks = name == "llama4" and "cache_implementation" in settings
+    if static_chunks and "block_sequence_ids" not in chunked_mask.parameters:
+        pytest.skip("this transformers raises TypeError here, with eager attention too")
     assert_same(pair(name), lambda model: generate(model, padding=padding, **settings))
 
 
@@ -97,7 +105,7 @@ def test_generation_with_an_encoder(settings):
 def test_chunks_into_a_static_cache_with_no_mask(name):
     def run(model):
         cache = transformers.StaticCache(model.config, max_cache_len=20)
-        return [model(ids, cache=cache).logits for ids in IDS.split([3, 1, 6, 1, 3], dim=1)]
+        return [model(ids, **{CACHE: cache}).logits for ids in IDS.split([3, 1, 6, 1, 3], dim=1)]
 
     assert_same(pair(name), run)
 
@@ -107,10 +115,11 @@ def test_packed_position_ids(name):
     assert_same(pair(name), lambda m: m(IDS, position_ids=PACKED, use_cache=False).logits)
 
 
-def test_cumulative_lengths_keep_documents_apart():
-    (eager, ours), bounds = pair("mistral"), torch.tensor([0, 8, 14, 17, 28], dtype=torch.int32)
+@pytest.mark.parametrize(("name", "caches"), [("mistral", (True, False)), ("llama4", (False,))])
+def test_cumulative_lengths_keep_documents_apart(name, caches):
+    (eager, ours), bounds = pair(name), torch.tensor([0, 8, 14, 17, 28], dtype=torch.int32)
     expected = eager(IDS, position_ids=PACKED, use_cache=False).logits
-    for use_cache in (True, False):  # with a cache, transformers does not look at the positions
+    for use_cache in caches:  # with a cache, transformers does not look at the positions
         packing = {"cu_seq_lens_q": bounds, "cu_seq_lens_k": bounds, "use_cache": use_cache}
         actual = ours(IDS, position_ids=PACKED, **packing).logits
         torch.testing.assert_close(actual, expected, atol=1e-4, rtol=1e-4)
@@ -154,7 +163,7 @@ def test_a_training_steps_gradients(name, reentrant):
     @torch.enable_grad()
     def run(model):
         if reentrant is not None:
-            model.activation_checkpointing_enable({"use_reentrant": reentrant})
+            enable_checkpointing(model, reentrant)
         labels = IDS.masked_fill(RIGHT == 0, -100)
         forward(model.train(), RIGHT, labels=labels).loss.backward()
         return {name: x.grad for name, x in model.named_parameters()}

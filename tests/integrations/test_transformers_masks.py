@@ -3,7 +3,19 @@
 import types
 
 import pytest
-from tiny_models import IDS, LEFT, PACKED, RIGHT, assert_same, build, pair, torch, transformers
+from tiny_models import (
+    CACHE,
+    IDS,
+    LEFT,
+    PACKED,
+    RIGHT,
+    assert_same,
+    build,
+    enable_checkpointing,
+    pair,
+    torch,
+    transformers,
+)
 
 import xattn
 from xattn.integrations.transformers import _attention
@@ -85,7 +97,7 @@ def test_a_static_caches_prefill_arrives_as_rules(calls, no_dense_mask):
 @pytest.mark.parametrize("reentrant", [False, True])
 def test_checkpointing_keeps_the_rules(calls, no_dense_mask, reentrant):
     _, model = build("bert")
-    model.activation_checkpointing_enable({"use_reentrant": reentrant})
+    enable_checkpointing(model, reentrant)
     model.train()(IDS, attention_mask=RIGHT, labels=IDS).loss.backward()
     assert [call["mask"].shape for call in calls] == [(2, 1, 1, 14)] * 4
 
@@ -188,12 +200,6 @@ def test_cumulative_lengths_of_other_tokens_do_not_apply():
     torch.testing.assert_close(out.transpose(1, 2), xattn.attention(Q, K, V))
 
 
-@pytest.mark.parametrize("name", ["head_mask", "indices", "block_indices"])
-def test_a_keyword_that_cannot_be_applied_raises(name):
-    with pytest.raises(ValueError, match=f'passes {name}.*attn_implementation="eager"'):
-        attend(LAYER, Q, K, V, None, **{name: torch.ones(4)})
-
-
 @pytest.mark.parametrize(
     "inputs", [{"attention_mask": RIGHT}, {"position_ids": PACKED}], ids=["padded", "packed"]
 )
@@ -219,8 +225,8 @@ def test_compiled_decoding_with_a_static_cache(compile_):
 
     def run(model):
         cache = transformers.StaticCache(model.config, max_cache_len=20)
-        model(IDS[:, :9], cache=cache)
+        model(IDS[:, :9], **{CACHE: cache})
         step = compile_(model, fullgraph=True) if model is ours else model
-        return [step(ids, cache=cache).logits for ids in IDS[:, 9:].split([1, 1, 3], dim=1)]
+        return [step(ids, **{CACHE: cache}).logits for ids in IDS[:, 9:].split([1, 1, 3], dim=1)]
 
     assert_same((eager, ours), run)

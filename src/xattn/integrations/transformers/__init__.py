@@ -10,16 +10,33 @@ from xattn.integrations._extras import require
 
 require("transformers", "torch", "transformers")
 
-from transformers import AttentionInterface, AttentionMaskInterface  # noqa: E402
+import transformers  # noqa: E402
+from packaging.version import Version  # noqa: E402  (transformers depends on it)
 
-from xattn.integrations.transformers._attention import attention_forward  # noqa: E402
-from xattn.integrations.transformers._mask import make_mask  # noqa: E402
+_OLDEST = "5.17"  # The bound in pyproject.toml.
+if Version(transformers.__version__).release < Version(_OLDEST).release:
+    raise ImportError(
+        f"xattn.integrations.transformers needs transformers {_OLDEST} or later, got "
+        f'{transformers.__version__}: pip install --upgrade "transformers>={_OLDEST}"',
+        name="transformers",
+    )
+
+try:
+    from xattn.integrations.transformers._attention import attention_forward
+    from xattn.integrations.transformers._mask import make_mask
+except (AttributeError, ImportError) as error:
+    # Masks are read through internals of transformers, which a later release may change.
+    raise ImportError(
+        f"xattn.integrations.transformers does not work with transformers "
+        f"{transformers.__version__} ({error}): upgrade xattn, or install an earlier transformers",
+        name="transformers",
+    ) from error
 
 __all__ = ["register"]
 
 
 def register() -> None:
     """Make ``attn_implementation="xattn"`` available to every model. Repeating it is harmless."""
-    AttentionInterface.register("xattn", attention_forward)
+    transformers.AttentionInterface.register("xattn", attention_forward)
     # Without a mask function of the same name, transformers passes no mask, and padding is lost.
-    AttentionMaskInterface.register("xattn", make_mask)
+    transformers.AttentionMaskInterface.register("xattn", make_mask)

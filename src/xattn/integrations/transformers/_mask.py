@@ -16,7 +16,7 @@ from xattn._core.call import Array
 from xattn.integrations.transformers._rules import Rules, read_rules
 
 _T = torch.Tensor
-# What models and the compiler ask of a tensor without reading its values
+# Models and torch.compile use these without reading the values, so they build no dense mask.
 _PROPERTIES = (
     "shape ndim dtype device layout names requires_grad grad grad_fn is_leaf _base _version "
     "is_cpu is_cuda is_meta is_mkldnn is_nested is_quantized is_sparse"
@@ -36,21 +36,21 @@ _SET_REQUIRES_GRAD = _T.requires_grad.__set__
 class LazyMask(torch.Tensor):
     """``(B, 1, L, S)``: 0 where a query sees a key, and the dtype's least number elsewhere."""
 
-    request: dict[str, Any]  # the arguments of the mask function
-    options: dict[str, Any]  # the same as keywords for xattn
-    built: Array  # the values, once something has asked for them
+    request: dict[str, Any]  # The keywords from which transformers' `eager_mask` builds the values.
+    options: dict[str, Any]  # The same mask, as keywords of `xattn.attention`.
+    built: Array  # The values, or None until something reads them.
 
     def dense(self) -> Array:
         if self.built is None:
             self.built = hf.eager_mask(**self.request)
         return self.built
 
-    def intact(self) -> bool:
-        """Whether the rules still describe the values, which may have been written to."""
+    def is_unmodified(self) -> bool:
+        """Whether ``options`` still describes the values, which a model may change in place."""
         if self.built is None:
             return True
-        counted = not (torch.compiler.is_compiling() or self.built.is_inference())
-        return counted and self.built._version == 0
+        tracks_writes = not (torch.compiler.is_compiling() or self.built.is_inference())
+        return tracks_writes and self.built._version == 0
 
     @classmethod
     def __torch_function__(
@@ -60,22 +60,20 @@ class LazyMask(torch.Tensor):
         if func in _METADATA:
             with torch._C.DisableTorchFunctionSubclass():
                 return func(*args, **kwargs)
-        if args and isinstance(args[0], cls) and args[0].built is None:
-            kept = args[0]._keep_rules(func, args[1:], kwargs)
-            if kept is not None:
-                return kept
+        lazy = args and isinstance(args[0], cls) and args[0].built is None
+        if lazy and args[0]._is_no_op(func, args[1:], kwargs):
+            return args[0]
         args, kwargs = tree_map_only(cls, cls.dense, (args, kwargs))
         return func(*args, **kwargs)
 
-    def _keep_rules(self, func: Callable[..., Any], args: tuple, kwargs: Any) -> "LazyMask | None":
-        """The result of what generation, checkpointing and device maps do to every mask."""
+    def _is_no_op(self, func: Callable[..., Any], args: tuple, kwargs: Any) -> bool:
+        """Generation, checkpointing and device maps make such calls on every mask."""
         if func in (_T.contiguous, _T.detach) or (func == _SET_REQUIRES_GRAD and not args[0]):
-            return self
-        if func is _T.to and not any(isinstance(x, LazyMask) for x in args):
-            moved = torch.empty(0, dtype=self.dtype, device=self.device).to(*args, **kwargs)
-            if (moved.dtype, moved.device) == (self.dtype, self.device) and not kwargs.get("copy"):
-                return self
-        return None
+            return True
+        if func is not _T.to or any(isinstance(x, LazyMask) for x in args):
+            return False
+        moved = torch.empty(0, dtype=self.dtype, device=self.device).to(*args, **kwargs)
+        return (moved.dtype, moved.device) == (self.dtype, self.device) and not kwargs.get("copy")
 
 
 def make_mask(
@@ -102,7 +100,7 @@ def make_mask(
     ):
         return None
     if isinstance(q_offset, torch.Tensor):
-        # A static cache counts in place, and the mask is read after it has.
+        # A static cache advances this tensor in place before attention reads the mask.
         q_offset = q_offset.clone() if q_length == 1 or is_tracing(q_offset) else int(q_offset)
     request = {
         "batch_size": batch_size,
@@ -116,14 +114,15 @@ def make_mask(
         "device": device,
         "use_vmap": use_vmap,
     }
-    # One row is small, and a static cache's row is about to enter a compiled graph.
+    # A decoding step with a static cache is often compiled, and its one row is cheap to build.
     if q_length == 1 and not allow_is_causal_skip:
         return hf.eager_mask(**request)
     rules = _rules_of(request)
     chunked = getattr(config, "attention_chunk_size", None) is not None
     if torch.compiler.is_compiling() and allow_is_causal_skip and local_size and not chunked:
-        rules = Rules(local_size - 1, 0)  # transformers allows the skip only for a plain window
-    # NaN, so that code which reaches the memory without `__torch_function__` cannot go unseen.
+        # Closures are opaque here, but transformers allows the skip only for a plain window.
+        rules = Rules(local_size - 1, 0)
+    # Code that bypasses `__torch_function__` reads NaN, and not a mask that hides nothing.
     blank = torch.full((), torch.nan, dtype=dtype, device=device)
     mask = blank.expand(batch_size, 1, q_length, kv_length).as_subclass(LazyMask)
     mask.request, mask.options, mask.built = request, _as_options(rules, request), None
@@ -131,11 +130,11 @@ def make_mask(
 
 
 def _rules_of(request: dict[str, Any]) -> Rules | None:
-    def places(side: str) -> Array:
-        indices = torch.arange(request[f"{side}_length"], device=request["device"])
-        return indices + request[f"{side}_offset"]
+    def indices(side: str) -> Array:
+        steps = torch.arange(request[f"{side}_length"], device=request["device"])
+        return steps + request[f"{side}_offset"]
 
-    return read_rules(request["mask_function"], lambda: (places("q"), places("kv")))
+    return read_rules(request["mask_function"], lambda: (indices("q"), indices("kv")))
 
 
 def _as_options(rules: Rules | None, request: dict[str, Any]) -> dict[str, Any]:
@@ -144,13 +143,14 @@ def _as_options(rules: Rules | None, request: dict[str, Any]) -> dict[str, Any]:
     queries, keys, kv_offset = request["q_length"], request["kv_length"], request["kv_offset"]
     # A sliding cache drops its oldest keys, so key 0 stands at `kv_offset`.
     offset = request["q_offset"] - kv_offset
-    options = {"window": (rules.left, rules.right), "q_offset": offset, "segment_ids": rules.ids}
+    window = rules.left, rules.right
+    options = {"window": window, "q_offset": offset, "segment_ids": rules.segment_ids}
     if request["attention_mask"] is not None:
         padding = request["attention_mask"][:, kv_offset : kv_offset + keys].bool()
         # The unwritten slots of a static cache count as padding, but no causal query reaches them.
-        reach = keys
+        visible = keys
         if rules.right is not None and isinstance(offset, int):
-            reach = max(0, offset + queries + rules.right)
-        if is_tracing(padding) or not padding[:, :reach].all():
+            visible = max(0, offset + queries + rules.right)
+        if is_tracing(padding) or not padding[:, :visible].all():
             options["mask"] = padding[:, None, None, :]
     return options
