@@ -22,6 +22,7 @@ def test_a_missing_package_names_the_extra(extra, missing):
     assert f"needs {missing}" in message and f'pip install "xattn[{extra}]"' in message
 
 
+@pytest.mark.slow
 def test_a_transformers_that_cannot_be_used_is_named_with_its_version():
     need("torch")
     version = need("transformers").__version__

@@ -47,6 +47,7 @@ def out_and_gradients(function, *inputs):
     [(2, {"mask": PADDING}), (1, {"mask": PADDING, "is_causal": True})],
     ids=["grouped-padded", "causal-with-more-keys"],
 )
+@pytest.mark.slow
 def test_nnx_outputs_and_gradients(kv_heads, call):
     def results(layer):
         graph, weights = nnx.split(layer)
@@ -56,6 +57,7 @@ def test_nnx_outputs_and_gradients(kv_heads, call):
     assert_trees_close(actual, expected)
 
 
+@pytest.mark.slow
 def test_linen_outputs_and_gradients_with_a_mask():
     layers, mask = linen_pair(force_fp32_for_softmax=True), linen.make_causal_mask(X[..., 0])
     weights = layers[0].init(jax.random.key(0), X)

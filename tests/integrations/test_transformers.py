@@ -45,6 +45,8 @@ def generate(model, ids=IDS, padding=LEFT, **settings):
     return result.sequences, result.logits
 
 
+@pytest.mark.slow
+@pytest.mark.network
 def test_real_gpt2():
     xattn.integrations.transformers.register()
     name = "openai-community/gpt2"

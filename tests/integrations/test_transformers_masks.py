@@ -203,6 +203,7 @@ def test_cumulative_lengths_of_other_tokens_do_not_apply():
 @pytest.mark.parametrize(
     "inputs", [{"attention_mask": RIGHT}, {"position_ids": PACKED}], ids=["padded", "packed"]
 )
+@pytest.mark.slow
 def test_a_compiled_model_has_one_graph(compile_, request, inputs):
     eager, ours = build("mistral", num_hidden_layers=1)
     expected = eager(IDS, use_cache=False, **inputs).logits
@@ -220,6 +221,7 @@ def test_a_mask_can_enter_a_compiled_layer(compile_):
 
 
 @torch.no_grad()
+@pytest.mark.slow
 def test_compiled_decoding_with_a_static_cache(compile_):
     eager, ours = build("llama", num_hidden_layers=1)
 
