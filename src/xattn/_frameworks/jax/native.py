@@ -2,7 +2,7 @@
 
 import ctypes
 from collections.abc import Callable
-from functools import cache, partial
+from functools import partial
 from typing import Any
 
 import jax
@@ -17,13 +17,16 @@ from xattn._frameworks.native import Native, dense_strides, memory_order
 _GRAIN = 5 * 10**6
 # Only these are reordered views of what the user holds.
 _IN_USERS_LAYOUT = ("q", "k", "v", "out")
+_registered: set[str] = set()
 
 
-@cache
 def _register(key: str, handler: int) -> str:
     """The name holds the code's hash, so a program in JAX's own cache never finds other code."""
     name = f"xattn_{key[:32]}"
-    jax.ffi.register_ffi_target(name, jax.ffi.pycapsule(ctypes.c_void_p(handler)), platform="cpu")
+    if name not in _registered:  # two signatures can give one code, and XLA takes a name once
+        capsule = jax.ffi.pycapsule(ctypes.c_void_p(handler))
+        jax.ffi.register_ffi_target(name, capsule, platform="cpu")
+        _registered.add(name)
     return name
 
 
