@@ -21,6 +21,7 @@ import numpy as np
 
 from xattn._api.checks.options import check_flag, check_window, is_integer
 from xattn._api.types import AnyArray, ArrayLike, Integer, MaskMod, ScoreMod, Window
+from xattn._compile.user.symbols import Table
 from xattn._text import describe
 
 __all__ = [
@@ -44,7 +45,7 @@ def prefix_lm(lengths: Integer | ArrayLike) -> MaskMod:
 
 def _prefix_lm(b: Any, h: Any, q_idx: Any, kv_idx: Any, *, lengths: Any) -> Any:
     _expect("lengths", lengths, "int")
-    return (kv_idx <= q_idx) | (kv_idx < lengths[_unravel(b, lengths.whole_shape)])
+    return (kv_idx <= q_idx) | (kv_idx < lengths[_item("lengths", b, lengths.whole_shape)])
 
 
 def neighborhood(shape: Sequence[int], radius: int | Sequence[int]) -> MaskMod:
@@ -83,7 +84,8 @@ def block_sparse(blocks: ArrayLike, block_size: int | Sequence[int]) -> MaskMod:
 
 def _block_sparse(b: Any, h: Any, q_idx: Any, kv_idx: Any, *, blocks: Any, sizes: Any) -> Any:
     _expect("blocks", blocks, "bool")
-    leading = (*_unravel(b, blocks.whole_shape[:-3]), h) if blocks.ndim > 2 else ()
+    shape = blocks.whole_shape[:-2]
+    leading = (*_item("blocks", b, shape[:-1]), _head("blocks", h, shape[-1])) if shape else ()
     return blocks[(*leading, q_idx // sizes[0], kv_idx // sizes[1])]
 
 
@@ -92,6 +94,7 @@ def global_window(global_tokens: Integer | ArrayLike, window: int | Window) -> M
 
     ``global_tokens`` is how many of the first tokens are global, a list of their positions, or
     booleans ``(..., S)``. ``window`` is ``(left, right)``, or one int for both sides.
+    Each position in a list is one more step of the kernel, so give many of them as booleans.
     """
     sides: Any = (window, window) if is_integer(window) else window
     tokens = _array(global_tokens)
@@ -103,13 +106,11 @@ def _global_window(b: Any, h: Any, q_idx: Any, kv_idx: Any, *, tokens: Any, side
 
     def is_global(index: Any) -> Any:
         if tokens.kind == "bool":
-            return tokens[(*_unravel(b, tokens.whole_shape[:-1]), index)] if tokens.ndim else tokens
+            item = _item("global_tokens", b, tokens.whole_shape[:-1])
+            return tokens[(*item, index)] if tokens.ndim else tokens
         if tokens.ndim == 0:
             return index < tokens
-        found = _constant(index, False)
-        for n in range(len(tokens)):
-            found = found | (index == tokens[n])
-        return found
+        return _either([_constant(index, False), *[index == position for position in tokens]])
 
     near = _constant(q_idx, True)
     for distance, side in zip((q_idx - kv_idx, kv_idx - q_idx), sides, strict=True):
@@ -152,7 +153,8 @@ def _relative_bias(
 ) -> Any:
     _expect("table", table, "float")
     xp = score.__array_namespace__()
-    return score + table[buckets[xp.clip(kv_idx - q_idx, -reach, reach) + reach], h]
+    bucket = buckets[xp.clip(kv_idx - q_idx, -reach, reach) + reach]
+    return score + table[bucket, _head("table", h, table.whole_shape[1])]
 
 
 def all_of(*masks: MaskMod) -> MaskMod:
@@ -170,6 +172,28 @@ def _join(b: Any, h: Any, q_idx: Any, kv_idx: Any, *, masks: Any, every: bool) -
     for mask in masks:
         seen = seen & mask(b, h, q_idx, kv_idx) if every else seen | mask(b, h, q_idx, kv_idx)
     return seen
+
+
+def _either(flags: list[Any]) -> Any:
+    """Joined by halves, since a long chain is too deep for the compiler's recursion."""
+    half = len(flags) // 2
+    return _either(flags[:half]) | _either(flags[half:]) if half else flags[0]
+
+
+def _item(name: str, b: Any, shape: tuple[int, ...]) -> tuple[Any, ...]:
+    """Item ``b``'s indices in batch axes of ``shape``. Clamping broadcasts an axis of size 1."""
+    batch = b.xp.batch_and_heads[:-1]
+    extra = len(batch) - len(shape)
+    if extra < 0 or any(n != 1 and n != batch[extra + axis] for axis, n in enumerate(shape)):
+        raise ValueError(f"the batch axes of {name} must broadcast to {batch}; got {shape}")
+    return _unravel(b, batch)[extra:] if shape else ()
+
+
+def _head(name: str, h: Any, size: int) -> Any:
+    heads = h.xp.batch_and_heads[-1]
+    if size != 1 and size != heads:
+        raise ValueError(f"{name} must have {heads} heads, as q has, or 1; got {size}")
+    return h
 
 
 def _unravel(index: Any, shape: tuple[int, ...]) -> tuple[Any, ...]:
@@ -190,6 +214,11 @@ def _array(value: Any) -> Any:
 
 def _expect(name: str, table: Any, *kinds: str) -> None:
     """Checked while tracing, since ``torch.compile`` cannot read a NumPy array's dtype."""
+    if not isinstance(table, Table):
+        raise TypeError(
+            f"a function calls one of xattn.mods that it captured, so {name} cannot be traced. "
+            "Join masks by all_of or any_of, or pass the inner function by functools.partial"
+        )
     if table.kind not in kinds and 0 not in table.whole_shape:
         raise TypeError(f"{name} must hold {'s or '.join(kinds)}s; got {table.kind}s")
 

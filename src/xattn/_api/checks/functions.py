@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from xattn._api.checks.shapes import Sizes
+from xattn._compile.user.namespace import Functions
 from xattn._compile.user.trace import trace_function
 from xattn._core.call import MAX_INDEX, Array, Shape
 from xattn._core.ops import Span
@@ -34,21 +35,18 @@ class FunctionOptions:
                 f"{name} must be a function of {_SIGNATURES[name]}; got {describe(function)}. "
                 f"Pass an array as {option}="
             )
-        self.name = name
-        text = trace_function(
-            name,
-            function,
-            self.precision,
-            self._add_array,
-            in_dynamo=self.framework.execution.rewrites_python(),
-        )
+        self.name, sizes = name, self.call_sizes
+        batch_and_heads = (*sizes.batch, sizes.kv_heads * sizes.groups)
+        in_dynamo = self.framework.execution.rewrites_python()
+        xp = Functions(name, self.precision, batch_and_heads, in_dynamo)
+        text = trace_function(function, xp, self._add_array)
         self.all_text += f"{text};"
         return text
 
     def _add_array(self, value: Any) -> tuple[str, Shape, int] | None:
         framework, xp = self.framework, self.framework.xp
         if isinstance(value, (type, np.generic)) or not (
-            isinstance(value, np.ndarray) or hasattr(value, "dtype")
+            isinstance(value, np.ndarray) or (hasattr(value, "dtype") and hasattr(value, "shape"))
         ):
             return None
         x = framework.accept(f"an array of {self.name}", value)

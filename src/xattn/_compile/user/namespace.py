@@ -12,7 +12,7 @@ from typing import Any, NoReturn
 import numpy as np
 
 from xattn._compile.user.symbols import CAPTURED, REDUCTIONS, Symbol, Table, fixed
-from xattn._core.call import MAX_INDEX
+from xattn._core.call import MAX_INDEX, Shape
 
 _KINDS = ("bool", "int", "float")
 _ON_FLOATS = (
@@ -22,11 +22,16 @@ _ON_FLOATS = (
 _ON_NUMBERS = ("abs", "add", "maximum", "minimum", "multiply", "negative", "subtract")
 _COMPARISONS = ("equal", "less", "less_equal", "not_equal")
 _ON_BITS = ("bitwise_and", "bitwise_invert", "bitwise_or", "bitwise_xor")
+# Of two booleans these give a boolean in NumPy, PyTorch and JAX, so masks may be multiplied.
+_AS_LOGIC = {
+    "add": "bitwise_or",
+    "maximum": "bitwise_or",
+    "multiply": "bitwise_and",
+    "minimum": "bitwise_and",
+}
 
 # The functions that are a line of others.
 _COMPOSED: dict[str, Callable[..., Any]] = {
-    "greater": lambda xp, a, b: xp.less(b, a),
-    "greater_equal": lambda xp, a, b: xp.less_equal(b, a),
     "logical_and": lambda xp, a, b: xp.astype(a, "bool") & xp.astype(b, "bool"),
     "logical_or": lambda xp, a, b: xp.astype(a, "bool") | xp.astype(b, "bool"),
     "logical_xor": lambda xp, a, b: xp.astype(a, "bool") ^ xp.astype(b, "bool"),
@@ -36,8 +41,8 @@ _COMPOSED: dict[str, Callable[..., Any]] = {
     "conj": lambda xp, a: a,
     "square": lambda xp, a: a * a,
     "reciprocal": lambda xp, a: 1.0 / a,
-    "log2": lambda xp, a: xp.log(a) / math.log(2),
-    "log10": lambda xp, a: xp.log(a) / math.log(10),
+    "log2": lambda xp, a: xp._logarithm(a, 2, 30),
+    "log10": lambda xp, a: xp._logarithm(a, 10, 9),
     "isnan": lambda xp, a: a != a,
     "isinf": lambda xp, a: abs(a) == math.inf,
     "isfinite": lambda xp, a: abs(a) < math.inf,
@@ -58,8 +63,11 @@ class Functions:
     e, inf, nan, pi = math.e, math.inf, math.nan, math.pi
     float32, float64, int32, int64, bool = "float32", "float64", "int32", "int64", "bool"
 
-    def __init__(self, name: str, precision: str, in_dynamo: builtins.bool) -> None:
+    def __init__(
+        self, name: str, precision: str, batch_and_heads: Shape, in_dynamo: builtins.bool
+    ) -> None:
         self.name, self.precision, self.in_dynamo = name, precision, in_dynamo
+        self.batch_and_heads = batch_and_heads  # of the call, by which `mods` checks its arrays
         self.__name__ = __name__  # array_api_compat takes a namespace for a module
 
     def refuse(self, cause: str) -> NoReturn:
@@ -104,6 +112,8 @@ class Functions:
         return tuple([self.lift(x, kind) for x in args])
 
     def _record(self, op: str, *args: Any) -> Symbol:
+        if op in _AS_LOGIC and all(self._kind(x) == "bool" for x in args):
+            op = _AS_LOGIC[op]
         args = self._promote(
             "float" if op in _ON_FLOATS else "bool" if op in _ON_BITS else "int", *args
         )
@@ -150,14 +160,23 @@ class Functions:
         return self.lift(x, kinds[0])
 
     def where(self, flag: Any, a: Any, b: Any) -> Symbol:
-        a, b = self._promote(
-            "bool", *[self.asarray(x) if x is True or x is False else x for x in (a, b)]
-        )
+        a, b = self._promote("bool", a, b)
         return Symbol(self, "where", a.kind, (self.astype(flag, "bool"), a, b))
 
     def clip(self, x: Any, min: Any = None, max: Any = None) -> Symbol:
         x = self.lift(x) if min is None else self.maximum(x, min)
         return x if max is None else self.minimum(x, max)
+
+    def greater(self, a: Any, b: Any) -> Symbol:
+        return self.less(b, a)
+
+    def greater_equal(self, a: Any, b: Any) -> Symbol:
+        return self.less_equal(b, a)
+
+    def _logarithm(self, x: Symbol, base: int, most: int) -> Symbol:
+        """Exact at the powers up to ``base**most``, where a bucket ``floor(log2(n))`` begins."""
+        whole = self.clip(self.astype(self.log(x) / math.log(base) + 0.5, "int32"), 0, most)
+        return whole + self.log(x / self.pow(base, whole)) / math.log(base)
 
     def round(self, x: Any) -> Symbol:
         """Halves go to the even neighbour."""

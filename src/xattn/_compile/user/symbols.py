@@ -45,6 +45,7 @@ class Traced:
 
     xp: "Functions"
     kind: str  # "float", "int" or "bool"
+    device = None  # for code that passes it on to xp.asarray
     __array_ufunc__ = None  # NumPy's operators then leave the work to ours
 
     __add__, __radd__ = _function("add"), _function("add", swapped=True)

@@ -13,11 +13,9 @@ _INDICES = ("b", "h", "q_idx", "kv_idx")
 AddArray = Callable[[Any], tuple[str, tuple[int, ...], int] | None]
 
 
-def trace_function(
-    name: str, function: Any, precision: str, add_array: AddArray, *, in_dynamo: bool
-) -> str:
-    """``name`` is "score_mod" or "mask_mod"."""
-    xp, is_score = Functions(name, precision, in_dynamo), name == "score_mod"
+def trace_function(function: Any, xp: Functions, add_array: AddArray) -> str:
+    """``xp.name`` is "score_mod" or "mask_mod"."""
+    name, is_score = xp.name, xp.name == "score_mod"
     inputs = [Symbol(xp, "input", "int", (index,)) for index in _INDICES]
     if is_score:
         inputs.insert(0, Symbol(xp, "input", "float", ("score",)))
@@ -25,7 +23,7 @@ def trace_function(
     try:
         result = traced(*inputs)
     except (TypeError, IndexError) as error:
-        if Symbol.__name__ not in str(error) and Symbol.__module__ not in str(error):
+        if not any(word in str(error) for word in ("Symbol", "'Table'", Symbol.__module__)):
             raise
         # Another library has met a symbol, and its message would name only our class.
         raise TypeError(
