@@ -9,7 +9,9 @@ from typing import NamedTuple
 import numpy as np
 
 # What a kernel may be unable to do. A test declares its own with `@pytest.mark.uses(...)`.
+FUNCTIONS = {"score_mod", "mask_mod"}
 OPTIONS = {"window", "kv_lengths", "segment_ids", "mask", "softcap", "bias", "alibi", "sinks"}
+OPTIONS |= FUNCTIONS
 FEATURES = OPTIONS | {
     "dropout",
     "return_lse",  # `attention_vjp` needs lse too
@@ -30,7 +32,7 @@ class Kernel(NamedTuple):
     ruled_out_by: set[str] = frozenset()  # features and dtypes
 
 
-_STRIPS = {"softcap", "alibi", "dropout", "sinks", "return_lse", "Dv!=D", "scale<=0"}
+_STRIPS = {"softcap", "alibi", "dropout", "sinks", "return_lse", "Dv!=D", "scale<=0"} | FUNCTIONS
 # With these SDPA would need a mask array, unless they happen to hide only a slice of the keys.
 _SDPA = _STRIPS | {"window", "kv_lengths", "segment_ids", "mask", "bias", "q_offset", "empty"}
 _ON_CUDA = {"float64", "D%8", "D>256"}

@@ -9,6 +9,7 @@ from kernel_table import FEATURES, IMPLEMENTATIONS, PORTABLE, call_features, ker
 from mixes import keep_pattern
 
 import xattn
+from xattn.conformance._reference import reference_attention
 
 SPECIALISED = [name for name in IMPLEMENTATIONS if name not in (*PORTABLE, "auto")]
 
@@ -33,6 +34,8 @@ CALLS = {
     "bias": (call(bias=np.arange(6) / 4), "bias|mask array"),
     "alibi": (call(alibi=np.arange(4) / 4), "alibi"),
     "sinks": (call(sinks=np.arange(4) / 4), "sinks"),
+    "score_mod": (call(score_mod=lambda score, b, h, i, j: score + j / 4), "score_mod"),
+    "mask_mod": (call(mask_mod=lambda b, h, i, j: j != 2), "mask_mod"),
     "dropout": (call(dropout=0.5, seed=0), "dropout"),
     "return_lse": (call(return_lse=True), "lse"),
     "scale<=0": (call(scale=-0.25), "scale"),
@@ -42,6 +45,8 @@ CALLS = {
     "D>256": (call(depth=264), "head size"),
     "empty": (call(queries=0), "length"),
 }
+# The reference takes no functions, so it gets the options that mean the same.
+SAME_AS = {"score_mod": "bias", "mask_mod": "mask"}
 USED = {case: call_features(*qkv, **options) for case, ((qkv, options), _) in CALLS.items()}
 
 
@@ -63,7 +68,11 @@ def test_every_feature_has_a_call():
 )
 def test_a_kernel_takes_its_calls(cell, case):
     (qkv, options), _ = CALLS[case]
-    cell.check(*qkv, keep=keep_pattern((1, 4, 6, 6), **options), **options)
+    if case in SAME_AS:
+        (_, same), _ = CALLS[SAME_AS[case]]
+        cell.assert_close(cell.attention(*qkv, **options), reference_attention(*qkv, **same)[0])
+    else:
+        cell.check(*qkv, keep=keep_pattern((1, 4, 6, 6), **options), **options)
 
 
 @pytest.mark.only(implementation=IMPLEMENTATIONS)
