@@ -4,7 +4,8 @@ import dataclasses
 from functools import partial
 
 import numpy as np
-from backends import assert_close, normal, rounded
+from backends import Backend, assert_close, normal, rounded
+from variants import FUNCTIONS, dense, make_tables
 
 import xattn
 
@@ -102,6 +103,18 @@ def assert_matches(found, case):
             assert_close(found[name] / size, x / size, dtype)
         else:
             assert_close(found[name], x, case.dtype)
+
+
+def assert_functions_match(train, **options):
+    """`train(qkv, tables)` gives out, and its squares' gradients for q, k, v and the table."""
+    qkv, tables = normal((2, HEADS, LENGTH, 4), *[(2, 2, LENGTH, 4)] * 2), make_tables()
+    torch = Backend("torch")
+    tensors, learnt = torch.arrays((qkv, tables), "float64")
+    inputs = [x.requires_grad_() for x in (*tensors, learnt["table"])]
+    out, _ = dense(*tensors, learnt, **FUNCTIONS, **options)
+    expected = out, *torch.module.autograd.grad(out.square().sum(), inputs)
+    for x, y in zip(train(qkv, tables), map(torch.numpy, expected), strict=True):
+        assert_close(x, y, "float32", factor=np.abs(y).max(initial=1))
 
 
 def assert_no_leak(run, case, fills, same_bits=("out", "q")):

@@ -9,9 +9,18 @@ from functools import partial
 import numpy as np
 import pytest
 from backends import assert_close, need, normal, tiles
-from ring.cases import DOCUMENTS, EVERYTHING, SINGLE, assert_matches, assert_no_leak, make_case
+from ring.cases import (
+    DOCUMENTS,
+    EVERYTHING,
+    SINGLE,
+    assert_functions_match,
+    assert_matches,
+    assert_no_leak,
+    make_case,
+)
 from ring.worlds import free_port
 from scripts import ROOT
+from variants import FUNCTIONS, bind
 
 import xattn
 from xattn._frameworks.lookup import framework_of
@@ -40,6 +49,31 @@ pytestmark = pytest.mark.slow
 def test_matches_one_device(size, order, case, more):
     with jax.enable_x64(case.dtype == "float64"):
         assert_matches(trainer(case, ring_of(size), order, **more)(case), case)
+
+
+@pytest.mark.parametrize(("order", "kernel"), [("zigzag", "auto"), ("contiguous", "tiled")])
+def test_functions_see_the_whole_sequence_and_learn(order, kernel):
+    rows, whole = jax.sharding.PartitionSpec(None, None, "tokens"), jax.sharding.PartitionSpec()
+
+    @partial(jax.shard_map, mesh=ring_of(3), in_specs=(rows, whole), out_specs=rows)
+    def ring(qkv, tables):
+        options = {name: bind(function, tables) for name, function in FUNCTIONS.items()}
+        options |= {"order": order, "implementation": kernel}
+        return xattn.ring_attention(*qkv, axis_name="tokens", **options)
+
+    @jax.jit
+    def step(qkv, tables):
+        out, pullback = jax.vjp(lambda x, t: ring(x, tables | {"table": t}), qkv, tables["table"])
+        return out, *pullback(2 * out)
+
+    def train(qkv, tables):
+        out, grads, table = step(
+            [xattn.ring_shard(x, 3, axis=-2, order=order) for x in qkv], tables
+        )
+        unshard = partial(xattn.ring_unshard, axis=-2, order=order)
+        return [*(unshard(np.asarray(x), 3) for x in (out, *grads)), table]
+
+    assert_functions_match(train)
 
 
 def test_beside_a_sharded_batch_with_several_tiles_a_shard():

@@ -15,6 +15,7 @@ from ring.cases import (
     LENGTH,
     ORDERS,
     SINGLE,
+    assert_functions_match,
     assert_matches,
     assert_no_leak,
     make_case,
@@ -89,6 +90,19 @@ def test_mixes_of_options_and_shapes_match_one_device(world, seed):
     case = make_case(options, "float64", queries, keys, **shapes)
     how = {"implementation": random.choice(["auto", "tiled", "dense"]), "small_tiles": seed % 2}
     assert_matches(train(world(size), case, order, **how), case)
+
+
+@every_order
+@pytest.mark.parametrize("options", [{}, {"causal": True, "window": (13, None)}])
+@pytest.mark.parametrize("kernel", ["auto", "tiled"])
+def test_functions_see_the_whole_sequence_and_learn(world, order, options, kernel):
+    def train(qkv, tables):
+        more = options | {"implementation": kernel}
+        parts = world(3).run(ranks.train_with_functions, qkv, tables, order, **more)
+        *sharded, shares = zip(*parts, strict=True)
+        return [*(xattn.ring_unshard(list(x), axis=-2, order=order) for x in sharded), sum(shares)]
+
+    assert_functions_match(train, **options)
 
 
 def test_a_group_within_the_world(world):

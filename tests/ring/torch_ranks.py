@@ -12,6 +12,7 @@ import torch
 import torch.distributed as dist
 from backends import tiles
 from torch.autograd import forward_ad
+from variants import FUNCTIONS, bind
 
 import xattn
 from xattn._frameworks.torch.execution import TorchExecution
@@ -47,6 +48,17 @@ def train(case, order, members=None, frozen=(), small_tiles=False, **more):
         grads = torch.autograd.grad([*results.values()], [*inputs.values()], d_results)
     results |= dict(zip(inputs, grads, strict=True))
     return {name: x.detach().double().numpy() for name, x in results.items()}
+
+
+def train_with_functions(qkv, tables, order, **options):
+    """This rank's out and gradients, for the sum of the squares of out."""
+    place = dist.get_world_size(), dist.get_rank()
+    qkv = [xattn.ring_shard(tensor(x, "float32"), *place, axis=-2, order=order) for x in qkv]
+    tables = {name: tensor(x, "float32") for name, x in tables.items()}
+    inputs = [x.requires_grad_() for x in (*qkv, tables["table"])]
+    functions = {name: bind(function, tables) for name, function in FUNCTIONS.items()}
+    out = xattn.ring_attention(*qkv, order=order, **functions, **options)
+    return [x.detach().numpy() for x in (out, *torch.autograd.grad(out.square().sum(), inputs))]
 
 
 def trace(case, order):

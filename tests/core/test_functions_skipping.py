@@ -1,0 +1,229 @@
+"""A mask function's hidden tiles are skipped, no visible pair is lost, and memory is linear."""
+
+import ctypes
+import math
+import re
+import tracemalloc
+from random import Random
+
+import numpy as np
+import pytest
+import threadpoolctl
+from array_api_compat import array_namespace
+from backends import normal, tiles
+from variants import FUNCTIONS, attend, bind, make_tables, results, seen_pairs
+
+import xattn
+from xattn._compile.ir import KEYS, ROWS
+from xattn._compile.llvm import jit, kernel
+from xattn._compile.user.namespace import Functions
+from xattn._compile.user.trace import trace_function
+from xattn._core import scores
+from xattn._core.functions import Evaluator
+from xattn._core.intervals import mask_bounds
+from xattn._core.ops import Ops
+
+pytestmark = [
+    pytest.mark.uses("mask_mod"),
+    pytest.mark.only(dtype="float32"),
+    pytest.mark.usefixtures("quick_compiler"),
+]
+
+CONSTANTS = [0, 1, -1, 2, 3, -3, 5, 8, 13, -20, 2**16, 2**30, 2**31 - 1, -(2**31)]
+ARITHMETIC = ["add", "subtract", "multiply", "floor_divide", "remainder", "maximum", "minimum"]
+BITWISE = ["bitwise_and", "bitwise_or", "bitwise_xor"]
+COMPARISONS = ["less", "less_equal", "greater", "greater_equal", "equal", "not_equal"]
+
+
+def integer(random, xp, leaves, depth):
+    """A random int32 expression. The same seed gives the same one on symbols and on NumPy."""
+
+    def inner():
+        return integer(random, xp, leaves, depth - 1)
+
+    def constant(choices=CONSTANTS):
+        return xp.asarray(random.choice(choices), dtype=xp.int32)
+
+    if depth <= 0:
+        return random.choice(leaves)
+    forms = [
+        *[lambda: getattr(xp, random.choice(ARITHMETIC))(inner(), inner())] * 3,
+        *[lambda: getattr(xp, random.choice(ARITHMETIC))(inner(), constant())] * 4,
+        lambda: getattr(xp, random.choice(ARITHMETIC))(constant(), inner()),
+        lambda: getattr(xp, random.choice(BITWISE))(inner(), constant()),
+        lambda: getattr(xp, random.choice(["abs", "negative", "bitwise_invert"]))(inner()),
+        lambda: inner() >> constant([0, 1, 2, 31]),
+        lambda: inner() << constant([1, 28]),
+        lambda: xp.where(boolean(random, xp, leaves, depth - 1), inner(), inner()),
+        lambda: xp.astype(boolean(random, xp, leaves, depth - 1), xp.int32),
+    ]
+    return random.choice(forms)()
+
+
+def boolean(random, xp, leaves, depth):
+    def inner():
+        return boolean(random, xp, leaves, depth - 1)
+
+    def comparison():
+        sides = (integer(random, xp, leaves, random.randint(0, depth)) for _ in "ab")
+        return getattr(xp, random.choice(COMPARISONS))(*sides)
+
+    forms = [
+        *[comparison] * 4,
+        lambda: getattr(xp, random.choice(BITWISE))(inner(), inner()),
+        lambda: ~inner(),
+        lambda: xp.where(inner(), inner(), inner()),
+    ]
+    return random.choice(forms)() if depth else comparison()
+
+
+def random_mask(seed):
+    def mask_mod(b, h, q_idx, kv_idx):
+        return boolean(Random(seed), array_namespace(q_idx), [q_idx, kv_idx], 3)
+
+    return mask_mod
+
+
+@np.errstate(all="ignore")
+def test_intervals_hold_every_value_even_where_it_overflows():
+    starts = np.array([0, 3, 8, 21, -2, -17, 2**15, 2**30 - 2, 2**31 - 5, -(2**31)], np.int32)
+    low = {"q_idx": starts[:, None], "kv_idx": starts[None, :]}
+    high = {name: x + 4 for name, x in low.items()}
+    within = np.arange(5, dtype=np.int32)[:, None, None]
+    q_idx, kv_idx = low["q_idx"] + within[:, None], low["kv_idx"] + within
+    evaluator, decided = Evaluator(None, None, low, Ops(np, np.float32, "cpu")), []
+    for seed in range(1500):
+        mask_mod, xp = random_mask(seed), Functions("mask_mod", "float32", (1,), False)
+        text = trace_function(mask_mod, xp, lambda _: None)
+        surely, possibly = mask_bounds(text, evaluator, high)
+        seen = mask_mod(0, 0, q_idx, kv_idx)
+        assert not (surely & ~seen).any() and not (seen & ~possibly).any(), (seed, text)
+        decided.append(np.mean(surely == possibly))
+    assert np.mean(decided) > 0.2  # the whole range is always right, and proves nothing
+
+
+@pytest.mark.slow
+@pytest.mark.on_jax(backend="jax-jit", implementation=("tiled", "llvm"))
+@np.errstate(all="ignore")
+def test_random_masks_lose_no_pair(cell, small_tiles):
+    i, j = np.arange(-4, 33, dtype=np.int32)[:, None], np.arange(33, dtype=np.int32)
+    masks = (random_mask(seed) for seed in range(100))
+    masks = [f for f in masks if 0.1 < np.mean(f(0, 0, i, j)) < 0.6 and f(0, 0, i, j).size > 99][:8]
+
+    def mask_mod(b, h, q_idx, kv_idx):
+        return sum((h == n) & f(b, h, q_idx, kv_idx) for n, f in enumerate(masks)) > 0
+
+    assert (seen_pairs(cell, (1, 8, 37, 33), mask_mod) == [f(0, 0, i, j) for f in masks]).all()
+
+
+LENGTH = 256
+
+
+def sparse(b, h, q_idx, kv_idx, *, case, documents):
+    """The first three are proved by intervals. A table must be read to know the last."""
+    masks = [
+        (kv_idx <= q_idx) & (q_idx - kv_idx < 16),
+        (q_idx // 16 - kv_idx // 16) % 4 == 0,
+        kv_idx >= 0,
+        documents[q_idx] == documents[kv_idx],
+    ]
+    return sum((case == n) & mask for n, mask in enumerate(masks)) > 0
+
+
+# The share of the L x S scores that tiles of 16 x 16 need in each case.
+SHARES = [31 / 256, 1 / 4, 1, 1 / 4]
+
+
+@pytest.fixture
+def computed(cell, monkeypatch, tmp_path):
+    """A counter of the scores that are computed, by array operations or by native code."""
+    counter, matmul, emit = ctypes.c_int64(), scores.grouped_matmul, kernel._Kernel.emit
+
+    def count(size):
+        counter.value += size
+
+    def counting_matmul(*args):
+        product = matmul(*args)
+        size = math.prod(product.shape)
+        if cell.backend.framework == "jax":
+            cell.backend.module.debug.callback(lambda: count(size))
+        else:
+            count(size)
+        return product
+
+    def counting_emit(self):
+        step, sizes = self.tiles.step, self.scratch.count
+
+        def counting_step(which, *args):
+            if which is self.program.full or which is self.program.edge:
+                address = self.f.word(ctypes.addressof(counter)).cast("inttoptr", "ptr")
+                address.atomic("add", sizes[ROWS] * sizes[KEYS])
+            step(which, *args)
+
+        self.tiles.step = counting_step
+        emit(self)
+
+    if cell.implementation == "llvm":
+        monkeypatch.setenv("XATTN_CACHE_DIR", str(tmp_path))
+        monkeypatch.setattr(jit, "_compiled", {})
+        monkeypatch.setattr(kernel._Kernel, "emit", counting_emit)
+    else:
+        monkeypatch.setattr(scores, "grouped_matmul", counting_matmul)
+    return counter
+
+
+@pytest.mark.slow
+@pytest.mark.only(backend=("numpy", "torch", "jax-jit"), implementation=("tiled", "llvm"))
+@pytest.mark.on_jax(implementation="tiled")
+def test_hidden_tiles_are_skipped_forward_and_backward(cell, computed):
+    def train(x, tables, **options):
+        out, pullback = xattn.attention_vjp(x, x, x, mask_mod=bind(sparse, tables), **options)
+        return pullback(out)[0]
+
+    (x,) = cell.normal((1, 1, LENGTH, 8))
+    for case, share in enumerate(SHARES):
+        tables = {"case": np.array(case), "documents": np.repeat([7, 2, 9, 4], LENGTH // 4)}
+        computed.value = 0
+        with tiles(16, 16):
+            cell.backend.numpy(cell.call(train, x, tables))
+        if cell.backend.framework == "jax":
+            cell.backend.module.effects_barrier()
+        assert 0.9 * share <= computed.value / (2 * LENGTH**2) <= share
+
+
+@pytest.mark.slow
+@pytest.mark.only(backend="numpy", implementation=("tiled", "llvm"))
+def test_numpy_peak_is_under_a_byte_a_score(cell):
+    length = 2048
+    with tiles(128, 128), threadpoolctl.threadpool_limits(1):
+        results(cell, normal((1, 1, 8, 8)) * 3, make_tables(), **FUNCTIONS)  # it compiles
+        tracemalloc.start()
+        try:
+            results(cell, normal((1, 1, length, 8)) * 3, make_tables(), **FUNCTIONS)
+            assert tracemalloc.get_traced_memory()[1] < length**2
+        finally:
+            tracemalloc.stop()
+
+
+@pytest.mark.slow
+@pytest.mark.only(backend="torch", implementation=("tiled", "llvm"))
+def test_torch_learns_a_table_with_no_large_allocation(cell):
+    length = 1024
+    with tiles(256, 256), cell.backend.module.autograd.profiler.profile(profile_memory=True) as run:
+        found = results(cell, normal((1, 1, length, 8)) * 3, make_tables(), **FUNCTIONS)
+    sizes = [e.nbytes() for e in run.kineto_results.events() if e.name() == "[memory]"]
+    assert found["table"].any() and max(sizes) < length**2
+
+
+@pytest.mark.slow
+@pytest.mark.only(backend="jax", implementation=("tiled", "llvm"))
+def test_jax_learns_a_table_with_no_large_array(cell):
+    jax, length = cell.backend.module, 2**16
+
+    def loss(x, tables):
+        return attend(x, x, x, tables, implementation=cell.implementation, **FUNCTIONS)[0].sum()
+
+    arrays = cell.backend.arrays((np.ones((1, 1, length, 8)), make_tables()))
+    text = jax.jit(jax.grad(loss, (0, 1), allow_int=True)).lower(*arrays).as_text()
+    shapes = re.findall(r"tensor<((?:\d+x)+)", text)
+    assert max(math.prod(map(int, shape.split("x")[:-1])) for shape in shapes) <= 64 * length
