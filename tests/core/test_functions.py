@@ -35,6 +35,7 @@ def test_results_and_gradients(cell):
 
 
 @pytest.mark.only(backend=("torch", "torch-cuda"), dtype=("float64", "bfloat16"))
+@pytest.mark.slow
 def test_other_precisions(cell):
     check(cell, cell.normal(*SHAPES), make_tables(cell.dtype), **FUNCTIONS)
 
@@ -52,7 +53,7 @@ def test_with_every_other_option(cell):
 @pytest.mark.parametrize(
     "options",
     [{"q_offset": -3}, {"q_offset": np.array([30, 2])}, {"window": (2, 0)}],
-    ids=["before-the-keys", "for-each-item", "keys-sliced-by-a-window"],
+    ids=["before-the-keys", "for-each-item", "window"],
 )
 def test_indices_are_positions_in_the_whole_sequence(cell, options):
     check(cell, cell.normal((2, 4, 5, 8), *SHAPES[1:]), make_tables(), **FUNCTIONS, **options)
