@@ -215,3 +215,15 @@ def test_casts_and_rounding_at_the_edges(cell):
         "nearest": np.array([0, 2, 2, 0, -2, -3, 99, -99, 0]),
     }
     assert seen_pairs(cell, (1, 1, 1, 9), mask_mod, tables).all()
+
+
+@pytest.mark.only(backend=("numpy", "torch", "torch-cuda"), dtype="float64")
+@pytest.mark.uses("score_mod", "return_lse")
+def test_floats_divide_as_python_divides_them(cell):
+    def score_mod(score, b, h, q_idx, kv_idx):
+        return score // 0.1 + score % -0.7
+
+    numbers = [3.0, -3.0, 1.0, 0.35, 1e6]
+    q, ones = np.array(numbers)[:, None], np.ones((1, 1))
+    _, lse = cell.attention(q, ones, ones, score_mod=score_mod, return_lse=True)
+    cell.assert_close(lse, [x // 0.1 + x % -0.7 for x in numbers])

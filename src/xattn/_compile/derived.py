@@ -72,6 +72,14 @@ def _pow(xp: Any, a: Any, b: Any) -> Any:
     return xp.where(a < 0.0, xp.where(xp.floor(b) == b, signed, math.nan), size)
 
 
+def _remainder(xp: Any, a: Any, b: Any) -> Any:
+    """With the sign of ``b``, as in Python."""
+    if a.dtype == "int32":
+        return a - xp.floor_divide(a, b) * b
+    rest = xp.fmod(a, b)
+    return xp.where((rest != 0.0) & ((rest < 0.0) ^ (b < 0.0)), rest + b, rest)
+
+
 DERIVED: dict[str, Callable[..., Any]] = {
     "expm1": _expm1,
     "log1p": _log1p,
@@ -88,5 +96,5 @@ DERIVED: dict[str, Callable[..., Any]] = {
     "hypot": _hypot,
     "logaddexp": _logaddexp,
     "pow": _pow,
-    "remainder": lambda xp, a, b: a - xp.floor_divide(a, b) * b,  # of integers
+    "remainder": _remainder,
 }

@@ -10,11 +10,11 @@ import numpy as np
 from xattn._compile.derived import DERIVED
 from xattn._compile.ir import Graph, Node
 
-# The elementwise functions that a code generator must have, by their names in the array API.
+# The elementwise functions that a code generator must have, named as in the array API or in C.
 PRIMITIVES = (
     "abs", "add", "astype", "bitwise_and", "bitwise_invert", "bitwise_left_shift", "bitwise_or",
     "bitwise_right_shift", "bitwise_xor", "cos", "divide", "equal", "exp", "floor", "floor_divide",
-    "isfinite", "less", "less_equal", "log", "maximum", "minimum", "multiply", "negative",
+    "fmod", "isfinite", "less", "less_equal", "log", "maximum", "minimum", "multiply", "negative",
     "not_equal", "sin", "sqrt", "subtract", "tanh", "where",
 )  # fmt: skip
 _GIVE_BOOL = ("less", "less_equal", "equal", "not_equal", "isfinite")

@@ -29,6 +29,10 @@ _RULES: dict[str, tuple[Callable[..., Array] | None, ...]] = {
     "subtract": (lambda xp, g, y, a, b: g, lambda xp, g, y, a, b: -g),
     "multiply": (lambda xp, g, y, a, b: g * b, lambda xp, g, y, a, b: g * a),
     "divide": (lambda xp, g, y, a, b: g / b, lambda xp, g, y, a, b: -g * (y / b)),
+    "remainder": (
+        lambda xp, g, y, a, b: g,
+        lambda xp, g, y, a, b: -g * xp.floor((a - y) / b + 0.5),
+    ),
     "negative": (lambda xp, g, y, a: -g,),
     "abs": (lambda xp, g, y, a: xp.where(a < 0.0, -g, xp.where(a > 0.0, g, 0.0)),),
     "where": (

@@ -128,6 +128,7 @@ FUNCTIONS: dict[str, Callable[..., Value]] = {
     "maximum": lambda x, y: _keeping_nan(x.max(y), y),
     "minimum": lambda x, y: _keeping_nan(x.min(y), y),
     "floor_divide": _floor_divide,
+    "fmod": lambda x, y: x.function.emit(x.type, f"frem {x}, {y.name}"),
     "bitwise_left_shift": lambda x, y: x << (y & 31),
     **{name: operator.methodcaller("intrinsic", name) for name in ("cos", "floor", "sin", "sqrt")},
     "abs": lambda x: x.intrinsic("fabs") if x.is_real else x.max(_negative(x)),

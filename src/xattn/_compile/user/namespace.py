@@ -200,15 +200,16 @@ class Functions:
 
     def floor_divide(self, a: Any, b: Any) -> Symbol:
         a, b = self._promote("int", a, b)
-        return (
-            self.floor(a / b)
-            if a.kind == "float"
-            else self._divide_integers("floor_divide", a, b, -a)
-        )
+        if a.kind == "int":
+            return self._divide_integers("floor_divide", a, b, -a)
+        # a / b alone may round up to a whole number: 3 // 0.1 is 29.
+        return self.floor(self.where(b == 0, a, a - a % b) / b + 0.5)
 
     def remainder(self, a: Any, b: Any) -> Symbol:
         a, b = self._promote("int", a, b)
-        return a - a // b * b if a.kind == "float" else self._divide_integers("remainder", a, b, 0)
+        if a.kind == "int":
+            return self._divide_integers("remainder", a, b, 0)
+        return Symbol(self, "remainder", "float", (a, b))
 
     def bitwise_left_shift(self, a: Any, b: Any) -> Symbol:
         return self.where(
