@@ -1,0 +1,57 @@
+"""Watch and steer the compiled kernel's jobs, and run both passes with every gradient."""
+
+import contextlib
+
+import numpy as np
+import pytest
+from scripts import ROOT, run_python
+
+from xattn._api.checks.call import prepare
+from xattn._api.layout import arrange, to_call
+from xattn._compile.llvm import launch
+from xattn._core.call import DIFFERENTIABLE
+
+
+@contextlib.contextmanager
+def watch_jobs(threads=None):
+    """Give a list that gains each job's header. `threads` is used however small the job is."""
+    headers = []
+
+    def make_job(run, memory, limit, grain):
+        job = launch.make_job(run, memory, *((lambda: threads, 1) if threads else (limit, grain)))
+        headers.append(job.header)
+        return job
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("xattn._frameworks.native.make_job", make_job)
+        yield headers
+
+
+def both_passes(q, k, v, d_out, implementation="llvm", **options):
+    """The result and, unlike `attention_vjp`, the gradients of the options too. For NumPy."""
+    arrays = {"q": q, "k": k, "v": v}
+    request, sizes, given = prepare(arrays, implementation=implementation, **options)
+    request = request._replace(need_lse=True, for_backward=True)
+    call, execution = arrange(given, sizes, np), request.framework.execution
+    wanted = [name for name in DIFFERENTIABLE if getattr(call, name) is not None]
+    result = execution.attend(call, request)
+    d_out = to_call(d_out, sizes, sizes.groups, np)
+    return {"out": result.out, **execution.pull_back(call, request, result, d_out, None, wanted)}
+
+
+def assert_same_bits(actual, expected):
+    actual, expected = np.asarray(actual), np.asarray(expected)
+    assert (actual.shape, actual.dtype) == (expected.shape, expected.dtype)
+    bits = f"u{actual.itemsize}"
+    np.testing.assert_array_equal(actual.view(bits), expected.view(bits))
+
+
+def in_new_process(function, *args):
+    """Run a function of this folder where a crash is only a failure. Return what it prints."""
+    return run_python(f"""
+        import faulthandler, sys
+        faulthandler.enable()
+        sys.path.insert(0, {str(ROOT / "tests")!r})
+        from {function.__module__} import {function.__name__}
+        {function.__name__}(*{args!r})
+    """)
