@@ -66,4 +66,4 @@ def test_a_nested_tensor(backend, layout, name):
         nested = torch.nested.nested_tensor(parts, layout=getattr(torch, layout))
     given = dict.fromkeys("qkv", backend.array(np.ones((2, 3, 2, 4)))) | {name: nested}
     with pytest.raises(TypeError, match=f"{name} is a nested tensor.*segment_ids.*kv_lengths"):
-        xattn.attention(*map(given.pop, "qkv"), layout="bshd", **given)
+        xattn.attention(*map(given.get, "qkv"), layout="bshd", bias=given.get("bias"))

@@ -14,9 +14,9 @@ import llvmlite.binding as llvm
 import numpy as np
 import pytest
 from backends import assert_close, normal, numpy_dtype, tiles
+from compile.jobs import assert_same_bits, both_passes, watch_jobs
 
 import xattn
-from compile.jobs import assert_same_bits, both_passes, watch_jobs
 from xattn._frameworks.numpy import NumpyNative
 
 PAGE = mmap.PAGESIZE
@@ -64,14 +64,15 @@ def fence_everything(random, hostile=False):
     held, sizes = {}, []
 
     def fenced_run(native, launch):
-        inputs = dict(launch.inputs)
+        names = (ref.name for ref in launch.kernel.program.refs)
+        inputs = dict(zip(names, launch.inputs, strict=False))
         for name in [name for name in inputs if hostile and name.startswith(UNTRUSTED)]:
             shape = (*inputs["q"].shape[:-4], 1, 1, 1, 1)
             shape = shape if inputs[name] is None else inputs[name].shape
             if random.random() < 0.6:
                 inputs[name] = np.int32(random.choices(EXTREMES, k=math.prod(shape))).reshape(shape)
-        inputs = {name: x if x is None else scattered(x, random) for name, x in inputs.items()}
-        return run(native, launch._replace(inputs=inputs))
+        fenced_inputs = [x if x is None else scattered(x, random) for x in inputs.values()]
+        return run(native, launch._replace(inputs=fenced_inputs))
 
     def fenced_like(x, zeroed=True):
         memory = fenced(x.nbytes, random.random() < 0.6)

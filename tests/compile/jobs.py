@@ -17,8 +17,8 @@ def watch_jobs(threads=None):
     """Give a list that gains each job's header. `threads` is used however small the job is."""
     headers = []
 
-    def make_job(run, memory, limit, grain):
-        job = launch.make_job(run, memory, *((lambda: threads, 1) if threads else (limit, grain)))
+    def make_job(run, layouts, limit, grain, **more):
+        job = launch.make_job(run, layouts, threads or limit, 1 if threads else grain, **more)
         headers.append(job.header)
         return job
 

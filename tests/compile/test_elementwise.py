@@ -23,7 +23,9 @@ def apply(function, x, result=None):
     module = Module()
     f = module.function("void", "apply", ["ptr", "ptr"], exported=True)
     with own_float_mode(f, target.host()), f.loop(0, y.size, LANES) as n:
-        given = f.args[0].at(n * x.itemsize).load(vector(elementwise.STORED_AS[x.dtype.name], LANES))
+        given = (
+            f.args[0].at(n * x.itemsize).load(vector(elementwise.STORED_AS[x.dtype.name], LANES))
+        )
         f.args[1].at(n * y.itemsize).store(function(given))
     f.finish()
     machine = jit.target_machine(target.host())
@@ -93,7 +95,12 @@ def test_every_16_bit_number_is_read_exactly(half):
 @each_half
 def test_writing_16_bits_rounds_to_nearest_even(half):
     """Every tie of either format, its two neighbours, and each kind of NaN and overflow."""
-    x = (np.arange(0, 2**32, 2**12)[:, None] + [-1, 0, 1]).astype(np.uint32).view(np.float32).ravel()
+    x = (
+        (np.arange(0, 2**32, 2**12)[:, None] + [-1, 0, 1])
+        .astype(np.uint32)
+        .view(np.float32)
+        .ravel()
+    )
     found = apply(lambda x: elementwise.to_stored(x, half), x, numpy_dtype(half))
     with np.errstate(all="ignore"):
         np.testing.assert_array_equal(found.astype("f"), x.astype(found.dtype).astype("f"))

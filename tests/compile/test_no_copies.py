@@ -41,7 +41,9 @@ def test_only_the_output_is_allocated(backend, layout, precision):
     q, k, v = (packed[:, :, heads] for heads in (slice(8), slice(8, 12), slice(12, 16)))
     if layout == "bhsd":
         q, k, v = (x.swapaxes(1, 2) for x in (q, k, v))
-    size = allocated(backend, lambda: xattn.attention(q, k, v, layout=layout, implementation="llvm"))
+    size = allocated(
+        backend, lambda: xattn.attention(q, k, v, layout=layout, implementation="llvm")
+    )
     assert q.nbytes <= size < 1.2 * q.nbytes
 
 

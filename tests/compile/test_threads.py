@@ -15,7 +15,9 @@ from scripts import run_python
 
 import xattn
 from xattn._compile.llvm import jit
+from xattn._core.call import Result
 from xattn._frameworks import cores
+from xattn._kernels.llvm import Llvm
 
 SHAPES = [(2, 700, 32)] * 3
 posix = pytest.mark.skipif(os.name != "posix", reason="it needs fork and signals")
@@ -78,13 +80,14 @@ def test_the_callers_denormals_survive():
 
 def interrupt(name, phase):
     """The call would take hours, so only a kernel that stops ends before the alarm."""
+    signal.alarm(30)
     backend, length = Backend(name), 2**21
     x = backend.array(np.zeros((1, 8)))
     train(x, x, x)
     x = backend.module.broadcast_to(x, (length, 8))
     with pytest.MonkeyPatch.context() as patch:
-        # The forward pass is told of one key, so that it ends.
-        patch.setattr("xattn._core.call.Call.key_limit", lambda _: 1)
+        # The pullback needs some result, and a real forward pass would not end.
+        patch.setattr(Llvm, "forward", lambda _, c, __: Result(c.q, c.q[..., :1], c.q[..., :1]))
         pullback = xattn.attention_vjp(x, x, x, implementation="llvm")[1]
 
     def press_ctrl_c():
@@ -94,9 +97,8 @@ def interrupt(name, phase):
         os.kill(os.getpid(), signal.SIGINT)
 
     signal.signal(signal.SIGINT, signal.default_int_handler)
-    signal.alarm(30)
     with watch_jobs() as jobs, pytest.raises(KeyboardInterrupt):
-        (helper := threading.Thread(target=press_ctrl_c)).start()
+        (helper := threading.Thread(target=press_ctrl_c, daemon=True)).start()
         pullback(x) if phase == "backward" else xattn.attention(x, x, x, implementation="llvm")
     helper.join()
     print(threading.active_count(), float(xattn.attention(x[:2], x[:2], x[:2] + 1).mean()))

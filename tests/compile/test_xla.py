@@ -52,7 +52,9 @@ def test_nothing_is_copied_round_the_call(step, layout):
     program = jax.jit(partial(step, layout=layout)).lower(*arrays).compile()
     text = program.as_text()
     assert text.count('custom_call_target="xattn_') == (1 if step is attend else 2)
-    moves = re.findall(r"\[([\d,]+)\]\S* (copy|transpose)\(", text)
+    # A fusion with no operand only writes the zeros that the gradients start from.
+    entry = text[text.index("ENTRY") :]
+    moves = re.findall(r"\[([\d,]+)\]\S* (copy|transpose|fusion)\(%(?!constant)", entry)
     assert [x for x in moves if math.prod(map(int, x[0].split(","))) >= arrays[1].size] == []
     assert program.memory_analysis().temp_size_in_bytes < arrays[1].nbytes
     assert_like_dense(program(*arrays), step, arrays, layout=layout)
