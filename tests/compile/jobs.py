@@ -32,10 +32,10 @@ def both_passes(q, k, v, d_out, implementation="llvm", **options):
     arrays = {"q": q, "k": k, "v": v}
     request, sizes, given = prepare(arrays, implementation=implementation, **options)
     request = request._replace(need_lse=True, for_backward=True)
-    call, execution = arrange(given, sizes, np), request.framework.execution
+    call, execution = arrange(given, sizes, request.framework), request.framework.execution
     wanted = [name for name in DIFFERENTIABLE if getattr(call, name) is not None]
     result = execution.attend(call, request)
-    d_out = to_call(d_out, sizes, sizes.groups, np)
+    d_out = to_call(d_out, sizes, sizes.groups, request.framework)
     return {"out": result.out, **execution.pull_back(call, request, result, d_out, None, wanted)}
 
 

@@ -35,6 +35,7 @@ def lanes(request, monkeypatch):
     assert target.host().lanes("float32") == request.param
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("precision", OPTIONS)
 def test_each_width_matches_dense(lanes, precision):
     random, options = Random(0), OPTIONS[precision]

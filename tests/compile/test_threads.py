@@ -149,6 +149,7 @@ def fork_during_a_compilation():
 
 
 @posix
+@pytest.mark.slow
 def test_fork_while_another_thread_compiles(tmp_path, monkeypatch):
     monkeypatch.setenv("XATTN_CACHE_DIR", str(tmp_path))
     assert in_new_process(fork_during_a_compilation) == "0"

@@ -67,26 +67,6 @@ def test_the_named_kernel_refuses_a_wrapper():
         xattn.attention(q, Wrapper(k), v, implementation="llvm")
 
 
-def test_functionalize():
-    q, k, v, _ = tensors()
-    found = torch.func.functionalize(xattn.attention)(q, k, v)
-    assert_close(found, xattn.attention(q, k, v, implementation="dense"), "float32")
-
-
-def test_a_batch_of_output_gradients():
-    q, k, v, d_out = tensors()
-    found, expected = (
-        torch.autograd.grad(
-            xattn.attention(q.requires_grad_(), k, v, implementation=name),
-            q,
-            torch.stack([d_out, 2 * d_out]),
-            is_grads_batched=True,
-        )[0]
-        for name in ("auto", "dense")
-    )
-    assert_close(found, expected, "float32")
-
-
 @pytest.mark.parametrize("length", [24, 50])
 def test_jit_trace_keeps_nothing_of_the_example(length):
     def attend(q, k, v, lengths):

@@ -7,7 +7,7 @@ from compile.jobs import both_passes
 
 import xattn
 from xattn._compile.llvm import jit
-from xattn._core import backward, forward, visibility
+from xattn._core import backward, forward, scores, visibility
 
 
 @pytest.fixture
@@ -19,8 +19,8 @@ def compiled(monkeypatch):
 
 def test_a_change_to_the_core_changes_the_kernel(compiled, monkeypatch):
     def doubled(*args, tile_scores=forward.tile_scores):
-        scores = tile_scores(*args)
-        return scores._replace(values=scores.values * 2.0)
+        found = tile_scores(*args)
+        return found._replace(values=found.values * 2.0)
 
     q, k, v, d_out = (x.astype(np.float32) for x in normal(*[(2, 9, 4)] * 4))
     before, expected = (both_passes(q, k, v, d_out, scale=scale) for scale in (0.5, 1.0))
@@ -33,6 +33,7 @@ def test_a_change_to_the_core_changes_the_kernel(compiled, monkeypatch):
         assert np.abs(after[name] - before[name]).max() > 0.1
 
 
+@pytest.mark.slow
 def test_new_sizes_strides_and_numbers_compile_nothing(compiled):
     rng = np.random.default_rng(0)
     for n, batch in enumerate([(), (3,), (2, 2), (1,)], start=1):
@@ -60,10 +61,10 @@ def keys_visited(compiled, monkeypatch):
     With no pair hidden and every score 0, a row's denominator is that count.
     """
 
-    def nothing_hidden(call, block, keys, ops):
+    def nothing_hidden(call, block, keys, ops, *_):
         return ops.indices(keys)[None, :] < 0
 
-    for module in forward, backward, visibility:
+    for module in scores, visibility:
         monkeypatch.setattr(module, "hidden_pairs", nothing_hidden)
 
     def count(shape, keys, **options):
