@@ -14,11 +14,13 @@ def swap_heads_and_length(x: Array, xp: Any) -> Array:
 
 def to_call(x: Array, sizes: Sizes, groups: int, framework: Framework) -> Array:
     """An array in the user's layout as ``(*batch, Hkv, groups, length, n)``, without a copy."""
-    if sizes.layout == "bshd" and x.ndim > 2:
-        x = swap_heads_and_length(x, framework.xp)
-    *batch, rows, n = x.shape
-    ones = (1,) * (len(sizes.batch) - len(batch[:-1]))
-    return framework.reshape(x, (*ones, *batch[:-1], sizes.kv_heads, groups, rows, n))
+    shape, heads = x.shape, (sizes.kv_heads, groups)
+    batch = (*(1,) * (len(sizes.batch) - len(shape[:-3])), *shape[:-3])
+    if sizes.layout == "bhsd" or len(shape) == 2:
+        return framework.reshape(x, (*batch, *heads, shape[-2], shape[-1]))
+    # The axes move last, so that XLA can cancel that against a kernel's moving them back.
+    x, n = framework.reshape(x, (*batch, shape[-3], *heads, shape[-1])), len(batch)
+    return framework.xp.permute_dims(x, (*range(n), n + 1, n + 2, n, n + 3))
 
 
 def arrange(given: Call, sizes: Sizes, framework: Framework) -> Call:
@@ -35,12 +37,12 @@ def from_call(x: Array, sizes: Sizes, framework: Framework, layout: str = "bhsd"
     *batch, kv_heads, groups, length, n = x.shape
     if sizes.headless:
         return framework.reshape(x, (length, n))
-    heads = kv_heads * groups
-    x = framework.reshape(x, (*batch, heads, length, n))
+    heads, first = kv_heads * groups, len(batch)
     if layout == "bhsd":
-        return x
+        return framework.reshape(x, (*batch, heads, length, n))
+    x = framework.xp.permute_dims(x, (*range(first), first + 2, first, first + 1, first + 3))
     # By way of the joined heads, so that the user can join them without a copy.
-    joined = framework.reshape(swap_heads_and_length(x, framework.xp), (*batch, length, heads * n))
+    joined = framework.reshape(x, (*batch, length, heads * n))
     return framework.reshape(joined, (*batch, length, heads, n))
 
 

@@ -1,10 +1,16 @@
-"""How many cores this process may use."""
+"""The cores and threads that this process may use."""
 
 import math
 import os
 from functools import cache
 from pathlib import Path
 from typing import Any
+
+_FIRST_PROCESS = os.getpid()
+
+
+def is_forked_child() -> bool:
+    return os.getpid() != _FIRST_PROCESS
 
 
 @cache

@@ -80,6 +80,10 @@ class Llvm(Kernel):
             tuple(f"d_{name}" for name in wanted),
             request.framework.execution.dense_ops(call.q),
         )
+        d_out, d_log_sum = (
+            x if x is None or x.dtype == call.q.dtype else ops.cast(x, ops.dtype)
+            for x in (d_out, d_log_sum)
+        )
         grads = zip(
             wanted, _run(call, native, (*result, d_out, d_log_sum), names, outputs), strict=True
         )

@@ -26,8 +26,8 @@ class Header(NamedTuple):
     tasks: Any
     rank: Any  # of every array
     shared_axes: Any  # a bit for each leading axis along which items add to the same numbers
-    teams: Any  # the number of items along the other axes
-    members: Any  # and along those
+    teams: Any  # the sets of items that add to the same numbers. Each is worked on apart
+    members: Any  # the items in each set
     splits: Any  # the tasks that share a block's keys (forward), or a team's work (backward)
     block_rows: Any
     tile_keys: Any

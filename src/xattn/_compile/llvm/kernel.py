@@ -83,7 +83,7 @@ class _Kernel:
         self.job.go_to(unit // self.blocks, f.word(0))
         # Later rows see more keys, so they go first, and the threads end together.
         reach = self._begin_block(self.blocks - 1 - unit % self.blocks)
-        tiles.ahead = f.section()
+        tiles.before_loop = f.section()
         total, part = self._new_homes(program.states), self._new_homes(program.states)
         both = total | dict(zip(merge.others, part.values(), strict=True))
 
@@ -138,13 +138,13 @@ class _Kernel:
         """
         f, header, program, tiles = self.f, self.header, self.program, self.tiles
         per_round = header.teams * header.splits
-        turn, team, share = (
+        round_number, team, share = (
             task // per_round,
             task % per_round // header.splits,
             task % header.splits,
         )
         with f.repeat() as ready:
-            f.leave(self._shared("tasks_done").atomic_load() >= turn * per_round, ready)
+            f.leave(self._shared("tasks_done").atomic_load() >= round_number * per_round, ready)
             self._stop_if_cancelled()
             give_way(f, self.target)
 
@@ -152,14 +152,17 @@ class _Kernel:
             self.job.go_to(team, unit // self.blocks)
             reach, done = self._begin_block(unit % self.blocks), f.label()
             start = reach.start // header.tile_keys
-            start = start + (share + turn + header.splits - start % header.splits) % header.splits
-            f.leave((turn > 0) & (start * header.tile_keys >= reach.stop), done)
-            tiles.ahead, sums = f.section(), self._new_homes(program.states)
+            start = (
+                start
+                + (share + round_number + header.splits - start % header.splits) % header.splits
+            )
+            f.leave((round_number > 0) & (start * header.tile_keys >= reach.stop), done)
+            tiles.before_loop, sums = f.section(), self._new_homes(program.states)
             tiles.step(program.initial, program.states, sums)
             self._walk(reach, start, header.keys, header.splits, sums)
             for write in program.writes:
                 # What does not come from the tiles is added in the first round only.
-                with f.when(turn.equals(0) | int(write.value.varies)), tiles.scope(sums):
+                with f.when(round_number.equals(0) | int(write.value.varies)), tiles.scope(sums):
                     tiles.write(write)
             f.place(done)
 

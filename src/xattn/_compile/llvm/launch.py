@@ -99,7 +99,8 @@ def _schedule(
     reach = keys if spec.length is None else min(keys, spec.length)
     if spec.left is not None and spec.right is not None:
         reach = min(reach, spec.left + spec.right + block_rows)
-    # A thin block costs as much as eight rows, and a row's set-up as much as eight keys.
+    # Roughly: no block is cheaper than 8 rows, a row's set-up costs 8 keys, and a score's
+    # exponential 16 multiply-adds.
     cost = items * max(rows, 8) * (reach + 8) * (depth + width + 16) * (3 if adds else 1)
     threads = max(1, min(threads, cost // grain))
 

@@ -54,13 +54,13 @@ def product(f: Function, target: Target, dtype: str, operands: Operands) -> None
         with g.loop(0, grouped, group) as i:
             block(i, lanes, target.vectors, target.columns)
         # Some CPUs run half of a 64-byte vector twice as fast as a whole one.
-        spare = lanes // 2 if target.vector_bytes == 64 else 0
-        with g.loop(grouped, p.count - spare, lanes) as i:
+        half = lanes // 2 if target.vector_bytes == 64 else 0
+        with g.loop(grouped, p.count - half, lanes) as i:
             block(i, lanes, 1, NARROW_COLUMNS)
-        if spare:
+        if half:
             last = (p.count - 1) & -lanes
-            with g.when((last >= grouped) & (p.count - last <= spare)):
-                block(last, spare, 1, NARROW_COLUMNS)
+            with g.when((last >= grouped) & (p.count - last <= half)):
+                block(last, half, 1, NARROW_COLUMNS)
 
     call_routine(f, "product", define, *operands)
 

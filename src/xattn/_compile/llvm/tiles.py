@@ -41,7 +41,7 @@ class Tiles:
         self.f, self.lanes, self.count = scratch.f, scratch.lanes, scratch.count
         # A node's buffers, one for each axis in lanes. The last map holds the block's.
         self.buffers: ChainMap[Node, dict[str, Buffer]] = ChainMap()
-        self.ahead: Section | None = None  # where the block's values go, while inside a scope
+        self.before_loop: Section | None = None  # where the block's values go, while inside a scope
         self.pending: list[Node] = []  # what the current step has yet to compute
         self.probes: dict[str, Value] = {}
 
@@ -60,8 +60,8 @@ class Tiles:
         lane = natural if lane is None or len(node.axes) == 1 else lane
         if lane in known:
             return known[lane]
-        if self.ahead is not None and not node.varies:
-            return self._hoisted(node, lane, self.ahead)
+        if self.before_loop is not None and not node.varies:
+            return self._hoisted(node, lane, self.before_loop)
         if lane == natural:
             made = self._compute(node, lane)
         else:
@@ -69,12 +69,12 @@ class Tiles:
         self.buffers[node] = self.buffers.get(node, {}) | {lane: made}
         return made
 
-    def _hoisted(self, node: Node, lane: str, ahead: Section) -> Buffer:
+    def _hoisted(self, node: Node, lane: str, before_loop: Section) -> Buffer:
         state = self.buffers, self.pending
-        self.buffers, self.pending, self.ahead = ChainMap(self.buffers.maps[-1]), [], None
-        with self.f.inside(ahead):
+        self.buffers, self.pending, self.before_loop = ChainMap(self.buffers.maps[-1]), [], None
+        with self.f.inside(before_loop):
             made = self.buffer(node, lane)
-        (self.buffers, self.pending), self.ahead = state, ahead
+        (self.buffers, self.pending), self.before_loop = state, before_loop
         return made
 
     def _compute(self, node: Node, lane: str) -> Buffer:
@@ -113,9 +113,13 @@ class Tiles:
         ]
         outputs.update(dict.fromkeys(kept))
         for node in [x for x, buffer in outputs.items() if buffer is None]:
-            spare = next((n for n, buffer in enumerate(free) if buffer.dtype == node.dtype), None)
+            reusable = next(
+                (n for n, buffer in enumerate(free) if buffer.dtype == node.dtype), None
+            )
             made = (
-                self.scratch.new(node.dtype, node.axes, lane) if spare is None else free.pop(spare)
+                self.scratch.new(node.dtype, node.axes, lane)
+                if reusable is None
+                else free.pop(reusable)
             )
             outputs[node] = made
         self.buffers.update({node: {lane: outputs[node]} for node in kept})

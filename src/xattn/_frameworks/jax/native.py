@@ -51,16 +51,23 @@ class JaxNative(Native):
                 orders.append(memory_order(x.ndim, launch.spec.layout if reordered else "bhsd"))
             layouts.append(None if x is None else (x.shape, dense_strides(x.shape, orders[-1])))
             numbers.append(0 if x is None else len(orders))
-        operands = [x for x in launch.inputs if x is not None]
-        given = len(operands)
+        # Each array goes in the order in which the user holds it, so XLA has nothing to move.
+        given = [x for x in launch.inputs if x is not None]
+        operands = [x.transpose(order) for x, order in zip(given, orders, strict=False)]
+        result_orders = orders[len(given) :]
+        types = [
+            x.update(shape=tuple(x.shape[axis] for axis in order))
+            for x, order in zip(types, result_orders, strict=True)
+        ]
         if launch.adds:  # the outputs take over arrays of zeros, and so have their numbers
             operands += [jnp.zeros(x.shape, x.dtype) for x in types]
         job = make_job(launch, tuple(layouts), usable_cores(), _GRAIN, in_bytes=False)
         call = jax.ffi.ffi_call(
             _register(launch.kernel.key, launch.kernel.xla_handler),
             types,
-            input_layouts=orders[: len(operands)],
-            output_layouts=orders[given:],
-            input_output_aliases={n: n - given for n in range(given, len(operands))},
+            input_output_aliases={n: n - len(given) for n in range(len(given), len(operands))},
         )
-        return list(call(*operands, job=np.array(job.words(numbers), np.int64)))
+        results = call(*operands, job=np.array(job.words(numbers), np.int64))
+        return [
+            x.transpose(np.argsort(order)) for x, order in zip(results, result_orders, strict=True)
+        ]

@@ -11,7 +11,7 @@ import torch
 
 from xattn._compile.llvm.launch import Layout
 from xattn._core.call import Array, Call, Shape
-from xattn._frameworks.cores import usable_cores
+from xattn._frameworks.cores import is_forked_child, usable_cores
 from xattn._frameworks.native import EagerNative, dense_strides, memory_order
 from xattn._frameworks.torch.modes import is_wrapper, traced
 from xattn._text import describe
@@ -19,7 +19,7 @@ from xattn._text import describe
 _NAMES = "float64", "float32", "float16", "bfloat16", "int64", "int32", "bool"
 _DTYPES = {name: getattr(torch, name) for name in _NAMES}
 _NAME_OF = {dtype: name for name, dtype in _DTYPES.items()}
-_FIRST_PROCESS = os.getpid()
+_BINDING = {"OMP_PROC_BIND", "OMP_PLACES", "GOMP_CPU_AFFINITY"}
 _CPU = torch.device("cpu")
 
 
@@ -84,13 +84,13 @@ class TorchNative(EagerNative):
 
         They are lost in a forked child. The team keeps its size, since a change restarts threads.
         """
-        parallel = _openmp() if os.getpid() == _FIRST_PROCESS else None
+        parallel = None if is_forked_child() else _openmp()
         if parallel is None:
             super().run_short(work, words, threads, holds)
         else:
             parallel(work, words.buffer_info()[0], self.thread_limit(), 0)
 
     def run_long(self, work: Any, words: array, threads: int, holds: object) -> None:
-        # OMP_PROC_BIND ties this thread to one core, and new threads would inherit that.
-        is_bound = usable_cores() == 1 < threads
+        # OpenMP may have tied this thread to one core, and new threads would inherit that.
+        is_bound = usable_cores() == 1 < threads and _BINDING & os.environ.keys()
         (self.run_short if is_bound else super().run_long)(work, words, threads, holds)
