@@ -17,6 +17,7 @@ A GPU's cells exist only where there is one.
 import contextlib
 import itertools
 import os
+from pathlib import Path
 
 # JAX reads these once, when it starts. Ring attention needs several devices, and PyTorch needs
 # its share of the GPU.
@@ -25,6 +26,8 @@ if "xla_force_host_platform_device_count" not in os.environ.get("XLA_FLAGS", "")
         os.environ.get("XLA_FLAGS", "") + " --xla_force_host_platform_device_count=4"
     ).strip()
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+# The tests compile hundreds of kernels, which have no place in the user's own cache.
+os.environ.setdefault("XATTN_CACHE_DIR", str(Path(__file__).parents[1] / "build" / "kernels"))
 
 import hypothesis
 import pytest

@@ -74,6 +74,25 @@ def make_case(options, dtype="float64", queries=LENGTH, keys=LENGTH, width=4, ke
     return Case(arrays, options, dtype)
 
 
+def large_equal_scores():
+    """Every score is 2**28, beside which float32 rounds the log of a row's sum away."""
+    case = make_case({"causal": True, "scale": 0.25}, "float32")
+    return case.changed(**{name: np.full_like(case.arrays[name], 2.0**14) for name in "qk"})
+
+
+def queries_before_the_keys():
+    """With L > S the first queries stand before key 0, so alibi's distances start above 0."""
+    return make_case(SINGLE["alibi"] | SINGLE["sinks"] | SINGLE["lse"], queries=LENGTH, keys=12)
+
+
+def assert_shares_are_equal(found, case):
+    """For `large_equal_scores`: row i is the mean of its i + 1 values."""
+    weights = np.tri(LENGTH) / np.arange(1, LENGTH + 1)[:, None]
+    assert_close(found["out"], weights @ case.arrays["v"].repeat(2, axis=1), "float32")
+    by_head = weights.T @ case.arrays["d_out"]
+    assert_close(found["v"], by_head[:, ::2] + by_head[:, 1::2], "float32")
+
+
 def on_one_device(case):
     """Results and gradients by name, from NumPy in float64."""
     arrays, options = case.arrays, case.with_ids(case.arrays) | {"return_lse": True}

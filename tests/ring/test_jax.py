@@ -16,7 +16,10 @@ from ring.cases import (
     assert_functions_match,
     assert_matches,
     assert_no_leak,
+    assert_shares_are_equal,
+    large_equal_scores,
     make_case,
+    queries_before_the_keys,
 )
 from ring.worlds import free_port
 from scripts import ROOT
@@ -43,8 +46,9 @@ pytestmark = pytest.mark.slow
         (3, "contiguous", make_case({}, "float16"), {"implementation": "dense"}),
         (1, "zigzag", make_case({"causal": True}, "float32", queries=24, width=3, key_batch=1), {}),
         (2, "contiguous", make_case(SINGLE["sinks"], "float32", keys=0), {}),
+        (3, "zigzag", queries_before_the_keys(), {}),
     ],
-    ids=["everything", "untracked", "bfloat16", "dense", "one-device", "no-keys"],
+    ids=["everything", "untracked", "bfloat16", "dense", "one-device", "no-keys", "tall"],
 )
 def test_matches_one_device(size, order, case, more):
     with jax.enable_x64(case.dtype == "float64"):
@@ -93,6 +97,11 @@ def test_hidden_keys_do_not_leak_across_shard_edges(order, options):
     train = trainer(case, ring_of(4), order)
     assert_matches(train(case), case)
     assert_no_leak(train, case, [1e15, np.nan])
+
+
+def test_large_scores_keep_their_shares_across_devices():
+    case = large_equal_scores()
+    assert_shares_are_equal(trainer(case, ring_of(3), "zigzag")(case), case)
 
 
 def test_unseen_shards_cost_no_arithmetic(monkeypatch):

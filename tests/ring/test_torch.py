@@ -18,8 +18,11 @@ from ring.cases import (
     assert_functions_match,
     assert_matches,
     assert_no_leak,
+    assert_shares_are_equal,
+    large_equal_scores,
     make_case,
     on_one_device,
+    queries_before_the_keys,
 )
 from ring.worlds import World
 
@@ -63,6 +66,26 @@ def train(world, case, order, **more):
 def test_each_option_matches_one_device(world, size, order, name):
     case = make_case(SINGLE.get(name, {}))
     assert_matches(train(world(size), case, order), case)
+
+
+@every_order
+def test_large_scores_keep_their_shares_across_ranks(world, order):
+    case = large_equal_scores()
+    assert_shares_are_equal(train(world(3), case, order), case)
+
+
+@every_order
+def test_alibi_and_sinks_with_queries_before_the_keys(world, order):
+    case = queries_before_the_keys()
+    assert_matches(train(world(3), case, order), case)
+
+
+def test_a_learnt_scale_gets_its_gradient(world):
+    x = torch.linspace(-2, 2, 96, dtype=torch.float64).sin().reshape(2, 12, 4)
+    scale = torch.tensor(0.3, dtype=torch.float64, requires_grad=True)
+    weights = (x @ x.mT * scale).softmax(-1)
+    (expected,) = torch.autograd.grad((weights @ x).square().sum(), scale)
+    assert_close(sum(world(2).run(ranks.scale_gradient, x.numpy(), 0.3)), expected, "float64")
 
 
 @every_order

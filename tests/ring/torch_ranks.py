@@ -85,6 +85,13 @@ def trace(case, order):
     return events
 
 
+def scale_gradient(whole, scale):
+    x = xattn.ring_shard(torch.from_numpy(whole), dist.get_world_size(), dist.get_rank(), axis=-2)
+    scale = torch.tensor(scale, dtype=x.dtype, requires_grad=True)
+    xattn.ring_attention(x, x, x, scale=scale).square().sum().backward()
+    return scale.grad.item()
+
+
 def peak_bytes(length):
     """The most that a training step on a shard of this length allocates at once."""
     q, k, v = (torch.ones(1, 2, length, 32, requires_grad=True) for _ in "qkv")

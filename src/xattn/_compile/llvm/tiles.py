@@ -14,7 +14,7 @@ from typing import Any
 from xattn._compile.ir import KEYS, REDUCTIONS, ROWS, Node, Ref, Step, Write
 from xattn._compile.llvm import fusion, products, routines, tables
 from xattn._compile.llvm.builder import Section, Value, Variable, vector
-from xattn._compile.llvm.elementwise import FUNCTIONS, STORED_AS, TYPES, convert, from_stored
+from xattn._compile.llvm.elementwise import FUNCTIONS, STORED_AS, TYPES, convert, fma, from_stored
 from xattn._compile.llvm.scratch import Buffer, Scratch
 from xattn._compile.llvm.target import Target
 
@@ -191,6 +191,8 @@ class Tiles:
 
     def _reduce(self, node: Node) -> Buffer:
         f, (x,), (kept,), axis = self.f, node.args, node.axes, node.detail
+        if node.op == "sum" and x.op == "multiply" and all(y.op == "load" for y in x.args):
+            return self._dot(node)
         lane = next(iter(self.buffers.get(x, {})), None) or fusion.natural_lane(x) or kept
         evaluate = self._prepare(x, lane, node, {})
         result = self.scratch.new(node.dtype, node.axes, kept)
@@ -220,6 +222,19 @@ class Tiles:
             fold(first, self.target.vectors)
         with f.loop(grouped, self.count[lane], self.lanes) as first:
             fold(first, 1)
+        return result
+
+    def _dot(self, node: Node) -> Buffer:
+        """A sum of products, in the order of a matrix product's, so that equal ones cancel."""
+        f, (lane,), axis = self.f, node.axes, node.detail
+        factors = [self.buffer(x, lane) for x in node.args[0].args]
+        result = self.scratch.new(node.dtype, node.axes, lane)
+        with f.loop(0, self.count[lane], self.lanes) as along:
+            total = self._running("sum", node.dtype)
+            with f.loop(0, self.count[axis]) as across:
+                x, y = (self._read(buffer, lane, {lane: along, axis: across}) for buffer in factors)
+                total.set(fma(x, y, total.get()))
+            routines.write_scratch(result.at({lane: along}), total.get())
         return result
 
     def _running(self, op: str, dtype: str) -> Variable:
