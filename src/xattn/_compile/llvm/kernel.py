@@ -14,6 +14,7 @@ from xattn._compile.ir import KEYS, ROWS, Merge, Node, Program
 from xattn._compile.llvm import xla
 from xattn._compile.llvm.builder import Function, Module, Value, Variable
 from xattn._compile.llvm.job import MOST_LANES, JobReader, header_field
+from xattn._compile.llvm.reductions import reduce_all
 from xattn._compile.llvm.scratch import Buffer, Scratch
 from xattn._compile.llvm.system import give_way, own_float_mode
 from xattn._compile.llvm.target import Target
@@ -173,7 +174,7 @@ class _Kernel:
         self.scratch.count[ROWS] = (self.rows - first).min(header.block_rows)
 
         def extremes(columns: tuple[Node, ...]) -> Iterator[list[Value]]:
-            found = [self.tiles.reduce_all(x, "least", "greatest") for x in columns]
+            found = [reduce_all(self.tiles, x, "least", "greatest") for x in columns]
             return ([pair[n].cast("sext", "i64") for pair in found] for n in (0, 1))
 
         (starts, lows), (highs, stops) = extremes(walk.starts), extremes(walk.stops)
@@ -192,7 +193,7 @@ class _Kernel:
         surely, possibly = self.program.walk.bounds
         self.tiles.probes = {"first": start, "last": stop - 1}
         with self.tiles.scope():
-            return self.tiles.reduce_all(*((surely, "all") if every else (possibly, "any")))[0]
+            return reduce_all(self.tiles, *((surely, "all") if every else (possibly, "any")))[0]
 
     def _trim(self, start: Value, stop: Value, *, forwards: bool) -> Value:
         """Move one end in, past the keys that no row can see, by ever shorter steps."""
@@ -218,7 +219,7 @@ class _Kernel:
                 f.leave(~self._probe(start, stop, every=False), done)
                 edge = edge | ~self._probe(start, stop, every=True)
             if program.walk.holes is not None:
-                some, all_hidden = tiles.reduce_all(program.walk.holes, "any", "all")
+                some, all_hidden = reduce_all(tiles, program.walk.holes, "any", "all")
                 f.leave(all_hidden, done)
                 edge = edge | some
             with f.when(~edge):
@@ -226,7 +227,7 @@ class _Kernel:
             with f.when(edge), tiles.scope():
                 if program.walk.hidden is not None:
                     tiles.buffer(program.walk.hidden)  # the step reads it again
-                    f.leave(tiles.reduce_all(program.walk.hidden, "all")[0], done)
+                    f.leave(reduce_all(tiles, program.walk.hidden, "all")[0], done)
                 tiles.step(program.edge, program.states, homes)
 
     @contextmanager

@@ -1,37 +1,24 @@
-"""Emits the code for the IR's values: fused elementwise loops, reductions and products.
+"""Emits the code for the IR's values, in fused elementwise loops, and for its statements.
 
 A value is computed when something asks for it. One that does not depend on the tile of keys is
 computed once for the block, ahead of the loop over the tiles.
 """
 
-import math
-import operator
 from collections import ChainMap
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
 from xattn._compile.ir import KEYS, REDUCTIONS, ROWS, Node, Ref, Step, Write
-from xattn._compile.llvm import fusion, products, routines, tables
-from xattn._compile.llvm.builder import Section, Value, Variable, vector
-from xattn._compile.llvm.elementwise import FUNCTIONS, STORED_AS, TYPES, convert, fma, from_stored
+from xattn._compile.llvm import fusion, products, reductions, routines, tables
+from xattn._compile.llvm.builder import Section, Value, vector
+from xattn._compile.llvm.elementwise import FUNCTIONS, STORED_AS, TYPES, convert, from_stored
+from xattn._compile.llvm.multiply import accumulate, multiply
 from xattn._compile.llvm.scratch import Buffer, Scratch
 from xattn._compile.llvm.target import Target
 
 Index = dict[str, Value]
 Evaluate = Callable[[Index], Value]
-
-_KEYS_AHEAD = 64  # how far a product with few rows prefetches
-
-# For each reduction: its first value, its step, and LLVM's name for that step across lanes.
-_FOLDS: dict[str, tuple[Any, Callable[[Value, Value], Value], str]] = {
-    "sum": (0.0, operator.add, "fadd"),
-    "max": (-math.inf, Value.max, "fmax"),
-    "all": (1, operator.and_, "and"),
-    "any": (0, operator.or_, "or"),
-    "least": (2**31 - 1, Value.min, "smin"),
-    "greatest": (-(2**31), Value.max, "smax"),
-}
 
 
 class Tiles:
@@ -79,19 +66,19 @@ class Tiles:
 
     def _compute(self, node: Node, lane: str) -> Buffer:
         if node.op in REDUCTIONS:
-            return self._reduce(node)
+            return reductions.reduce(self, node)
         if node.op not in ("load", "matmul"):
             return self._map(node, lane)
         result = self.scratch.new(node.dtype, node.axes, lane)
         if node.op == "load":
             self.scratch.copy("read", node.detail, result)
         else:
-            self._multiply(node, result, products.FROM_ZERO, result)
+            multiply(self, node, result, products.FROM_ZERO, result)
         return result
 
     # Elementwise loops
 
-    def _prepare(self, root: Node, lane: str, result: Node, outputs: dict[Node, Any]) -> Evaluate:
+    def prepare(self, root: Node, lane: str, result: Node, outputs: dict[Node, Any]) -> Evaluate:
         """Put in memory what a loop over ``root`` reads, and give the loop's body.
 
         The body stores ``outputs``, and what else ``result``'s loop should keep for later. An
@@ -125,7 +112,7 @@ class Tiles:
         self.buffers.update({node: {lane: outputs[node]} for node in kept})
 
         def evaluate(index: Index) -> Value:
-            values = {x: self._read(buffer, lane, index) for x, buffer in inputs.items()}
+            values = {x: self.read(buffer, lane, index) for x, buffer in inputs.items()}
             for node in computed:
                 values[node] = self._evaluate(node, [values[x] for x in node.args], lane, index)
             for node, buffer in outputs.items():
@@ -137,7 +124,7 @@ class Tiles:
     def _has(self, node: Node, lane: str) -> bool:
         return node in self.buffers and (len(node.axes) == 1 or lane in self.buffers[node])
 
-    def _read(self, buffer: Buffer, lane: str, index: Index) -> Value:
+    def read(self, buffer: Buffer, lane: str, index: Index) -> Value:
         if buffer.lane == lane:
             return routines.read_scratch(buffer.at(index), buffer.dtype, self.lanes)
         return routines.read_scratch(buffer.at(index), buffer.dtype, 0).splat(self.lanes)
@@ -179,141 +166,13 @@ class Tiles:
 
     def _map(self, node: Node, lane: str, home: Buffer | None = None) -> Buffer:
         outputs = {node: home}
-        evaluate = self._prepare(node, lane, node, outputs)
+        evaluate = self.prepare(node, lane, node, outputs)
         result = outputs[node]
         assert result is not None
         lines = self.count[result.other] if result.other else 1
         with self.f.loop(0, lines) as across, self.f.loop(0, self.count[lane], self.lanes) as along:
             evaluate({result.other or "": across, lane: along})
         return result
-
-    # Reductions
-
-    def _reduce(self, node: Node) -> Buffer:
-        f, (x,), (kept,), axis = self.f, node.args, node.axes, node.detail
-        if node.op == "sum" and x.op == "multiply" and all(y.op == "load" for y in x.args):
-            return self._dot(node)
-        lane = next(iter(self.buffers.get(x, {})), None) or fusion.natural_lane(x) or kept
-        evaluate = self._prepare(x, lane, node, {})
-        result = self.scratch.new(node.dtype, node.axes, kept)
-        if lane == axis:
-            with f.loop(0, self.count[kept]) as n:
-                total = self._running(node.op, node.dtype)
-                self._fold_lanes(evaluate, {kept: n}, lane, {node.op: total})
-                routines.write_scratch(result.at({kept: n}), _across_lanes(node.op, total.get()))
-            return result
-
-        def fold(first: Value, vectors: int) -> None:
-            """Several vectors at once, since each total waits for its own last step."""
-            totals = [
-                (first + n * self.lanes, self._running(node.op, x.dtype)) for n in range(vectors)
-            ]
-            with f.loop(0, self.count[axis]) as across:
-                for along, total in totals:
-                    total.set(
-                        _FOLDS[node.op][1](total.get(), evaluate({lane: along, axis: across}))
-                    )
-            for along, total in totals:
-                routines.write_scratch(result.at({lane: along}), total.get())
-
-        group = self.target.vectors * self.lanes
-        grouped = (self.count[lane] + (self.lanes - 1)) // group * group
-        with f.loop(0, grouped, group) as first:
-            fold(first, self.target.vectors)
-        with f.loop(grouped, self.count[lane], self.lanes) as first:
-            fold(first, 1)
-        return result
-
-    def _dot(self, node: Node) -> Buffer:
-        """A sum of products, in the order of a matrix product's, so that equal ones cancel."""
-        f, (lane,), axis = self.f, node.axes, node.detail
-        factors = [self.buffer(x, lane) for x in node.args[0].args]
-        result = self.scratch.new(node.dtype, node.axes, lane)
-        with f.loop(0, self.count[lane], self.lanes) as along:
-            total = self._running("sum", node.dtype)
-            with f.loop(0, self.count[axis]) as across:
-                x, y = (self._read(buffer, lane, {lane: along, axis: across}) for buffer in factors)
-                total.set(fma(x, y, total.get()))
-            routines.write_scratch(result.at({lane: along}), total.get())
-        return result
-
-    def _running(self, op: str, dtype: str) -> Variable:
-        return Variable(self.f.constant(vector(TYPES[dtype], self.lanes), _FOLDS[op][0]))
-
-    def _fold_lanes(
-        self, evaluate: Evaluate, index: Index, lane: str, totals: dict[str, Variable]
-    ) -> None:
-        count = self.count[lane]
-        with self.f.loop(0, count, self.lanes) as along:
-            left = (count - along).min(self.lanes).cast("trunc", "i32").splat(self.lanes)
-            inside, x = self.f.lane_numbers(self.lanes) < left, evaluate(index | {lane: along})
-            for op, total in totals.items():
-                total.set(_FOLDS[op][1](total.get(), inside.select(x, _FOLDS[op][0])))
-
-    def reduce_all(self, node: Node, *ops: str) -> list[Value]:
-        """Reductions over every axis, as scalars."""
-        lane = fusion.natural_lane(node) or ROWS
-        other = next((axis for axis in node.axes if axis != lane), "")
-        evaluate = self._prepare(node, lane, node, {})
-        totals = {op: self._running(op, node.dtype) for op in ops}
-        with self.f.loop(0, self.count[other] if other else 1) as across:
-            self._fold_lanes(evaluate, {other: across}, lane, totals)
-        return [_across_lanes(op, total.get()) for op, total in totals.items()]
-
-    # Products
-
-    def _multiply(self, node: Node, result: Buffer, start: int, factors: Buffer) -> None:
-        f, inner, lane, other = self.f, node.detail, result.lane, result.other
-        assert other
-        in_lanes, broadcast = node.args if lane in node.args[0].axes else node.args[::-1]
-        a = self.buffer(in_lanes, lane)
-
-        def operands(b: Value, strides: dict[Any, Any]) -> products.Operands:
-            return products.Operands(
-                result.address, a.address, b, factors.address, result.pitch, a.pitch,
-                strides[inner], strides[other], f.word(strides.get(KEYS, 0)) * _KEYS_AHEAD,
-                self.count[lane], self.count[other], self.count[inner], start,
-            )  # fmt: skip
-
-        def from_scratch() -> products.Operands:
-            b = self.buffer(broadcast)
-            return operands(b.address, {b.lane: b.itemsize, b.other: b.pitch})
-
-        ref = broadcast.detail if broadcast.op == "load" and broadcast.varies else None
-        if ref is None:
-            stored, direct = self.dtype, from_scratch()
-        else:
-            place = self.scratch.job.place(ref)
-            b = place.address.at(self.scratch.first[KEYS] * place.row_stride)
-            stored = ref.dtype
-            direct = operands(b, {KEYS: place.row_stride, ref.axes[1]: place.column_stride})
-
-        def multiply() -> None:
-            given = direct if stored == self.dtype else from_scratch()
-            products.product(f, self.target, self.dtype, given)
-
-        along_depth = inner != KEYS
-        if not (self.decodes and lane == ROWS and along_depth == (start == products.FROM_ZERO)):
-            return multiply()
-        few_rows = products.FewRows(self.target, self.dtype, stored, along_depth=along_depth)
-        fits = few_rows.fits(direct)
-        with f.when(fits):
-            few_rows.call(f, direct)
-        with f.when(~fits), self.scope():
-            multiply()
-
-    def _accumulate(self, state: Node, update: Node, home: Buffer) -> bool:
-        """If ``update`` is ``state + x @ y`` or ``state * column + x @ y``, do that in place."""
-        if update.op != "add" or update.args[1].op != "matmul":
-            return False
-        old, product = update.args
-        if old is state:
-            self._multiply(product, home, products.FROM_OLD, home)
-        elif old.op == "multiply" and old.args[0] is state and old.args[1].axes == (home.lane,):
-            self._multiply(product, home, products.FROM_SCALED, self.buffer(old.args[1]))
-        else:
-            return False
-        return True
 
     # Statements
 
@@ -348,10 +207,6 @@ class Tiles:
                 if new.op != "constant":
                     self.buffer(new)
             for state, new in matrices + columns:
-                if not self._accumulate(state, new, homes[state]):
+                if not accumulate(self, state, new, homes[state]):
                     self._map(new, ROWS, homes[state])
             self.pending = []
-
-
-def _across_lanes(op: str, x: Value) -> Value:
-    return x.sum() if op == "sum" else x.intrinsic(f"vector.reduce.{_FOLDS[op][2]}")
