@@ -21,7 +21,7 @@ from xattn._compile.ir import (
 )
 from xattn._compile.tracer import Namespace, Tile
 from xattn._core import backward, forward, visibility
-from xattn._core.call import ARRAYS, Array, Call, Gradients, Result, Spec
+from xattn._core.call import ARRAYS, BY_ROW, Array, Call, Gradients, Result, Spec
 from xattn._core.ops import Block, Box, Ops, Span
 
 # What `visibility.segment_intervals` gives, which a kernel takes beside the ids.
@@ -51,11 +51,14 @@ class Signature(NamedTuple):
     absent: tuple[str, ...]  # the fields of `Spec` that are None
     score_mod: str | None = None
     mask_mod: str | None = None
+    packed: bool = False  # see `Call.is_packed`
 
 
 def trace(signature: Signature) -> Program:
     """The backward pass if ``d_out`` is among the inputs, else the forward pass."""
     refs = {name: _ref(name, dtype) for name, dtype in signature.inputs + signature.outputs}
+    if signature.packed:
+        refs |= {name: Ref(name, "int32", _COLUMN) for name in BY_ROW if name in refs}
     ops = _TracedOps(signature, refs)
     if "d_out" in refs:
         result = Result(*(refs[name] for name in Result._fields))

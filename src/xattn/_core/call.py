@@ -53,7 +53,11 @@ class Spec(NamedTuple):
 
 
 class Call(NamedTuple):
-    """Shapes below give the last four axes."""
+    """Shapes below give the last four axes.
+
+    Sequences that are packed end to end have the arrays of `BY_ROW` as columns, ``(1, 1, L, 1)``.
+    Each query then sees only its own sequence: the keys from ``-origin`` up to ``lengths``.
+    """
 
     spec: Spec
     q: Array  # (Hkv, G, L, D), with the whole batch shape
@@ -80,6 +84,7 @@ class Call(NamedTuple):
         given: tuple[Array, ...] = (
             self.offsets,
             self.lengths,
+            self.origin,
             self.q_ids,
             self.k_ids,
             self.mask,
@@ -90,6 +95,10 @@ class Call(NamedTuple):
         )
         given = (*given, *read)
         return [x for x in given if x is not None]
+
+    def is_packed(self) -> bool:
+        """Whether the arrays of `BY_ROW` are columns."""
+        return self.origin is not None and self.origin.shape[-2] != 1
 
     def has_patterns(self) -> bool:
         """Whether a query's keys can be other than one interval."""
@@ -126,4 +135,5 @@ class Result(NamedTuple):
 
 
 ARRAYS = Call._fields[1:]
+BY_ROW = ("offsets", "lengths", "origin", "items")
 DIFFERENTIABLE = ("q", "k", "v", "bias", "alibi", "sinks", "scale", "floats")

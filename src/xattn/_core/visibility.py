@@ -44,9 +44,13 @@ def key_interval(
 
 
 def row_intervals(call: Call, block: Block, ops: Ops) -> tuple[Any, Any]:
-    """``[start, stop)`` for each query, by causality, the window and the lengths."""
+    """``[start, stop)`` for each query, by causality, the window and its sequence's ends."""
     p = positions(call, block, ops)
-    return key_interval(call.spec, p, p, key_limit(call, block, ops), ops.xp.where)
+    start, stop = key_interval(call.spec, p, p, key_limit(call, block, ops), ops.xp.where)
+    if call.origin is not None:
+        first = -ops.take(call.origin, block.at_rows())
+        start = ops.xp.where(first > start, first, start)
+    return start, stop
 
 
 def hidden_pairs(call: Call, block: Block, keys: Span, ops: Ops) -> Array:
@@ -57,7 +61,7 @@ def hidden_pairs(call: Call, block: Block, keys: Span, ops: Ops) -> Array:
     reasons = []
     if keys.fresh is not None:
         reasons.append(j < keys.fresh)
-    if spec.left is not None:
+    if spec.left is not None or call.origin is not None:
         reasons.append(j < start)
     if spec.right is not None or spec.length is not None or call.lengths is not None:
         reasons.append(j >= stop)

@@ -47,12 +47,15 @@ def plan_blocks(call: Call, tiles: Tiles, ops: Ops, to_host: ToHost, on_cpu: boo
 
     offsets = _extremes(call.offsets, (0, 0), (-(2**31), 2**31), to_host)
     lengths = _extremes(call.lengths, (count, count), (0, count), to_host)
+    origins = _extremes(call.origin, (0, 0), (-count, 0), to_host)
     all_runs = []
     for strip in strips:
         (low, high), first = offsets(strip), call.spec.offset + strip.rows.start
         last = first + strip.rows.size - 1
         shortest, longest = (min(n, count) for n in lengths(strip))
-        all_runs.append(_runs_by_position(call.spec, first + low, last + high, shortest, longest))
+        latest, earliest = (-origin for origin in origins(strip))
+        ends = (earliest, longest), (latest, shortest)
+        all_runs.append(_runs_by_position(call.spec, first + low, last + high, *ends))
     if call.has_patterns():
         all_runs = _narrow(call, strips, all_runs, ops, to_host, on_cpu)
 
@@ -91,9 +94,13 @@ def _extremes(
     return within
 
 
-def _runs_by_position(spec: Spec, first: int, last: int, shortest: int, longest: int) -> list[Run]:
-    start, stop = key_interval(spec, first, last, longest)
-    low, high = key_interval(spec, last, first, shortest)
+def _runs_by_position(
+    spec: Spec, first: int, last: int, of_some: tuple[int, int], of_all: tuple[int, int]
+) -> list[Run]:
+    """The two pairs bound the keys that are in the sequence of some query, and of every one."""
+    start, stop = key_interval(spec, first, last, of_some[1])
+    low, high = key_interval(spec, last, first, of_all[1])
+    start, low = max(start, of_some[0]), max(low, of_all[0])
     if high < stop:
         high -= 1  # the edge then starts on the diagonal, and is as wide as it is tall
     if low >= high:

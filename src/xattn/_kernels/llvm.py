@@ -103,9 +103,8 @@ def _run(
         bounds = [x[..., None] for x in native.for_each_item(segment_intervals, *ids)]
     arrays, name_of = [*call[1:], *bounds, *saved], native.dtype_name
     dtypes = tuple([None if x is None else name_of(x) for x in arrays])
-    signature, places = _signature(
-        dtypes, names, outputs[0][1], spec.softcap is None, spec.score_mod, spec.mask_mod
-    )
+    variant = spec.score_mod, spec.mask_mod, call.is_packed()
+    signature, places = _signature(dtypes, names, outputs[0][1], spec.softcap is None, *variant)
     kernel = jit.compiled(signature, target.host())
     return native.run(Launch(kernel, call.spec, [arrays[n] for n in places], outputs))
 
@@ -116,7 +115,7 @@ def _signature(
     outputs: tuple[str, ...],
     first_output_dtype: str,
     uncapped: bool,
-    *functions: Any,
+    *variant: Any,
 ) -> tuple[Signature, list[int]]:
     """The kernel's signature, and the places in `_INPUTS` of the arrays that it takes."""
     work = _work_dtype(dtypes[0])
@@ -125,5 +124,5 @@ def _signature(
     inputs = {name: dtype or always.get(name) for name, dtype in zip(_INPUTS, dtypes, strict=False)}
     taken = tuple((name, dtype) for name, dtype in inputs.items() if dtype)
     given = tuple((name, work if n else first_output_dtype) for n, name in enumerate(outputs))
-    signature = Signature(work, taken, given, ("softcap",) if uncapped else (), *functions)
+    signature = Signature(work, taken, given, ("softcap",) if uncapped else (), *variant)
     return signature, [_INPUTS.index(name) for name, _ in taken]

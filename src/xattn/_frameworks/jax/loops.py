@@ -168,6 +168,10 @@ class StagedOps(DenseOps):
         shortest, longest = (jnp.minimum(extreme(lengths), count) for extreme in (jnp.min, jnp.max))
         start, stop = key_interval(spec, first, last, longest, jnp.where)
         low, high = key_interval(spec, last, first, shortest, jnp.where)
+        if call.origin is not None:
+            firsts = -self.take(call.origin, strip.at_rows())
+            start, low = jnp.maximum(start, jnp.min(firsts)), jnp.maximum(low, jnp.max(firsts))
+        aligned = spec.left is None and call.origin is None  # the tiles start at key 0
         if spec.left is not None and spec.right is not None and call.offsets is None:
             most = min(most, -(-(spec.left + spec.right + strip.rows.size) // width))
         if most == 1:  # one tile holds the whole window
@@ -175,7 +179,9 @@ class StagedOps(DenseOps):
 
         begins = jnp.asarray(start, jnp.int32) + width * lax.iota(jnp.int32, most)
         seen, full = begins < stop, (low <= begins) & (begins + width <= high)
-        if call.has_patterns():
+        if call.has_patterns() and call.is_packed():
+            full = jnp.zeros_like(full)  # asking about every key would cost all the sequences
+        elif call.has_patterns():
             some, every = (
                 _count_within(flags, begins, width)
                 for flags in key_visibility(call, strip, Span(0, count), self)
@@ -185,13 +191,7 @@ class StagedOps(DenseOps):
         fulls, total = jnp.sum(full), jnp.sum(seen)
         return [
             (0, fulls, most, lambda n: Span(ordered[n], width), False),
-            (
-                fulls,
-                total,
-                most,
-                lambda n: _span(ordered[n], width, count, spec.left is None),
-                True,
-            ),
+            (fulls, total, most, lambda n: _span(ordered[n], width, count, aligned), True),
         ]
 
     def fold_keys(
