@@ -10,8 +10,8 @@ from xattn._frameworks.torch.modes import transformed
 
 
 @torch.compiler.assume_constant_result
-def call_once(function: Any) -> Any:
-    return function()
+def call_once(function: Any, *arguments: Any) -> Any:
+    return function(*arguments)
 
 
 @torch.compiler.allow_in_graph

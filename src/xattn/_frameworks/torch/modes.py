@@ -44,10 +44,10 @@ def no_autocast(like: Array) -> AbstractContextManager[Any]:
     return torch.autocast(like.device.type, enabled=False) if autocasting(like) else nullcontext()
 
 
-def constant(function: Any) -> Any:
-    """``function()``, which ``torch.compile`` runs once instead of tracing."""
+def constant(function: Any, *arguments: Any) -> Any:
+    """``function(*arguments)``, which ``torch.compile`` runs once instead of tracing."""
     if torch.compiler.is_dynamo_compiling():
         from xattn._frameworks.torch.compiled import call_once
 
-        return call_once(function)
-    return function()
+        return call_once(function, *arguments)
+    return function(*arguments)
