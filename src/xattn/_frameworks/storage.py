@@ -1,5 +1,6 @@
 """The buffers of a `KVCache`, for any namespace whose arrays can be written to."""
 
+from math import prod
 from typing import Any
 
 import numpy as np
@@ -11,6 +12,9 @@ from xattn._core.call import Array, Shape
 class Storage:
     def register(self, container: Any) -> None:
         """Let the framework's transformations take instances of this class apart."""
+
+    def namespace(self, x: Array) -> Any:
+        return array_namespace(x)
 
     def held_as(self, dtype: Any) -> Any:
         """The dtype of a buffer for numbers of this one."""
@@ -29,18 +33,54 @@ class Storage:
         """Whether a write that involves these arrays may take over its buffer's memory."""
         return True
 
+    def is_recorded(self, result: Array) -> bool:
+        """Whether a backward pass may yet read the buffers that this was computed from."""
+        return False
+
     def write(
         self, buffer: Array, new: Array, starts: int | Array, counts: int | Array, reuse: bool
     ) -> Array:
         """``buffer``, with the first ``counts[b]`` rows of ``new[b]`` written from ``starts[b]``.
 
         The arrays are ``(*batch, heads, rows, n)`` or ``(rows, n)``. ``starts`` and ``counts`` are
-        both ints or both have the batch shape, and the rows that they name fit.
+        both ints or both have the batch shape. Rows wrap round the buffer's end, and later win.
         """
         if isinstance(starts, int):
-            buffer[..., starts : starts + counts, :] = new[..., :counts, :]
+            _write_rows(buffer, new, (), starts, counts)
             return buffer
         for item in np.ndindex(starts.shape):
-            start, count = int(starts[item]), int(counts[item])  # type: ignore[index]
-            buffer[*item, ..., start : start + count, :] = new[*item, ..., :count, :]
+            _write_rows(buffer, new, item, int(starts[item]), int(counts[item]))  # type: ignore[index]
         return buffer
+
+    def read(self, buffer: Array, starts: int | Array, count: int) -> Array:
+        """``count`` rows from ``starts[b]``, wrapping round the buffer's end. It may be a view."""
+        xp, capacity = self.namespace(buffer), buffer.shape[-2]
+        if not isinstance(starts, int):
+            rows = xp.arange(count, dtype=starts.dtype, device=buffer.device)
+            return self.gather(buffer, (starts[..., None] + rows) % capacity)
+        start = starts % capacity
+        if start + count <= capacity:
+            return buffer[..., start : start + count, :]
+        ends = buffer[..., start:, :], buffer[..., : start + count - capacity, :]
+        return xp.concat(ends, axis=-2)
+
+    def gather(self, buffer: Array, slots: Array) -> Array:
+        """A copy of the rows ``slots[b]``, which are ``(*batch, count)``, of each head."""
+        xp, (*heads, capacity, n) = self.namespace(buffer), buffer.shape
+        # As one list of rows, since `take_along_axis` would look up each number by itself.
+        firsts = xp.arange(prod(heads), dtype=slots.dtype, device=buffer.device) * capacity
+        rows = xp.reshape(firsts, (*heads, 1)) + (slots[..., None, :] if heads else slots)
+        found = xp.take(
+            xp.reshape(buffer, (prod(heads) * capacity, n)), xp.reshape(rows, (-1,)), axis=0
+        )
+        return xp.reshape(found, (*rows.shape, n))
+
+
+def _write_rows(buffer: Array, new: Array, item: Shape, start: int, count: int) -> None:
+    capacity = buffer.shape[-2]
+    row = count - capacity if count > capacity else 0
+    while row < count:
+        slot = (start + row) % capacity
+        size = min(count - row, capacity - slot)
+        buffer[*item, ..., slot : slot + size, :] = new[*item, ..., row : row + size, :]
+        row += size

@@ -1,6 +1,7 @@
 """The buffers of a `KVCache` on JAX: a scatter, into a donated buffer where that is safe."""
 
 import threading
+from functools import partial
 from typing import Any
 
 import jax
@@ -24,8 +25,22 @@ def _write(buffer: Array, new: Array, starts: Array, counts: Array) -> Array:
         jax.lax.broadcast_in_dim(x, shape, range(jnp.ndim(x))) for x in (starts, counts)
     )
     # Every leading axis is indexed, since XLA transposes the whole buffer to scatter past one.
-    slots = jnp.where(rows < counts, starts + rows, capacity + rows)
+    is_kept = (rows < counts) & (rows >= counts - capacity)
+    slots = jnp.where(is_kept, (starts + rows) % capacity, capacity + rows)
     return buffer.at[*heads, slots].set(new, mode="drop", unique_indices=True)
+
+
+def _gather(buffer: Array, slots: Array) -> Array:
+    *batch, count = slots.shape
+    index = slots.reshape(*batch, *[1] * (buffer.ndim - 2 - len(batch)), count, 1)
+    return jnp.take_along_axis(buffer, index, axis=-2, mode="promise_in_bounds")
+
+
+@partial(jax.jit, static_argnums=2)
+def _read(buffer: Array, starts: Array, count: int) -> Array:
+    starts = jnp.asarray(starts, jnp.int32)[..., None]
+    rows = jax.lax.broadcasted_iota(jnp.int32, (*starts.shape[:-1], count), starts.ndim - 1)
+    return _gather(buffer, (starts + rows) % buffer.shape[-2])
 
 
 _WRITE = {False: jax.jit(_write), True: jax.jit(_write, donate_argnums=0)}
@@ -68,3 +83,9 @@ class JaxStorage(Storage):
         self, buffer: Array, new: Array, starts: int | Array, counts: int | Array, reuse: bool
     ) -> Array:
         return _WRITE[reuse](buffer, new, starts, counts)
+
+    def read(self, buffer: Array, starts: int | Array, count: int) -> Array:
+        return _read(buffer, starts, count)
+
+    def gather(self, buffer: Array, slots: Array) -> Array:
+        return _gather(buffer, slots)

@@ -1,0 +1,138 @@
+"""One `attention` call on a view of the cache, with the options cut to fit that view."""
+
+from typing import Any
+
+import numpy as np
+
+from xattn._api.attention import attend
+from xattn._api.checks.array_options import ArrayOptions
+from xattn._api.checks.call import prepare
+from xattn._api.checks.options import check_window, is_integer, is_real
+from xattn._api.checks.shapes import Sizes
+from xattn._cache import views
+from xattn._cache.edits import count_up
+from xattn._cache.state import MOST_TOKENS, Shared, State, read
+from xattn._core.call import Array
+from xattn._frameworks.base import Framework
+from xattn._text import describe
+
+Options = dict[str, Any]
+
+
+def attend_to(
+    framework: Framework,
+    state: State,
+    shared: Shared | None,
+    q: Array,
+    by_key: Options,
+    options: Options,
+) -> tuple[Array, Array]:
+    """``out``, and lse or None. ``by_key`` holds the given options that have a key axis."""
+    queries, covered = q.shape[-2], state.capacity()
+    if by_key:
+        columns = {name: _columns(framework, state, name, x) for name, x in by_key.items()}
+        covered = min([covered, *[n for n in columns.values() if n is not None]])
+    if state.dropped is None:
+        view = views.prefix(framework, state, shared, queries, covered)
+    else:
+        reach = _reach(queries, state.capacity(), covered, bool(by_key), options)
+        view = views.newest(framework, state, shared, reach)
+        if reach.in_any_order:
+            options = options | {"causal": False, "window": None}
+
+    arrays = {"q": q, "k": view.keys, "v": view.values}
+    request, sizes, call = prepare(
+        arrays, q_offset=view.offsets, kv_lengths=view.lengths, **options
+    )
+    for name, value in by_key.items():
+        fields = _fit(framework, state, view, sizes, name, value, columns[name])
+        call = call._replace(**fields)
+    spec = call.spec
+    if state.dropped is not None and (spec.dropout or spec.score_mod or spec.mask_mod):
+        call = call._replace(origin=_by_item(framework, sizes, view.first, q))
+
+    result = attend(request, sizes, call)
+    out, lse = result if request.need_lse else (result, None)
+    if view.spoilt is None:
+        return out, lse
+    return framework.execution.jit(_nan_where, 1)(framework, view.spoilt, out, lse)
+
+
+def _reach(
+    queries: int, capacity: int, covered: int, has_columns: bool, options: Options
+) -> views.Reach:
+    left, _ = check_window(options["window"], options["causal"])
+    left = MOST_TOKENS if left is None else min(left, MOST_TOKENS)
+    drops = not is_real(options["dropout"]) or options["dropout"] != 0
+    by_position = any(options[name] is not None for name in ("alibi", "score_mod", "mask_mod"))
+    sees_all = queries == 1 and left + 1 >= capacity
+    in_any_order = bool(sees_all and not (has_columns or drops or by_position))
+    return views.Reach(queries, left, capacity, covered, in_any_order)
+
+
+def _columns(framework: Framework, state: State, name: str, value: Any) -> int | None:
+    """The length of an option's key axis; None if it is broadcast."""
+    is_pair = isinstance(value, (tuple, list)) and len(value) == 2 and not is_integer(value[0])
+    if callable(value):
+        return None  # the option's own check has the message
+    x = framework.accept(name, value[1] if is_pair and name == "segment_ids" else value)
+    if x.ndim == 0 or (x.shape[-1] == 1 and name != "segment_ids"):
+        return None
+    count, capacity = x.shape[-1], state.capacity()
+    if count > capacity and state.dropped is None:
+        raise ValueError(
+            f"the key axis of {name} must be at most the capacity, {capacity}; "
+            f"got shape {tuple(x.shape)}"
+        )
+    held = read(state.lengths, framework) if count < capacity else None
+    if held is not None and np.any((held > count) & (held <= state.limit())):
+        raise ValueError(
+            f"the key axis of {name} must cover the {describe(np.minimum(held, capacity).tolist())}"
+            f" tokens that the cache holds; got shape {tuple(x.shape)}"
+        )
+    return count
+
+
+def _fit(
+    framework: Framework,
+    state: State,
+    view: views.View,
+    sizes: Sizes,
+    name: str,
+    value: Any,
+    columns: int | None,
+) -> dict[str, Array]:
+    """An option's fields of the `Call`. Column ``j`` is token ``j + max(length - columns, 0)``."""
+    xp = framework.xp
+    own_sizes = sizes if columns is None else sizes._replace(keys=columns)
+    given, fields = ArrayOptions(framework, own_sizes, view.keys), {}
+    if name == "segment_ids":
+        name, (fields["q_ids"], x) = "k_ids", given.segments(value)
+    else:
+        x = given.mask(value) if name == "mask" else given.bias(value)
+    if columns is None:
+        return fields | {name: x}
+    if state.dropped is None or columns == 0:
+        # With no columns a rolling cache is empty, so any value will do.
+        x = x if columns else framework.storage.zeros((*x.shape[:-1], sizes.keys), x.dtype, x)
+        return fields | {name: x[..., : sizes.keys]}
+    skipped = xp.where(state.lengths > columns, state.lengths - columns, 0)
+    start = _by_item(framework, sizes, view.first - skipped, x)
+    places = start + count_up(framework, start[..., 0], sizes.keys)
+    return fields | {name: xp.take_along_axis(x, framework.clamp(places, 0, columns - 1), axis=-1)}
+
+
+def _by_item(framework: Framework, sizes: Sizes, x: Any, like: Array) -> Array:
+    """An int, or an array of the cache's batch shape, with the axes of a `Call`."""
+    x = framework.xp.asarray(framework.int32(x, like) if isinstance(x, int) else x)
+    return framework.reshape(x, (*[1] * (len(sizes.batch) - x.ndim), *x.shape, 1, 1, 1, 1))
+
+
+def _nan_where(framework: Framework, spoilt: Array, out: Array, lse: Array) -> tuple[Array, Array]:
+    """A product, so that the gradients are NaN too."""
+    xp, (*batch, rows) = framework.xp, spoilt.shape
+    factor = xp.where(spoilt, xp.nan, xp.ones_like(spoilt, dtype=xp.float32))
+    shape = (*batch, 1, rows) if batch else (rows,)
+    factor = xp.reshape(factor, (*[1] * (out.ndim - 1 - len(shape)), *shape))
+    out = out * framework.cast(factor, out.dtype)[..., None]
+    return out, None if lse is None else lse * framework.cast(factor, lse.dtype)
