@@ -5,6 +5,7 @@ from xattn._api.attention import attention, attention_weights
 from xattn._api.explain import explain
 from xattn._api.results import merge, row_entropy
 from xattn._api.self_attention import self_attention
+from xattn._api.varlen import varlen_attention
 from xattn._api.vjp import attention_vjp
 from xattn._cache import KVCache
 from xattn._ring import ring_attention, ring_shard, ring_unshard
@@ -25,4 +26,5 @@ __all__ = [
     "ring_unshard",
     "row_entropy",
     "self_attention",
+    "varlen_attention",
 ]

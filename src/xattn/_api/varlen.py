@@ -1,0 +1,181 @@
+"""`varlen_attention`: sequences of different lengths, packed end to end, in one kernel call."""
+
+from typing import Any, Literal, Unpack, overload
+
+from xattn._api.attention import attend
+from xattn._api.checks.arrays import check_arrays
+from xattn._api.checks.call import prepare
+from xattn._api.checks.options import MAX_OFFSET
+from xattn._api.checks.sequences import Sequences, check_sequences
+from xattn._api.types import (
+    AnyArray,
+    ArrayLike,
+    ArrayT,
+    Implementation,
+    Integer,
+    MaskMod,
+    PlacedOptions,
+    Real,
+    ScoreMod,
+    Window,
+)
+from xattn._core.call import Array
+from xattn._core.ops import Span
+from xattn._frameworks.base import Framework
+
+
+@overload
+def varlen_attention(
+    q: ArrayT,
+    k: ArrayT,
+    v: ArrayT,
+    /,
+    cu_seqlens_q: ArrayLike,
+    cu_seqlens_k: ArrayLike,
+    *,
+    causal: bool = False,
+    return_lse: Literal[False] = False,
+    **options: Unpack[PlacedOptions],
+) -> ArrayT: ...
+@overload
+def varlen_attention(
+    q: ArrayT,
+    k: ArrayT,
+    v: ArrayT,
+    /,
+    cu_seqlens_q: ArrayLike,
+    cu_seqlens_k: ArrayLike,
+    *,
+    causal: bool = False,
+    return_lse: Literal[True],
+    **options: Unpack[PlacedOptions],
+) -> tuple[ArrayT, ArrayT]: ...
+@overload
+def varlen_attention(
+    q: ArrayT,
+    k: ArrayT,
+    v: ArrayT,
+    /,
+    cu_seqlens_q: ArrayLike,
+    cu_seqlens_k: ArrayLike,
+    *,
+    causal: bool = False,
+    return_lse: bool,
+    **options: Unpack[PlacedOptions],
+) -> ArrayT | tuple[ArrayT, ArrayT]: ...
+def varlen_attention(
+    q: ArrayT,
+    k: ArrayT,
+    v: ArrayT,
+    /,
+    cu_seqlens_q: ArrayLike,
+    cu_seqlens_k: ArrayLike,
+    *,
+    causal: bool = False,
+    window: Window | None = None,
+    q_offset: Integer | ArrayLike | None = None,
+    kv_lengths: Integer | ArrayLike | None = None,
+    segment_ids: ArrayLike | None = None,
+    mask: ArrayLike | bool | None = None,
+    scale: Real | AnyArray | None = None,
+    softcap: Real | None = None,
+    bias: ArrayLike | float | None = None,
+    alibi: ArrayLike | None = None,
+    sinks: ArrayLike | None = None,
+    score_mod: ScoreMod | None = None,
+    mask_mod: MaskMod | None = None,
+    dropout: Real = 0.0,
+    seed: Integer | AnyArray | None = None,
+    return_lse: bool = False,
+    implementation: Implementation = "auto",
+) -> Any:
+    """One `attention` call for each of several sequences that are packed end to end.
+
+    >>> import numpy as np, xattn
+    >>> q, k = np.zeros((2, 1, 4)), np.zeros((5, 1, 4))
+    >>> v = np.arange(5.0).reshape(5, 1, 1)
+    >>> xattn.varlen_attention(q, k, v, [0, 1, 2], [0, 3, 5], causal=True).ravel()
+    array([1. , 3.5])
+
+    Positions count from each sequence's first key, and by default its queries are its newest
+    tokens. The options are those of `attention`. ``q_offset`` and ``kv_lengths`` have one integer
+    for each sequence, and a function's ``b`` is the sequence's number. ``mask``, ``bias`` and
+    ``segment_ids`` span the packed axes.
+
+    Args:
+        q: ``(tokens, Hq, D)``.
+        k: ``(keys, Hkv, D)``.
+        v: ``(keys, Hkv, Dv)``.
+        cu_seqlens_q: Integers that rise from 0 to ``tokens``: sequence ``b`` has the queries
+            ``cu_seqlens_q[b]:cu_seqlens_q[b + 1]``. Bad ones raise ValueError. If they are traced
+            or on a GPU, they make the whole result NaN instead.
+        cu_seqlens_k: The same for k and v.
+
+    Returns:
+        ``out`` ``(tokens, Hq, Dv)``, or ``(out, lse)`` with lse ``(Hq, tokens)``.
+    """
+    framework, arrays = check_arrays({"q": q, "k": k, "v": v})
+    if any(x.ndim != 3 for x in arrays.values()):
+        shapes = ", ".join(f"{name} {tuple(x.shape)}" for name, x in arrays.items())
+        raise ValueError(
+            f"q, k and v must have the axes (tokens, heads, D), with no batch axis; got {shapes}"
+        )
+    request, sizes, call = prepare(
+        arrays,
+        causal=causal, window=window, q_offset=0, segment_ids=segment_ids, mask=mask, scale=scale,
+        softcap=softcap, bias=bias, alibi=alibi, sinks=sinks, dropout=dropout, seed=seed,
+        layout="bshd", return_lse=return_lse, implementation=implementation,
+        score_mod=score_mod, mask_mod=mask_mod,
+    )  # fmt: skip
+    readers = call.spec.left, call.spec.right, alibi, score_mod, mask_mod
+    given = Sequences(cu_seqlens_q, cu_seqlens_k, q_offset, kv_lengths)
+    sequences, is_checked = check_sequences(
+        framework, sizes, call.q, given, reads_positions=any(x is not None for x in readers)
+    )
+    place_rows = framework.execution.jit(_place_rows, 3)
+    columns, is_valid = place_rows(framework, sizes.queries, sizes.keys, sequences)
+    if call.items is None:  # no function reads b
+        del columns["items"]
+    result = attend(request, sizes, call._replace(**columns))
+    if is_checked:
+        return result
+
+    def or_nan(x: Array) -> Array:
+        # A product, so that the gradients are NaN too.
+        one = framework.xp.ones_like(is_valid, dtype=x.dtype)
+        return x * framework.xp.where(is_valid, one, one * framework.xp.nan)
+
+    return (or_nan(result[0]), or_nan(result[1])) if return_lse else or_nan(result)
+
+
+def _place_rows(
+    framework: Framework, queries: int, keys: int, sequences: Sequences
+) -> tuple[dict[str, Array], Array]:
+    """The columns of a packed `Call`, and whether the bounds are valid. If not, no key is seen."""
+    xp = framework.xp
+
+    def clamped(x: Array, low: int, high: int) -> Array:
+        return xp.astype(framework.clamp(x, low, high), xp.int32)
+
+    def rises_to(x: Array, total: int) -> Array:
+        return xp.all(x[:1] == 0) & xp.all(x[-1:] == total) & xp.all(x[1:] >= x[:-1])
+
+    q_bounds = clamped(sequences.q_bounds, -1, queries + 1)
+    k_bounds = clamped(sequences.k_bounds, -1, keys + 1)
+    is_valid = rises_to(q_bounds, queries) & rises_to(k_bounds, keys)
+    q_bounds, k_bounds = (xp.where(is_valid, x, 0) for x in (q_bounds, k_bounds))
+
+    starts, stops = k_bounds[:-1], k_bounds[1:]
+    offsets = stops - q_bounds[1:]  # the last query stands at the last key
+    if sequences.offsets is not None:
+        offsets = starts - q_bounds[:-1] + clamped(sequences.offsets, -MAX_OFFSET, MAX_OFFSET)
+    if sequences.lengths is not None:
+        stops = xp.minimum(stops, starts + clamped(sequences.lengths, 0, keys))
+
+    rows = framework.execution.dense_ops(q_bounds).indices(Span(0, queries))
+    items = xp.searchsorted(q_bounds[1:], rows, side="right")
+    items = xp.where(items < starts.shape[0], items, 0)
+    by_sequence = {"offsets": offsets, "lengths": stops, "origin": -starts}
+    columns = {name: xp.take(x, items) for name, x in by_sequence.items()}
+    columns["items"] = xp.astype(items, xp.int32)
+    return {name: xp.reshape(x, (1, 1, queries, 1)) for name, x in columns.items()}, is_valid
