@@ -21,8 +21,8 @@ _FLOATS = torch.float32, torch.bfloat16, torch.float16, torch.float64
 def _check_dense(name: str, x: Array) -> None:
     if x.is_nested:
         raise TypeError(
-            f"{name} is a nested tensor. Pack the sequences along the length and pass segment_ids, "
-            "or pad them and pass kv_lengths"
+            f"{name} is a nested tensor. Pack the sequences along the length, for varlen_attention "
+            "or segment_ids, or pad them and pass kv_lengths"
         )
     if x.layout != torch.strided:
         raise TypeError(f"{name} has the layout {x.layout}; pass {name}.to_dense()")
