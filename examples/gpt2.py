@@ -1,6 +1,8 @@
 """GPT-2 in array-API operations, with xattn's KV cache, on any backend.
 
     python examples/gpt2.py --backend torch "The cat sat on"
+    python examples/gpt2.py --beams 4 "The cat sat on"
+    python examples/gpt2.py --draft 4 "One fish, two fish, red fish, blue fish. One fish,"
 
 It needs `pip install "xattn[examples]"`, and downloads 550 MB of weights on its first run.
 """
@@ -10,6 +12,7 @@ import importlib.util
 import math
 import time
 
+import numpy as np
 from array_api_compat import array_namespace, device
 from huggingface_hub import hf_hub_download
 from safetensors.numpy import load_file
@@ -33,17 +36,17 @@ def load_weights(backend):
     return {name: asarray(w) for name, w in weights.items() if not name.endswith(".attn.bias")}
 
 
-def empty_caches(weights, capacity):
-    """Return one cache for each layer."""
+def empty_caches(weights, capacity, batch=()):
+    """Return one cache for each layer. `batch` is () or (1,)."""
     embeddings = weights["wte.weight"]
-    like = array_namespace(embeddings).reshape(embeddings[:1, :], (1, HEADS, -1))
+    like = array_namespace(embeddings).reshape(embeddings[:1, :], (*batch, 1, HEADS, -1))
     return [
         xattn.KVCache.empty(like, like, capacity=capacity, layout="bshd") for _ in range(LAYERS)
     ]
 
 
 def forward(weights, tokens, caches):
-    """Add a list of T tokens to the caches, and return their final hidden states, (T, 768)."""
+    """Add tokens (..., T) to the caches, and return their final hidden states, (..., T, 768)."""
     embeddings = weights["wte.weight"]
     xp = array_namespace(embeddings)
 
@@ -59,12 +62,12 @@ def forward(weights, tokens, caches):
         return 0.5 * x * (1 + xp.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x * x * x)))
 
     tokens = xp.asarray(tokens, device=device(embeddings))
-    positions = caches[0].lengths + xp.arange(tokens.shape[0], device=device(embeddings))
-    x = xp.take(embeddings, tokens, axis=0) + xp.take(weights["wpe.weight"], positions, axis=0)
+    steps = xp.arange(tokens.shape[-1], device=device(embeddings))
+    x = embeddings[tokens] + weights["wpe.weight"][caches[0].lengths[..., None] + steps]
     for index in range(LAYERS):
         layer = f"h.{index}"
         qkv = linear(norm(x, f"{layer}.ln_1"), f"{layer}.attn.c_attn")
-        q, k, v = xp.unstack(xp.reshape(qkv, (x.shape[0], 3, HEADS, -1)), axis=1)
+        q, k, v = xp.unstack(xp.reshape(qkv, (*x.shape[:-1], 3, HEADS, -1)), axis=-3)
         caches[index] = caches[index].append(k, v)
         heads = caches[index].attend(q)
         x = x + linear(xp.reshape(heads, x.shape), f"{layer}.attn.c_proj")
@@ -90,12 +93,59 @@ def generate(weights, prompt, count):
         yield token
 
 
+def guess(tokens, count):
+    """Return up to `count` tokens that followed the last one when it last occurred."""
+    earlier = [at for at, token in enumerate(tokens[:-1]) if token == tokens[-1]]
+    return tokens[earlier[-1] + 1 :][:count] if earlier else []
+
+
+def speculate(weights, prompt, count, draft):
+    """Yield the tokens of `generate`, checking up to `draft` guessed ones in each pass."""
+    total = len(prompt) + count
+    caches, tokens, unread = empty_caches(weights, total), list(prompt), list(prompt)
+    while len(tokens) < total:
+        guesses = guess(tokens, min(draft, total - len(tokens) - 1))
+        hidden = forward(weights, unread + guesses, caches)[len(unread) - 1 :, :]
+        likeliest = np.asarray(logits(weights, hidden)).argmax(-1).tolist()
+        # The row after a wrong guess continues the wrong text, so it and the later ones are lost.
+        for token, guessed in zip(likeliest, [*guesses, None], strict=True):
+            if token == END_OF_TEXT:
+                return
+            tokens.append(token)
+            yield token
+            if token != guessed:
+                break
+        caches, unread = [cache.truncate(len(tokens) - 1) for cache in caches], tokens[-1:]
+
+
+def beam_search(weights, prompt, count, width):
+    """Return the likeliest `count` tokens that `width` beams find. None of them ends the text."""
+    caches, unread = empty_caches(weights, len(prompt) + count, batch=(1,)), [prompt]
+    beams, totals = [[]], np.zeros(1)
+    for _ in range(count):
+        scores = np.asarray(logits(weights, forward(weights, unread, caches)[:, -1, :]))
+        scores = scores - np.logaddexp.reduce(scores, -1, float, keepdims=True) + totals[:, None]
+        scores[:, END_OF_TEXT] = -np.inf
+        best = np.argsort(-scores, axis=None)[:width]
+        parents, tokens = np.unravel_index(best, scores.shape)
+        totals, unread = scores[parents, tokens], tokens[:, None].tolist()
+        beams = [beams[parent] + new for parent, new in zip(parents, unread, strict=True)]
+        caches = [cache.select(parents) for cache in caches]
+    return beams[0]
+
+
 def main(argv=None):
     parser = argparse.ArgumentParser(description="Continue a prompt with GPT-2.")
     parser.add_argument("prompt")
     parser.add_argument("--backend", choices=BACKENDS, default="numpy")
     parser.add_argument("--tokens", type=int, default=20, help="how many to add (default: 20)")
+    method = parser.add_mutually_exclusive_group()
+    method.add_argument("--beams", type=int, metavar="N", help="search with N beams")
+    method.add_argument("--draft", type=int, metavar="N", help="check N guessed tokens a pass")
     args = parser.parse_args(argv)
+    for name in ("beams", "draft"):
+        if (number := getattr(args, name)) is not None and not 1 <= number <= 64:
+            parser.error(f"--{name} must lie between 1 and 64, got {number}")
     if importlib.util.find_spec(args.backend) is None:
         parser.error(f'{args.backend} is not installed: pip install "xattn[{args.backend}]"')
     if args.tokens < 0:
@@ -108,15 +158,20 @@ def main(argv=None):
             f"GPT-2 holds {CONTEXT} tokens, and the prompt's {len(prompt)} with {args.tokens} "
             "more do not fit: shorten the prompt or lower --tokens"
         )
-    new, times = [], []
-    for token in generate(load_weights(args.backend), prompt, args.tokens):
+    task, new, times = (load_weights(args.backend), prompt, args.tokens), [], []
+    if args.beams:
+        tokens = beam_search(*task, args.beams)
+    else:
+        tokens = speculate(*task, args.draft) if args.draft else generate(*task)
+    for token in tokens:
         new.append(token)
         times.append(time.perf_counter())
     text = tokenizer.decode([*prompt, *new])
     # The model can emit any byte, and a terminal would obey control characters.
     print("".join(c if c.isprintable() or c in "\n\t" else ascii(c)[1:-1] for c in text))
     # The first token pays for the prompt, and on JAX the second pays for compiling a step.
-    if len(new) > 2:
+    # The other two methods give their tokens in bursts.
+    if len(new) > 2 and not (args.beams or args.draft):
         print(f"{(len(new) - 2) / (times[-1] - times[1]):.1f} tokens a second")
 
 

@@ -39,18 +39,31 @@ def gpt2():
 
 
 @pytest.fixture(scope="module")
-def expected(gpt2):
+def model(gpt2):
+    need("torch")
+    load = need("transformers").GPT2LMHeadModel.from_pretrained
+    return load(gpt2.MODEL, attn_implementation="eager")
+
+
+def their_tokens(model, prompt, count, **options):
+    ids = need("torch").tensor([prompt])
+    text = model.generate(
+        ids,
+        attention_mask=ids.new_ones(ids.shape),
+        max_new_tokens=count,
+        do_sample=False,
+        **options,
+    )
+    return text[0, len(prompt) :].tolist()
+
+
+@pytest.fixture(scope="module")
+def expected(gpt2, model):
     """The prompt's tokens, and transformers' logits and greedy continuation."""
-    torch, transformers = need("torch"), need("transformers")
-    tokens = gpt2.load_tokenizer().encode(PROMPT).ids
-    model = transformers.GPT2LMHeadModel.from_pretrained(gpt2.MODEL, attn_implementation="eager")
-    ids = torch.tensor([tokens])
+    torch, tokens = need("torch"), gpt2.load_tokenizer().encode(PROMPT).ids
     with torch.no_grad():
-        logits = model(ids).logits[0].numpy()
-        text = model.generate(
-            ids, attention_mask=torch.ones_like(ids), max_new_tokens=NEW_TOKENS, do_sample=False
-        )
-    return tokens, logits, text[0, len(tokens) :].tolist()
+        logits = model(torch.tensor([tokens])).logits[0].numpy()
+    return tokens, logits, their_tokens(model, tokens, NEW_TOKENS)
 
 
 @pytest.mark.only(backend=("numpy", "torch", "jax"))
@@ -62,6 +75,25 @@ def test_logits_and_greedy_tokens_match_transformers(gpt2, expected, backend):
     actual = gpt2.logits(weights, gpt2.forward(weights, prompt, caches))
     assert np.abs(backend.read(actual, "float32") - logits).max() < 1e-3
     assert list(gpt2.generate(weights, prompt, NEW_TOKENS)) == continuation
+
+
+@pytest.mark.only(backend=("numpy", "torch", "jax"))
+def test_beam_search_matches_transformers(gpt2, model, backend):
+    prompt = gpt2.load_tokenizer().encode("The lighthouse stood").ids
+    expected = their_tokens(model, prompt, 5, num_beams=3, min_new_tokens=5)
+    assert expected != their_tokens(model, prompt, 5)
+    assert gpt2.beam_search(gpt2.load_weights(backend.framework), prompt, 5, 3) == expected
+
+
+@pytest.mark.only(backend=("numpy", "torch"))  # on JAX each number of guesses is a new program
+def test_speculation_matches_transformers_in_fewer_passes(gpt2, model, backend, monkeypatch):
+    prompt = gpt2.load_tokenizer().encode("a b c 1, a b c 2, a b c 3, a").ids
+    passes, forward = [], gpt2.forward
+    monkeypatch.setattr(gpt2, "forward", lambda *x: passes.append(len(x[1])) or forward(*x))
+    tokens = list(gpt2.speculate(gpt2.load_weights(backend.framework), prompt, 8, 4))
+    assert tokens == their_tokens(model, prompt, 8)
+    # Some guesses were right, and some were taken back.
+    assert len(passes) < 8 and sum(passes) > len(prompt) + 8 - 1
 
 
 def test_command_continues_the_prompt_and_gives_its_speed(gpt2, capsys):
