@@ -201,3 +201,31 @@ def test_overwritten_tokens_keep_their_gradients(wrt, rolling):
     grads = (torch.autograd.grad((x**2).sum(), leaves) for x in results)
     for actual, expected in zip(*grads, strict=True):
         assert_close(actual, expected, "float64")
+
+
+def roll_back_and_step(cache, x, keep):
+    cache = cache.truncate(keep).append(x, x)
+    return cache, cache.attend(x, window=(63, 0))
+
+
+@pytest.mark.parametrize("rolling", [False, True])
+def test_a_jitted_rollback_copies_no_buffer(rolling):
+    jax = need("jax")
+    x, keep = jax.numpy.ones((2, 4, 1, 64)), np.zeros(2, np.int32)
+    cache = jax.eval_shape(lambda: KVCache.empty(x, x, capacity=2**16, rolling=rolling))
+    compiled = jax.jit(roll_back_and_step, donate_argnums=0).lower(cache, x, keep).compile()
+    assert compiled.memory_analysis().temp_size_in_bytes < x.nbytes * 2**16 / 8
+
+
+@pytest.mark.slow
+def test_a_compiled_torch_rollback_works_in_place():
+    torch = need("torch")
+    torch.compiler.reset()
+    step = torch.compile(roll_back_and_step, backend="aot_eager", fullgraph=True)
+    x = torch.tensor(normal((2, 1, 80, 4))[0]).float()
+    cache = KVCache.empty(x, x, capacity=64, rolling=True).append(x[:, :, :70], x[:, :, :70])
+    address, expected = cache.keys.data_ptr(), xattn.attention(x, x, x, window=(63, 0))
+    for t in (69, 70, 71):
+        cache, out = step(cache, x[:, :, t : t + 1], torch.tensor([t, t]))
+        assert_close(out, expected[:, :, t : t + 1], "float32")
+    assert cache.keys.data_ptr() == address

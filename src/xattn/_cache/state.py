@@ -57,7 +57,7 @@ def read(x: Array, framework: Framework) -> np.ndarray | None:
 
 def find_shared(framework: Framework, state: State) -> Shared | None:
     """None unless the items are alike, and that can be seen without waiting for a device."""
-    numbers = []
+    numbers: list[int] = []
     for x in state.lengths, state.padding, state.dropped:
         known = np.zeros(1, np.int32) if x is None else framework.peek(x)
         found = set() if known is None else set(known.ravel().tolist())
