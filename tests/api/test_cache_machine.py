@@ -28,6 +28,7 @@ def skip_some(b, h, q_idx, kv_idx):
 OPTIONS = [
     {},
     {"window": (2, 0)},
+    {"window": (3, 1), "causal": False},
     {"window": (5, 0), "sinks": [0.0, 1.0, -1.0, 2.0]},
     {"window": (3, 0), "alibi": [0.5, 0.25, 0.125, 1.0], "dropout": 0.3, "seed": 5},
     {"window": (1, 1), "causal": False, "score_mod": tilt, "mask_mod": skip_some},

@@ -97,8 +97,9 @@ def test_each_branch_of_a_tree_sees_only_its_ancestors(backend):
         assert_close(out[:, row], expected[:, -1], "float32")
 
 
-def test_neither_a_truncate_nor_a_rolling_step_copies_the_buffers():
-    x, window = np.ones((1, 1, 1, 64), np.float32), (2**12 - 1, 0)
+@pytest.mark.parametrize("spare", [0, 16])
+def test_neither_a_truncate_nor_a_rolling_step_copies_the_buffers(spare):
+    x, window = np.ones((1, 1, 1, 64), np.float32), (2**12 - 1 - spare, 0)
     prompt = np.broadcast_to(x, (1, 1, 10**5, 64))
     cache = KVCache.empty(x, x, capacity=2**12, rolling=True).append(prompt, prompt)
     cache.attend(x, window=window)  # compiles

@@ -18,6 +18,8 @@ from xattn._text import describe
 
 Options = dict[str, Any]
 
+_FEW_QUERIES = 16
+
 
 def attend_to(
     framework: Framework,
@@ -33,17 +35,23 @@ def attend_to(
         columns = {name: _columns(framework, state, name, x) for name, x in by_key.items()}
         covered = min([covered, *[n for n in columns.values() if n is not None]])
     if state.dropped is None:
-        view = views.prefix(framework, state, shared, queries, covered)
+        view, is_masked = views.prefix(framework, state, shared, queries, covered), False
     else:
         reach = _reach(queries, state.capacity(), covered, bool(by_key), options)
         view = views.newest(framework, state, shared, reach)
-        if reach.in_any_order:
+        is_masked = reach.in_place and not reach.is_whole()
+        if reach.in_place:
             options = options | {"causal": False, "window": None}
 
     arrays = {"q": q, "k": view.keys, "v": view.values}
-    request, sizes, call = prepare(
-        arrays, q_offset=view.offsets, kv_lengths=view.lengths, **options
-    )
+    lengths = None if is_masked else view.lengths
+    request, sizes, call = prepare(arrays, q_offset=view.offsets, kv_lengths=lengths, **options)
+    if is_masked:
+        numbers = [
+            _by_item(framework, sizes, x, q) for x in (view.first, view.lengths, view.offsets)
+        ]
+        mask = framework.execution.jit(views.slot_mask, 2)(framework, reach, *numbers)
+        call = call._replace(mask=mask)
     for name, value in by_key.items():
         fields = _fit(framework, state, view, sizes, name, value, columns[name])
         call = call._replace(**fields)
@@ -61,13 +69,16 @@ def attend_to(
 def _reach(
     queries: int, capacity: int, covered: int, has_columns: bool, options: Options
 ) -> views.Reach:
-    left, _ = check_window(options["window"], options["causal"])
+    left, right = check_window(options["window"], options["causal"])
     left = MOST_TOKENS if left is None else min(left, MOST_TOKENS)
     drops = not is_real(options["dropout"]) or options["dropout"] != 0
     by_position = any(options[name] is not None for name in ("alibi", "score_mod", "mask_mod"))
-    sees_all = queries == 1 and left + 1 >= capacity
-    in_any_order = bool(sees_all and not (has_columns or drops or by_position))
-    return views.Reach(queries, left, capacity, covered, in_any_order)
+    right = queries if right is None else min(right, queries)
+    # For a few queries whose window is most of the ring, a mask costs less than a copy in order.
+    is_cheaper = queries <= _FEW_QUERIES and 2 * (left + queries) >= capacity
+    takes_masks = options["implementation"] not in ("sdpa", "cudnn")
+    in_place = bool(is_cheaper and takes_masks and not (has_columns or drops or by_position))
+    return views.Reach(queries, left, right, capacity, covered, in_place)
 
 
 def _columns(framework: Framework, state: State, name: str, value: Any) -> int | None:

@@ -48,15 +48,19 @@ class Reach(NamedTuple):
 
     queries: int
     left: int  # of the window
+    right: int
     capacity: int
     covered: int  # the keys that the mask, the bias and the ids all have a column for
-    # One query sees every slot, and no option asks which is which: the buffers serve as they lie.
-    in_any_order: bool
+    in_place: bool  # no option asks which key is which, so the buffers serve as they lie
+
+    def is_whole(self) -> bool:
+        """Whether one query sees every slot in place, which needs no mask."""
+        return self.in_place and self.queries == 1 and self.left + 1 >= self.capacity
 
 
 def newest(framework: Framework, state: State, shared: Shared | None, reach: Reach) -> View:
-    """The keys of a rolling cache that the window reaches, oldest first."""
-    queries, left, capacity, _, in_any_order = reach
+    """The keys of a rolling cache that the window reaches: oldest first, unless in place."""
+    queries, left, _, capacity, _, in_place = reach
     if shared is not None:
         position = shared.length - queries
         if queries and max(position - left, 0) < shared.dropped:
@@ -71,7 +75,7 @@ def newest(framework: Framework, state: State, shared: Shared | None, reach: Rea
         if read(is_refused, framework):
             raise _needs_dropped_keys(reach, np.asarray(read(state.dropped, framework)).tolist())
     keys, values = state.keys, state.values
-    if not in_any_order:
+    if not in_place:
         count = min(capacity, left + queries)
         keys, values = (framework.storage.read(x, first, count) for x in (keys, values))
     return View(keys, values, lengths, offsets, first, spoilt)
@@ -80,7 +84,7 @@ def newest(framework: Framework, state: State, shared: Shared | None, reach: Rea
 def _place_in_ring(
     framework: Framework, reach: Reach, lengths: Array, padding: Array, dropped: Array
 ) -> tuple[Array, ...]:
-    xp, (queries, left, capacity, covered, in_any_order) = framework.xp, reach
+    xp, (queries, left, _, capacity, covered, _) = framework.xp, reach
     spoilt = lengths > (MOST_TOKENS if covered >= capacity else covered)
     lengths, dropped = (xp.where(spoilt, 0, x) for x in (lengths, dropped))
     position = lengths + padding - queries
@@ -89,10 +93,19 @@ def _place_in_ring(
     lacks_keys = is_real & (gone > 0) & (rows - left < gone)
     first = xp.minimum(xp.maximum(position - left, dropped), lengths)
     seen = lengths - first
-    if in_any_order:  # then a slot that holds a truncated token cannot be hidden by itself
+    if reach.is_whole():  # then a slot that holds a truncated token cannot be hidden by itself
         seen = xp.where((first == 0) | (seen == capacity), seen, 0)
     spoilt = lacks_keys | spoilt[..., None]
     return seen, position - first, xp.asarray(first), spoilt, xp.asarray(xp.any(lacks_keys))
+
+
+def slot_mask(
+    framework: Framework, reach: Reach, first: Array, lengths: Array, offsets: Array
+) -> Array:
+    """The window as a mask over the slots, from a `View`'s numbers with the axes of a `Call`."""
+    j = (count_up(framework, first[..., 0], reach.capacity) - first) % reach.capacity
+    p = offsets + count_up(framework, first[..., 0, 0], reach.queries)[..., None]
+    return (j < lengths) & (j >= p - reach.left) & (j <= p + reach.right)
 
 
 def _needs_dropped_keys(reach: Reach, dropped: object) -> ValueError:
