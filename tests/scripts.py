@@ -33,3 +33,9 @@ def read_table(page, first_header):
         [text.strip() for text in line.strip("|").split("|")] for line in lines[start:end]
     )
     return [dict(zip(header, row, strict=True)) for row in rows]
+
+
+def implementations(route, entry="yes"):
+    """Return the implementations that have this entry in a row of the table in training.md."""
+    (row,) = (row for row in read_table("training.md", "Route") if row["Route"] == route)
+    return [header.strip("`") for header, text in row.items() if text == entry]

@@ -119,7 +119,7 @@ def test_unseen_shards_cost_no_arithmetic(monkeypatch):
 
 
 def training_program(size, shard, **options):
-    mesh = jax.sharding.AbstractMesh((size,), ("tokens",))
+    mesh = jax.sharding.AbstractMesh((size,), ("tokens",), (jax.sharding.AxisType.Auto,))
     ring = on_ring(partial(attend, **options), mesh)
     x = jax.ShapeDtypeStruct((size * shard, 4), jnp.float32)
     return str(jax.make_jaxpr(jax.grad(lambda x: ring(x).sum()))(x))

@@ -1,5 +1,6 @@
 """The way between a user's layout and the axes of a `Call`."""
 
+from math import gcd
 from typing import Any
 
 from xattn._api.checks.shapes import Sizes
@@ -21,6 +22,26 @@ def to_call(x: Array, sizes: Sizes, groups: int, framework: Framework) -> Array:
     # The axes move last, so that XLA can cancel that against a kernel's moving them back.
     x, n = framework.reshape(x, (*batch, shape[-3], *heads, shape[-1])), len(batch)
     return framework.xp.permute_dims(x, (*range(n), n + 1, n + 2, n, n + 3))
+
+
+def repeat_key_heads(
+    arrays: dict[str, Array], sizes: Sizes, framework: Framework
+) -> tuple[dict[str, Array], Sizes]:
+    """Where devices divide the query heads of one group, give each a copy of their key head."""
+    axis = -3 if sizes.layout == "bhsd" else -2
+    shards = framework.shards(arrays["q"], axis)
+    copies = 1 if shards == 1 else gcd(sizes.groups, shards // gcd(shards, sizes.kv_heads))
+    if copies == 1:
+        return arrays, sizes
+
+    def repeated(x: Array) -> Array:
+        before, after = x.shape[:axis], x.shape[axis + 1 :]
+        x = framework.reshape(x, (*before, sizes.kv_heads, 1, *after))
+        x = framework.xp.broadcast_to(x, (*before, sizes.kv_heads, copies, *after))
+        return framework.reshape(x, (*before, sizes.kv_heads * copies, *after))
+
+    arrays = {name: x if name == "q" else repeated(x) for name, x in arrays.items()}
+    return arrays, sizes._replace(kv_heads=sizes.kv_heads * copies, groups=sizes.groups // copies)
 
 
 def arrange(given: Call, sizes: Sizes, framework: Framework) -> Call:

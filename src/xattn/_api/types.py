@@ -22,7 +22,8 @@ ArrayT = TypeVar("ArrayT", bound=AnyArray)  # what goes in as this comes out as 
 ArrayLike: TypeAlias = AnyArray | Sequence[Any]  # options may be lists or NumPy arrays too
 Integer: TypeAlias = int | np.integer[Any]
 Real: TypeAlias = float | np.floating[Any] | np.integer[Any]
-Window: TypeAlias = tuple[Integer | None, Integer | None] | list[int | None] | list[int]
+Side: TypeAlias = Integer | AnyArray | None
+Window: TypeAlias = tuple[Side, Side] | list[int | None] | list[int]
 ScoreMod: TypeAlias = Callable[[Any, Any, Any, Any, Any], Any]  # (score, b, h, q_idx, kv_idx)
 MaskMod: TypeAlias = Callable[[Any, Any, Any, Any], Any]  # (b, h, q_idx, kv_idx)
 Layout: TypeAlias = Literal["bhsd", "bshd"]

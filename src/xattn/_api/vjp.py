@@ -90,6 +90,11 @@ def attention_vjp(
         implementation=implementation, score_mod=score_mod, mask_mod=mask_mod,
     )  # fmt: skip
     framework, xp, execution = request.framework, request.framework.xp, request.framework.execution
+    if given.k.shape != k.shape:  # see `repeat_key_heads`
+        raise ValueError(
+            "attention_vjp cannot divide a group of query heads among devices: repeat the heads "
+            "of k and v, or differentiate attention by the framework's own means"
+        )
     precise = request._replace(need_lse=True, for_backward=True)
     call = arrange(given, sizes, framework)
     saved = execution.attend(call, precise)

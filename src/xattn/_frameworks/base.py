@@ -42,6 +42,10 @@ class Framework:
     def same_device(self, first: Array, others: list[Array]) -> bool:
         return all(self.device(x) == self.device(first) for x in others)
 
+    def shards(self, x: Array, axis: int) -> int:
+        """Among how many devices the type of ``x`` divides this axis."""
+        return 1
+
     def platform(self, x: Array) -> str | None:
         """The kind of device that a call on ``x`` runs on; None if that is not yet known."""
         on_cpu = hasattr(x, "__dlpack_device__") and x.__dlpack_device__()[0] == _DLPACK_CPU

@@ -66,7 +66,8 @@ class ArrayOptions:
     def lengths(self, value: Any) -> tuple[int | None, Array]:
         found = self._per_item("kv_lengths", value, 0, self.sizes.keys)
         if isinstance(found, int):
-            return (None if found == self.sizes.keys else found), None
+            is_all = type(self.sizes.keys) is int and found == self.sizes.keys  # not a traced size
+            return (None if is_all else found), None
         return None, found
 
     def offsets(self, value: Any) -> tuple[int, Array]:
@@ -143,6 +144,8 @@ class ArrayOptions:
     def scale(self, value: Any, precision: str) -> tuple[float, Array]:
         """``Spec.scale`` and ``Call.scale``. An array stays one if it may be traced or learnt."""
         framework, depth = self.framework, self.q.shape[-1]
+        if type(depth) is not int and value is None and framework.owns(depth):
+            value = framework.cast(depth, framework.work_dtype(self.q)) ** -0.5  # torch.jit.trace
         is_array = value is not None and (isinstance(value, np.ndarray) or framework.owns(value))
         if not is_array or value.ndim != 0:
             return check_scale(value, depth, precision), None

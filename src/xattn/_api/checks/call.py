@@ -15,6 +15,8 @@ from xattn._api.checks.options import (
     check_window,
 )
 from xattn._api.checks.shapes import Sizes, check_shapes
+from xattn._api.checks.window import split_window
+from xattn._api.layout import repeat_key_heads
 from xattn._core.call import Array, Call, Spec
 from xattn._kernels.base import Request
 
@@ -51,11 +53,15 @@ def prepare(
     check_flag("return_lse", return_lse)
     framework, arrays = check_arrays(arrays)
     sizes, q = check_shapes(arrays, layout), arrays["q"]
+    if sizes.groups != 1 and sizes.kv_heads != 1:
+        arrays, sizes = repeat_key_heads(arrays, sizes, framework)
     given, fields = ArrayOptions(framework, sizes, q), {}
 
     precision = "float64" if q.dtype == framework.xp.float64 else "float32"
     scale, fields["scale"] = given.scale(scale, precision)
     softcap, dropout = check_softcap(softcap, scale, precision), check_dropout(dropout)
+    if window is not None:
+        window, mask_mod = split_window(window, mask_mod, framework)
     left, right = check_window(window, causal)
 
     offset, length = sizes.keys - sizes.queries, None
@@ -70,6 +76,8 @@ def prepare(
             )
     if q_offset is not None:
         offset, fields["offsets"] = given.offsets(q_offset)
+    elif type(offset) is not int and framework.owns(offset):
+        offset, fields["offsets"] = given.offsets(offset)  # torch.jit.trace's sizes are tensors
     if segment_ids is not None:
         fields["q_ids"], fields["k_ids"] = given.segments(segment_ids)
     if mask is not None:

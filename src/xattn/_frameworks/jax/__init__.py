@@ -1,5 +1,6 @@
 """JAX's arrays."""
 
+from math import prod
 from typing import Any
 
 import jax
@@ -34,6 +35,10 @@ class JaxFramework(Framework):
         devices = [d for x in (first, *others) if (d := self.device(x)) is not None]
         return all(d == devices[0] for d in devices)
 
+    def shards(self, x: Array, axis: int) -> int:
+        sharding = jax.typeof(x).sharding
+        return prod(sharding.mesh.shape[name] for name in jax.tree.leaves(sharding.spec[axis]))
+
     def platform(self, x: Array) -> str | None:
         """With an accelerator in the machine, only the compiler knows where a program will run."""
         return "cpu" if jax.default_backend() == "cpu" else None
@@ -55,6 +60,7 @@ class JaxFramework(Framework):
         traced = isinstance(value, (list, tuple)) and any(
             isinstance(x, jax.core.Tracer) for x in jax.tree.leaves(value)
         )
+        traced = traced or jax.export.is_symbolic_dim(value)
         return jnp.asarray(value) if traced else super().accept(name, value)
 
     def to_device(self, x: Array, like: Array) -> Array:

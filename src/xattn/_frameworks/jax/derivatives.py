@@ -20,7 +20,8 @@ from xattn._core.backward import backward
 from xattn._core.call import DIFFERENTIABLE, Array, Call, Gradients, Result
 from xattn._core.forward import forward
 from xattn._frameworks.jax import passes
-from xattn._frameworks.jax.loops import StagedOps
+from xattn._frameworks.jax.loops import DenseOps, StagedOps
+from xattn._frameworks.jax.symbolic import has_symbolic_size
 from xattn._kernels.base import Request
 
 # (reversible, constants, x) -> y, where x and y are lists of arrays and y is linear in x
@@ -78,13 +79,19 @@ def pull_back(
     return dict(zip(wanted, grads, strict=True))
 
 
+def _differentiable_ops(call: Call, request: Request, reversible: bool) -> DenseOps:
+    if has_symbolic_size(call):
+        return DenseOps(call.q)
+    return StagedOps(call, request.platform, differentiable=True, reversible=reversible)
+
+
 @lru_cache(maxsize=256)
 def _jacobian(request: Request, structure: Any, names: tuple[str, ...]) -> _Linear:
     """From the tangents of ``names`` to those of ``(out, log_sum)``, in the working precision."""
 
     def push(reversible: bool, constants: list[Array], tangents: list[Array]) -> list[Array]:
         call, _ = jax.tree.unflatten(structure, constants)
-        ops = StagedOps(call, request.platform, differentiable=True, reversible=reversible)
+        ops = _differentiable_ops(call, request, reversible)
 
         def run(*inputs: Array) -> list[Array]:
             result = forward(call._replace(**dict(zip(names, inputs, strict=True))), ops)
@@ -95,7 +102,7 @@ def _jacobian(request: Request, structure: Any, names: tuple[str, ...]) -> _Line
     def pull(reversible: bool, constants: list[Array], cotangents: list[Array]) -> list[Array]:
         (call, result), (d_out, d_log_sum) = jax.tree.unflatten(structure, constants), cotangents
         if reversible:
-            ops = StagedOps(call, request.platform, differentiable=True, reversible=True)
+            ops = _differentiable_ops(call, request, reversible)
             grads = backward(call, result, d_out, d_log_sum, names, ops)
         else:
             grads = passes.backward(call, request, result, d_out, d_log_sum, names)

@@ -12,6 +12,8 @@ from xattn._core.ops import Ops
 from xattn._frameworks.execution import Execution, T
 from xattn._frameworks.jax import derivatives
 from xattn._frameworks.jax.loops import DenseOps, StagedOps, vary_alike
+from xattn._frameworks.jax.sharding import on_explicit_shards
+from xattn._frameworks.jax.symbolic import SymbolicOps, has_symbolic_size
 from xattn._kernels.base import Request
 from xattn._kernels.table import choose, consider
 
@@ -46,10 +48,18 @@ def _attend(request: Request, call: Call) -> Result:
         out = result.out.astype(call.q.dtype)
         return result._replace(out=out) if request.need_lse else Result(out)
 
-    return _on_each_platform(run, request, vary_alike(call))
+    return on_explicit_shards(lambda call: _on_each_platform(run, request, vary_alike(call)), call)
 
 
 def _pull_back(request: Request, wanted: tuple[str, ...], call: Call, *rows: Any) -> Gradients:
+    return on_explicit_shards(
+        partial(_pull_back_shard, request, wanted), call, *rows, wanted=wanted
+    )
+
+
+def _pull_back_shard(
+    request: Request, wanted: tuple[str, ...], call: Call, *rows: Any
+) -> Gradients:
     call, (result, d_out, d_log_sum) = vary_alike((call, rows))
 
     def run(request: Request, call: Call) -> Gradients:
@@ -79,7 +89,7 @@ class JaxExecution(Execution):
         return DenseOps(like)
 
     def tiled_ops(self, call: Call, platform: str | None) -> Ops:
-        return StagedOps(call, platform)
+        return SymbolicOps(call.q) if has_symbolic_size(call) else StagedOps(call, platform)
 
     def exact(self, like: Array) -> AbstractContextManager[Any]:
         # The core broadcasts by rank, whatever the user asks of their own code.

@@ -1,10 +1,11 @@
 """A kernel's two passes, as JAX traces them.
 
-A native kernel stays one primitive until the program is lowered. Only then are the platform known,
-and whether the program is being exported, so the table is asked again at that point.
+A pass stays one primitive until the program is lowered. Only then are the platform and the devices
+known, and whether the program is being exported, so the table is asked again at that point.
 """
 
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -14,15 +15,13 @@ from jax.extend.core import Primitive
 from jax.interpreters import batching, mlir
 
 from xattn._core.call import Array, Call, Gradients, Result
+from xattn._frameworks.jax.sharding import on_auto_shards
 from xattn._kernels.base import Request
 from xattn._kernels.table import choose
 
 
 def forward(call: Call, request: Request) -> Result:
-    kernel = choose(call, request)
-    return (
-        Result(*_bind(request, None, call)) if kernel.is_native else kernel.forward(call, request)
-    )
+    return Result(*_bind(request, None, call))
 
 
 def backward(
@@ -33,9 +32,6 @@ def backward(
     d_log_sum: Array,
     wanted: tuple[str, ...],
 ) -> Gradients:
-    kernel = choose(call, request)
-    if not kernel.is_native:
-        return kernel.backward(call, request, result, d_out, d_log_sum, wanted)
     return dict(zip(wanted, _bind(request, wanted, call, result, d_out, d_log_sum), strict=True))
 
 
@@ -70,7 +66,17 @@ def _lower(ctx: Any, *operands: Any, structure: Any, request: Request, wanted: A
             results = [grads[name] for name in wanted]
         return [x.astype(aval.dtype) for x, aval in zip(results, ctx.avals_out, strict=True)]
 
-    return mlir.lower_fun(run, multiple_results=True)(ctx, *operands)
+    # Inside shard_map there is no count. An exported program cannot call back into Python.
+    count = 1 if request.exporting else getattr(module.axis_context, "num_devices", 1)
+    if count == 1 or count > jax.device_count():
+        return mlir.lower_fun(run, multiple_results=True)(ctx, *operands)
+    # The partitioner only numbers the devices, so any will do. To ask JAX for the real ones would
+    # bar the user's program from abstract meshes, and from having more than one mesh.
+    devices = tuple(jax.devices()[:count])
+    numbered = replace(module.axis_context, device_assignment=devices, abstract_mesh=None)
+    ctx = ctx.replace(module_context=module.replace(axis_context=numbered))
+    whole = on_auto_shards(run, devices, ctx.avals_in, ctx.avals_out)
+    return mlir.lower_fun(whole, multiple_results=True)(ctx, *operands)
 
 
 def _batch(
