@@ -9,7 +9,10 @@ from scripts import run_python
 import xattn
 
 
-@pytest.mark.parametrize(("extra", "missing"), [("transformers", "torch"), ("flax", "jax")])
+@pytest.mark.parametrize(
+    ("extra", "missing"),
+    [("transformers", "torch"), ("flax", "jax"), ("torch", "torch"), ("jax", "jax")],
+)
 def test_a_missing_package_names_the_extra(extra, missing):
     message = run_python(f"""
         import sys, xattn

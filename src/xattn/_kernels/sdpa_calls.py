@@ -4,7 +4,9 @@ from math import prod
 from typing import NamedTuple
 
 import torch
-from torch.nn.functional import scaled_dot_product_attention
+
+# Not by way of torch.nn.functional, where a user may have put xattn's drop-in function.
+from torch._C._nn import scaled_dot_product_attention
 
 from xattn._core.call import Array, Shape
 

@@ -1,0 +1,108 @@
+"""xattn under the name and the conventions of PyTorch's attention function.
+
+>>> from xattn.integrations.torch import scaled_dot_product_attention
+"""
+
+import sys
+from typing import Any
+
+from xattn._api.attention import attention
+from xattn._api.checks.shapes import broadcast_shapes
+from xattn._core.call import Array
+from xattn._text import describe
+from xattn.integrations._extras import require
+
+require("torch", "torch")
+
+import torch  # noqa: E402
+
+from xattn._frameworks.torch.modes import autocasting  # noqa: E402
+
+__all__ = ["scaled_dot_product_attention"]
+
+
+def scaled_dot_product_attention(
+    query: Array,
+    key: Array,
+    value: Array,
+    attn_mask: Array | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    *,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> Array:
+    """``torch.nn.functional.scaled_dot_product_attention``, run by `xattn.attention`.
+
+    It differs in two ways: NaN or inf in a hidden key or value has no effect, and dropout has
+    another random pattern. Nested tensors go to PyTorch's own function.
+    """
+    for name, x in (("query", query), ("key", key), ("value", value)):
+        if not isinstance(x, torch.Tensor) or x.ndim < 2:
+            raise TypeError(f"{name} must be a tensor of shape (..., length, D); got {describe(x)}")
+    if query.is_nested or key.is_nested or value.is_nested:
+        return torch._C._nn.scaled_dot_product_attention(
+            query, key, value, attn_mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa
+        )
+    if autocasting(query):
+        dtype = torch.get_autocast_dtype(query.device.type)
+        query, key, value = (
+            x if x.dtype == torch.float64 else x.to(dtype) for x in (query, key, value)
+        )
+    q, k, v = _match_heads(query, key, value, enable_gqa)
+    options = _mask_options(attn_mask, is_causal, q.shape[-2], k.shape[-2])
+    options.update(scale=scale, dropout=0.0 if dropout_p == 1 else dropout_p)
+
+    # The result follows the query's order in memory, since callers view it with its heads joined.
+    if q.ndim == k.ndim == v.ndim == 4 and not q.is_contiguous() and q.stride(1) < q.stride(2):
+        q, k, v = (x.transpose(1, 2) for x in (q, k, v))
+        out = attention(q, k, v, layout="bshd", **options).transpose(1, 2)
+    else:
+        out = attention(q, k, v, **options)
+    return out * 0 if dropout_p == 1 else out
+
+
+def _match_heads(q: Array, k: Array, v: Array, grouped: bool) -> tuple[Array, Array, Array]:
+    """PyTorch broadcasts the heads like a batch axis, and lets k and v group them differently."""
+    counts = [x.shape[-3] if x.ndim > 2 else 1 for x in (q, k, v)]
+    heads, k_heads, v_heads = counts
+    if heads == k_heads == v_heads:
+        return q, k, v
+    found = f"query, key and value have {heads}, {k_heads} and {v_heads} heads"
+    if grouped:
+        if any(n == 0 or heads % n for n in counts[1:]):
+            raise ValueError(f"{found}: the first must be a multiple of the other two")
+        if k_heads != v_heads:
+            k, v = (x.repeat_interleave(heads // x.shape[-3], dim=-3) for x in (k, v))
+        return q, k, v
+    shared = broadcast_shapes((k_heads,), (v_heads,))
+    every = None if shared is None else broadcast_shapes((heads,), shared)
+    if shared is None or every is None:
+        raise ValueError(f"{found}, which do not broadcast. For grouped heads pass enable_gqa=True")
+    return _with_heads(q, *every), _with_heads(k, *shared), _with_heads(v, *shared)
+
+
+def _with_heads(x: Array, heads: int) -> Array:
+    return x.expand(*x.shape[:-3], heads, *x.shape[-2:])
+
+
+def _mask_options(mask: Any, is_causal: bool, queries: int, keys: int) -> dict[str, Any]:
+    options: dict[str, Any] = {"causal": is_causal, "q_offset": 0}
+    if mask is None:
+        return options
+    if not isinstance(mask, torch.Tensor):
+        raise TypeError(f"attn_mask must be a tensor or None; got {describe(mask)}")
+    # That module loads PyTorch's compiler, and whoever has one of its masks has imported it.
+    biases = None if type(mask) is torch.Tensor else sys.modules.get("torch.nn.attention.bias")
+    if biases is not None and isinstance(mask, biases.CausalBias):
+        if is_causal:
+            raise ValueError("a CausalBias is causal already: leave is_causal=False")
+        made_for = mask.seq_len_q, mask.seq_len_kv
+        if mask.variant == biases.CausalVariant.UPPER_LEFT or made_for[0] == made_for[1]:
+            return {"causal": True, "q_offset": 0}
+        if made_for != (queries, keys):
+            raise ValueError(f"attn_mask is for the lengths {made_for}; got {(queries, keys)}")
+        return {"causal": True}
+    if mask.dtype != torch.bool and not mask.is_floating_point():
+        raise TypeError(f"attn_mask must hold booleans or floats; got {describe(mask)}")
+    return options | {"mask" if mask.dtype == torch.bool else "bias": mask}
