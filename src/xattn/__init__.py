@@ -8,9 +8,12 @@ from xattn._api.self_attention import self_attention
 from xattn._api.varlen import varlen_attention
 from xattn._api.vjp import attention_vjp
 from xattn._cache import KVCache
+from xattn._frameworks.registration import register_torch_operators as _register_torch_operators
 from xattn._ring import ring_attention, ring_shard, ring_unshard
 
 __version__ = "0.1.0"
+
+_register_torch_operators()
 
 __all__ = [
     "KVCache",

@@ -1,5 +1,6 @@
 """PyTorch's tensors. Importing this registers the ``xattn::`` operators."""
 
+from math import prod
 from typing import Any
 
 import numpy as np
@@ -10,7 +11,7 @@ from xattn._core.call import Array, Shape
 from xattn._frameworks.base import Framework
 from xattn._frameworks.torch import operators_v1  # noqa: F401
 from xattn._frameworks.torch.execution import TorchExecution
-from xattn._frameworks.torch.modes import autocasting, traced, transformed
+from xattn._frameworks.torch.modes import autocasting, is_distributed, traced, transformed
 from xattn._frameworks.torch.native import TorchNative
 from xattn._frameworks.torch.ops import to_host
 from xattn._frameworks.torch.storage import TorchStorage
@@ -52,6 +53,12 @@ class TorchFramework(Framework):
         if first.is_cpu:
             return False not in [x.is_cpu for x in others]
         return [x.device for x in others] == [first.device] * len(others)
+
+    def shards(self, x: Array, axis: int) -> int:
+        if not is_distributed(x):
+            return 1
+        pairs = zip(x.device_mesh.shape, x.placements, strict=True)
+        return prod(size for size, placement in pairs if placement.is_shard(axis % x.ndim))
 
     def platform(self, x: Array) -> str:
         return "cpu" if x.is_cpu else x.device.type
@@ -98,6 +105,10 @@ class TorchFramework(Framework):
         return torch.full((), value, dtype=torch.int32, device=like.device)
 
     def fresh_seed(self, like: Array) -> Any:
+        if torch.compiler.is_dynamo_compiling() and not transformed():
+            from xattn._frameworks.torch.compiled import replayable_seed
+
+            return replayable_seed(like)
         return torch.randint(2**62, (), device=like.device)
 
 

@@ -3,6 +3,7 @@
 from typing import Any
 
 import torch
+from torch.utils.checkpoint import checkpoint
 
 from xattn._core.call import Array
 from xattn._frameworks.torch import derivatives, operators
@@ -12,6 +13,17 @@ from xattn._frameworks.torch.modes import transformed
 @torch.compiler.assume_constant_result
 def call_once(function: Any, *arguments: Any) -> Any:
     return function(*arguments)
+
+
+def replayable_seed(like: Array) -> Array:
+    """A backward pass that is short of memory draws again. In a checkpoint it draws the same."""
+
+    def draw(like: Array) -> Array:
+        return torch.randint(2**62, (), device=like.device)
+
+    if torch.compiler.is_exporting() or not torch.is_grad_enabled():
+        return draw(like)
+    return checkpoint(draw, like, use_reentrant=False)
 
 
 @torch.compiler.allow_in_graph

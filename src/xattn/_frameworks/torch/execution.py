@@ -20,19 +20,28 @@ _CPU = tiling.Budget(queries=256, keys=512, scores=2**19, fewest_queries=64, gra
 
 class TorchExecution(Execution):
     def attend(self, call: Call, request: Request) -> Result:
+        if modes.is_distributed(call.q):
+            from xattn._frameworks.torch import dtensor
+
+            return dtensor.attend(self.attend, call, request)
+        traced = modes.traced()
+        if traced and modes.constant(modes.exporting_onnx):
+            from xattn._frameworks.torch import onnx
+
+            return onnx.attend(call, request)
         kernel = choose(call, request)
         # With no keys there is no tile through which autograd could reach q.
         if kernel.is_differentiable and call.k.shape[-2]:
             return kernel.forward(call, request)
         watched = modes.transformed() or modes.recorded(call)
-        if not (watched or modes.traced()):
+        if not (watched or traced):
             return kernel.forward(call, request)
         request = request._replace(for_backward=request.for_backward or watched)
         if torch.compiler.is_dynamo_compiling():
             from xattn._frameworks.torch.compiled import attend
 
             return Result(*attend(*operators.pack(call, request)))
-        by_operator = modes.traced() and not modes.transformed()
+        by_operator = traced and not modes.transformed()
         return (operators if by_operator else derivatives).attend(call, request)
 
     def pull_back(
@@ -44,10 +53,19 @@ class TorchExecution(Execution):
         d_log_sum: Array,
         wanted: Collection[str],
     ) -> Gradients:
+        if modes.is_distributed(call.q):
+            from xattn._frameworks.torch import dtensor
+
+            given = result, d_out, d_log_sum, wanted
+            return dtensor.pull_back(self.pull_back, call, request, *given)
         route = operators if torch.compiler.is_compiling() else derivatives
         return route.pull_back(call, request, result, d_out, d_log_sum, wanted)
 
     def dense_ops(self, like: Array) -> Ops:
+        if modes.is_distributed(like):
+            from xattn._frameworks.torch.dtensor import DistributedOps
+
+            return DistributedOps(like)
         return DenseOps(like)
 
     def tiled_ops(self, call: Call, platform: str | None) -> Ops:

@@ -1,5 +1,6 @@
 """Questions about what PyTorch is doing at the moment."""
 
+import sys
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
@@ -27,6 +28,17 @@ def traced() -> bool:
 def is_wrapper(x: Array) -> bool:
     """Whether ``x`` is of a subclass that handles operators itself, and may have no memory."""
     return x is not None and type(x) is not torch.Tensor and x._python_dispatch
+
+
+def is_distributed(x: Array) -> bool:
+    if type(x) is torch.Tensor:
+        return False
+    module = sys.modules.get("torch.distributed.tensor")
+    return module is not None and isinstance(x, module.DTensor)
+
+
+def exporting_onnx() -> bool:
+    return "torch.onnx" in sys.modules and torch.onnx.is_in_onnx_export()
 
 
 def recorded(call: Call) -> bool:

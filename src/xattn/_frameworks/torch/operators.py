@@ -52,6 +52,21 @@ def kernel_with_backward(call: Call, request: Request) -> Kernel:
     return choose(call, request._replace(for_backward=True))
 
 
+def _check_sizes(call: Call) -> None:
+    """``torch.jit.trace`` records no checks, and its program may be run at any sizes."""
+    (*heads, rows, depth), keys = call.q.shape, call.k.shape[-2]
+    fits = call.k.shape[-1] == depth and call.v.shape[-2] == keys
+    for name, x in zip(ARRAYS, call[1:], strict=True):
+        whole = (*heads, rows, keys) if name in ("bias", "mask", "q_ids", "k_ids") else heads
+        if x is not None and not (
+            fits and all(n in (1, m) for n, m in zip(x.shape, whole, strict=False))
+        ):
+            raise ValueError(
+                f"the sizes of q, k, v and {name} do not fit together as they did when the program "
+                f"was traced; got {[tuple(y.shape) for y in (call.q, call.k, call.v, x)]}"
+            )
+
+
 def _new(like: Array, shape: Any, dtype: Any, layout: str) -> Array:
     return like.new_empty_strided(shape, result_strides(shape, layout), dtype=dtype)
 
@@ -71,6 +86,7 @@ def _as_promised(x: Array, promised: Array) -> Array:
 )
 def _forward(*arguments: Any) -> tuple[Array, ...]:
     call, request = unpack(arguments)
+    _check_sizes(call)
     result = kernel_with_backward(call, request).forward(call, request._replace(need_lse=True))
     return tuple(map(_as_promised, result, _forward_types(*arguments)))
 

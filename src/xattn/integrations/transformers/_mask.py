@@ -115,7 +115,8 @@ def make_mask(
         "use_vmap": use_vmap,
     }
     # A decoding step with a static cache is often compiled, and its one row is cheap to build.
-    if q_length == 1 and not allow_is_causal_skip:
+    # torch.export traces with a tensor subclass of its own, which cannot be made a LazyMask.
+    if torch.compiler.is_exporting() or (q_length == 1 and not allow_is_causal_skip):
         return hf.eager_mask(**request)
     rules = _rules_of(request)
     chunked = getattr(config, "attention_chunk_size", None) is not None

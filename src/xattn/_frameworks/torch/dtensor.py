@@ -1,0 +1,95 @@
+"""DTensors that are sharded by batch or heads: each rank runs the call on its own shard.
+
+q's placement decides that of the other arrays, and a plain tensor counts as replicated. A sharded
+length or depth is gathered.
+"""
+
+from collections.abc import Callable, Collection
+from typing import Any
+
+from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
+
+from xattn._core.call import Array, Call, Gradients, Result, Shape
+from xattn._core.ops import Box, Span
+from xattn._frameworks.torch.native import result_strides
+from xattn._frameworks.torch.ops import DenseOps
+from xattn._kernels.base import Request
+
+
+def _distributed(x: Array, mesh: Any) -> Array:
+    return x if isinstance(x, DTensor) else DTensor.from_local(x, mesh, [Replicate()] * mesh.ndim)
+
+
+class _Shards:
+    def __init__(self, q: Array) -> None:
+        self.mesh = q.device_mesh
+        # For each axis of the mesh, the axis of (*batch, Hkv, G) that it divides.
+        self.axes = [
+            p.dim if type(p) is Shard and p.dim < q.ndim - 2 else None for p in q.placements
+        ]
+        self.sizes = q.shape
+
+    def placements(self, shape: Shape, where_broadcast: Any) -> list[Any]:
+        return [
+            Replicate() if a is None else Shard(a) if shape[a] == self.sizes[a] else where_broadcast
+            for a in self.axes
+        ]
+
+    def local(self, x: Array) -> Array:
+        """Ranks that share an array each find one term of its gradient."""
+        if x is None:
+            return None
+        x = _distributed(x, self.mesh).redistribute(
+            self.mesh, self.placements(x.shape, Replicate())
+        )
+        return x.to_local(grad_placements=self.placements(x.shape, Partial()))
+
+    def call(self, call: Call) -> Call:
+        return Call(call.spec, *map(self.local, call[1:]))
+
+    def joined(self, x: Array, shape: Shape) -> Array:
+        placements, strides = self.placements(shape, Partial()), result_strides(shape, "bhsd")
+        return DTensor.from_local(
+            x.contiguous(), self.mesh, placements, shape=shape, stride=strides
+        )
+
+
+def attend(run: Callable[[Call, Request], Result], call: Call, request: Request) -> Result:
+    shards, rows = _Shards(call.q), call.q.shape[:-1]
+    found = run(shards.call(call), request)
+    return Result(*(None if x is None else shards.joined(x, (*rows, x.shape[-1])) for x in found))
+
+
+def pull_back(
+    run: Callable[..., Gradients],
+    call: Call,
+    request: Request,
+    result: Result,
+    d_out: Array,
+    d_log_sum: Array,
+    wanted: Collection[str],
+) -> Gradients:
+    shards = _Shards(call.q)
+    saved, given = Result(*map(shards.local, result)), map(shards.local, (d_out, d_log_sum))
+    grads = run(shards.call(call), request, saved, *given, wanted)
+    return {name: shards.joined(x, getattr(call, name).shape) for name, x in grads.items()}
+
+
+class DistributedOps(DenseOps):
+    """For the steps around a kernel. PyTorch refuses to mix DTensors with plain tensors."""
+
+    def __init__(self, like: Array) -> None:
+        super().__init__(like)
+        self.mesh = like.device_mesh
+
+    def take(self, x: Array, box: Box) -> Array:
+        return _distributed(x, self.mesh)
+
+    def full(self, shape: Shape, value: float) -> Array:
+        return _distributed(super().full(shape, value), self.mesh)
+
+    def number(self, value: Any, dtype: Any) -> Array:
+        return _distributed(super().number(value, dtype), self.mesh)
+
+    def indices(self, span: Span, shift: int = 0) -> Array:
+        return _distributed(super().indices(span, shift), self.mesh)

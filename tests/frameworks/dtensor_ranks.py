@@ -1,0 +1,58 @@
+"""What each Gloo rank of `test_dtensor.py` runs."""
+
+import torch
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tensor
+from torch.distributed.tensor.debug import CommDebugMode
+
+import xattn
+from xattn.integrations.torch import scaled_dot_product_attention
+
+_meshes = {}
+
+
+def _place(x, axes):
+    if "mesh" not in _meshes:
+        _meshes["mesh"] = init_device_mesh("cpu", (2, 2))
+    placements = [Replicate() if a is None else Shard(a) for a in axes]
+    return distribute_tensor(x, _meshes["mesh"], placements, src_data_rank=None)
+
+
+def _plain(q, k, v, sinks, lengths, **options):
+    return [xattn.attention(q, k, v, causal=True, **options)]
+
+
+def _with_options(q, k, v, sinks, lengths):
+    options = {"dropout": 0.3, "seed": 5, "alibi": torch.linspace(0, 0.3, 8), "sinks": sinks}
+    return xattn.attention(q, k, v, kv_lengths=lengths, return_lse=True, **options)
+
+
+def _drop_in(q, k, v, sinks, lengths):
+    return [scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True)]
+
+
+def _by_pullback(q, k, v, sinks, lengths):
+    out, pullback = xattn.attention_vjp(q, k, v, causal=True)
+    return [out, *pullback(out)]
+
+
+def compare(name, q_axes, kv_axes, kv_heads=4, batch=4, **options):
+    """Check results and gradients against one process. Return the count of collectives."""
+    torch.manual_seed(0)
+    q, (k, v) = torch.randn(batch, 8, 12, 8), torch.randn(2, batch, kv_heads, 12, 8)
+    whole = q.double(), k.double(), v.double(), torch.randn(8).double(), torch.arange(batch) * 3
+    by_item = [0 if a == 0 else None for a in q_axes]
+    placed = list(map(_place, whole, (q_axes, kv_axes, kv_axes, (None, None), by_item)))
+
+    def results(arrays):
+        leaves = [x.requires_grad_() for x in arrays[:4]]
+        found = globals()[f"_{name}"](*arrays, **options)
+        grads = torch.autograd.grad(found, leaves, found, allow_unused=True)
+        return [*found, *(x for x in grads if x is not None)]
+
+    with CommDebugMode() as traffic:
+        found = results(placed)
+    assert all(isinstance(x, DTensor) for x in found)
+    assert 2 in q_axes or found[0].placements == placed[0].placements
+    torch.testing.assert_close([x.full_tensor() for x in found], results(whole))
+    return traffic.get_total_counts()
