@@ -110,7 +110,7 @@ def tile_gradients(
     weights = hide(xp.exp((scores - rows.row_max) - rows.log_sum))
     kept, d_weights = (
         weights,
-        grouped_matmul(d_rows, (finite(v) if ops.differentiable else v).mT, ops),
+        grouped_matmul(d_rows, ops.transpose(finite(v) if ops.differentiable else v), ops),
     )
     if call.streams is not None:
         factors = dropout_factors(call, block, keys, ops)
@@ -162,7 +162,7 @@ def sink_gradients(
 
 def _sum_over_rows(x: Array, y: Array, ops: Ops) -> Array:
     """``x^T y``, summed over the query heads of each group too, without transposing a tile."""
-    return ops.matmul(fold_groups(y, ops).mT, fold_groups(x, ops)).mT
+    return ops.transpose(ops.matmul(ops.transpose(fold_groups(y, ops)), fold_groups(x, ops)))
 
 
 def _once(x: Array, block: Block, ops: Ops) -> Array:

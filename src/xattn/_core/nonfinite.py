@@ -27,5 +27,6 @@ def guard_values(v: Array, hidden: Array, ops: Ops) -> tuple[Array, Array]:
     if ops.differentiable:
         # This also keeps one row's NaN out of the gradient of a value that no query sees.
         shared_by = (-3, -2) if hidden.ndim > 2 else -2
-        finite = ops.xp.where(ops.xp.all(hidden, axis=shared_by, keepdims=True).mT, 0.0, finite)
-    return finite, nan_flags(v, ops).mT
+        unseen = ops.xp.all(hidden, axis=shared_by, keepdims=True)
+        finite = ops.xp.where(ops.transpose(unseen), 0.0, finite)
+    return finite, ops.transpose(nan_flags(v, ops))

@@ -133,6 +133,9 @@ class Ops:
         """Factors in `operand_dtype`, summed in the working precision. Never TF32."""
         return x @ y
 
+    def transpose(self, x: Array) -> Array:
+        return x.mT
+
     def stop_gradient(self, x: Array) -> Array:
         return x
 

@@ -58,10 +58,10 @@ def tile_scores(
     hidden = hidden_pairs(call, block, keys, ops) if edge else None
     # Automatic differentiation multiplies hidden numbers by zero, so they must all be finite.
     if ops.differentiable and (hidden is not None or spec.score_mod is not None):
-        flags = nan_flags(q.values, ops) + nan_flags(k, ops).mT
+        flags = nan_flags(q.values, ops) + ops.transpose(nan_flags(k, ops))
         q, k = q._replace(values=zero_nonfinite(q.values, ops)), zero_nonfinite(k, ops)
 
-    s = tape.watch("product", q.scaled(grouped_matmul(q.values, k.mT, ops)))
+    s = tape.watch("product", q.scaled(grouped_matmul(q.values, ops.transpose(k), ops)))
     if ops.differentiable and hidden is not None:
         s = tape.apply("where", hidden, ops.full((), 0.0), s)
     if spec.softcap is not None:
