@@ -87,16 +87,19 @@ def test_a_trace_refuses_sizes_that_do_not_fit_its_mask():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("budget", [0.0, 1.0])
-def test_a_compiled_backward_pass_drops_what_the_forward_pass_dropped(budget):
+@pytest.mark.filterwarnings("ignore::DeprecationWarning:torch")  # on importing Inductor
+@pytest.mark.parametrize(
+    ("compiler", "budget"), [("inductor", 0.0), ("aot_eager", 0.0), ("aot_eager", 1.0)]
+)
+def test_a_compiled_backward_pass_drops_what_the_forward_pass_dropped(compiler, budget):
     def function(q, v):
-        return xattn.attention(q, q, v, dropout=0.5)
+        return [xattn.attention(q, q, v, dropout=0.5) for _ in range(2)]
 
     torch.compiler.reset()
-    compiled = torch.compile(function, fullgraph=True, backend="aot_eager")
+    compiled = torch.compile(function, fullgraph=True, backend=compiler)
     q, v = torch.zeros(16, 16), torch.eye(16, requires_grad=True)
     with torch._functorch.config.patch(activation_memory_budget=budget):
-        weights, again = compiled(q, v), compiled(q, v)
+        (weights, twin), (again, _) = compiled(q, v), compiled(q, v)
         (dv,) = torch.autograd.grad(weights, v, torch.eye(16))
     torch.testing.assert_close(dv, weights.T)
-    assert not torch.equal(weights, again)
+    assert not torch.equal(weights, again) and not torch.equal(weights, twin)

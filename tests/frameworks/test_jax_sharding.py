@@ -5,7 +5,7 @@ from functools import partial
 
 import numpy as np
 import pytest
-from backends import QUICK_COMPILER, assert_close, need, normal
+from backends import assert_close, need, normal
 from scripts import implementations
 
 import xattn
@@ -15,6 +15,7 @@ P, AxisType = jax.sharding.PartitionSpec, jax.sharding.AxisType
 
 pytestmark = pytest.mark.slow
 both_kinds = pytest.mark.parametrize("kind", ["Auto", "Explicit"])
+QUICK = {"xla_backend_optimization_level": 0}
 B, L, H, D = 4, 24, 8, 8
 
 
@@ -39,9 +40,9 @@ def with_gradients(function):
 def run_sharded(function, learnt, fixed=None, like=None):
     """Check the output and the gradients against one device's. Return the collectives."""
     fixed, step = fixed or {}, with_gradients(function)
-    program = jax.jit(step).lower(learnt, fixed).compile(QUICK_COMPILER)
+    program = jax.jit(step).lower(learnt, fixed).compile(QUICK)
     found = program(learnt, fixed)
-    expected = jax.jit(with_gradients(like or function), compiler_options=QUICK_COMPILER)(
+    expected = jax.jit(with_gradients(like or function), compiler_options=QUICK)(
         *jax.device_get((learnt, fixed))
     )
     for x, y in zip(found, expected, strict=True):
@@ -101,7 +102,7 @@ def test_options_follow_their_items_and_heads(kind):
 @pytest.mark.parametrize("kv_heads", [1, 2])
 def test_more_devices_than_key_heads(kind, kv_heads):
     arrays = inputs(mesh_of(kind, (4, 1)), [None, None, "x"], kv_heads, [None])
-    forward = jax.jit(causal).lower(*arrays).compile(QUICK_COMPILER)
+    forward = jax.jit(causal).lower(*arrays).compile(QUICK)
     assert "all-gather" not in forward.as_text()
     assert forward(*arrays).sharding.is_equivalent_to(arrays[0].sharding, 4)
     run_sharded(causal, arrays)
@@ -123,6 +124,25 @@ def test_eager_calls_and_the_explicit_pullback_inside_a_mesh(kind):
     for x, y, like in zip(results, (out, *pullback(out)), (q, q, k, v), strict=True):
         assert_close(x, y, "float32", factor=np.abs(y).max())
         assert x.sharding.is_equivalent_to(like.sharding, 4)
+
+
+@both_kinds
+@pytest.mark.parametrize("spec", [["x"], ["x", None, "y"]], ids=str)
+def test_vmap_over_a_sharded_axis(kind, spec):
+    assert not run_sharded(jax.vmap(causal), inputs(mesh_of(kind), spec), like=causal)
+
+
+def test_forward_mode_and_export_on_explicit_axes():
+    def tangent(q, k, v):
+        return jax.jvp(causal, (q, k, v), (v, q, k))[1]
+
+    arrays, step = (
+        inputs(mesh_of("Explicit"), ["x", None, "y"]),
+        jax.jit(tangent, compiler_options=QUICK),
+    )
+    assert_close(step(*arrays), step(*jax.device_get(arrays)), "float32")
+    program = jax.export.export(jax.jit(causal))(*arrays)
+    assert_close(program.call(*arrays), causal(*jax.device_get(arrays)), "float32")
 
 
 def test_a_program_may_have_two_meshes_or_an_abstract_one():

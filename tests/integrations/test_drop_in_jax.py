@@ -4,13 +4,14 @@ import inspect
 
 import numpy as np
 import pytest
-from backends import QUICK_COMPILER, assert_close, need, normal
+from backends import assert_close, need, normal
 
 jax = need("jax")
 
 from xattn.integrations.jax import dot_product_attention as ours  # noqa: E402
 
 theirs = jax.nn.dot_product_attention
+QUICK = {"xla_backend_optimization_level": 0}
 B, L, S, H, D = 2, 5, 7, 4, 8
 MASK = (normal((B, 1, L, S))[0] > 0) | (np.arange(S) == 0)
 LENGTHS = {"query_seq_lengths": np.int32([3, 9]), "key_value_seq_lengths": np.int32([9, 2])}
@@ -28,7 +29,7 @@ def compare(*arrays, **options):
 
         return jax.tree.leaves(jax.grad(total, has_aux=True)(arrays))
 
-    both = jax.jit(lambda: (results(ours), results(theirs)), compiler_options=QUICK_COMPILER)
+    both = jax.jit(lambda: (results(ours), results(theirs)), compiler_options=QUICK)
     for x, y in zip(*both(), strict=True):
         assert x.dtype == y.dtype
         assert_close(x, y, "float32")

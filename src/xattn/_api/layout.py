@@ -62,6 +62,8 @@ def from_call(x: Array, sizes: Sizes, framework: Framework, layout: str = "bhsd"
     if layout == "bhsd":
         return framework.reshape(x, (*batch, heads, length, n))
     x = framework.xp.permute_dims(x, (*range(first), first + 2, first, first + 1, first + 3))
+    if kv_heads == 1 and groups != 1:  # JAX joins sharded axes only if the sharded one is first
+        x = framework.reshape(x, (*batch, length, heads, n))
     # By way of the joined heads, so that the user can join them without a copy.
     joined = framework.reshape(x, (*batch, length, heads * n))
     return framework.reshape(joined, (*batch, length, heads, n))

@@ -4,8 +4,8 @@ Items and heads are independent, and whatever tells them apart, such as a dropou
 array of the call. So a shard is a call like any other. q's sharding decides that of the rest, and
 an axis of length or depth that is sharded is gathered.
 
-Explicit mesh axes are known while tracing, so `on_explicit_shards` is a ``shard_map``. Only the
-compiler knows how Auto axes are used, so `on_auto_shards` answers its partitioner.
+Only the compiler knows how Auto mesh axes are used, so `on_auto_shards` answers its partitioner.
+`on_explicit_shards` makes Explicit axes Auto for the length of a call, and types its results.
 """
 
 from collections.abc import Callable, Sequence
@@ -40,37 +40,23 @@ def on_explicit_shards(run: Callable[..., Any], call: Any, *rest: Any, wanted: A
     """``run(call, *rest)``: a `Result`, or the gradients of the ``wanted`` arrays."""
     arguments = call, *rest
     shardings = [jax.typeof(x).sharding for x in jax.tree.leaves(arguments)]
-    mesh = next((s.mesh for s in shardings if any(s.spec)), None)
+    mesh = next((s.mesh for s in shardings if s.mesh.explicit_axes), None)
     if mesh is None:
         return run(*arguments)
     *heads, rows, _ = map(_names, jax.typeof(call.q).sharding.spec)
     specs = jax.tree.map(lambda x: _spec(x, heads), arguments)
 
-    def on_shard(call: Any, *rest: Any) -> Any:
-        found = run(call, *rest)
-        if wanted is None:
-            return found
-        return {name: jax.lax.psum(x, shared[name]) for name, x in found.items()}
-
     def place(x: Array, spec: PartitionSpec) -> Array:
         return jax.sharding.reshard(x, NamedSharding(mesh, spec))
 
-    shared = {name: _broadcast_along(getattr(call, name), heads) for name in wanted or ()}
-    out_specs = specs[0].q if wanted is None else {n: getattr(specs[0], n) for n in wanted}
+    if wanted is None:
+        out_specs: Any = _spec(call.q, heads, rows or None)
+    else:
+        out_specs = {name: jax.typeof(getattr(call, name)).sharding.spec for name in wanted}
+    # Not shard_map, which gathers an Explicit axis that vmap maps over.
     with jax.sharding.use_abstract_mesh(mesh):
-        explicit = mesh.explicit_axes
-        if mesh.auto_axes:  # the partitioner can be answered only if it has all the axes
-            whole = jax.sharding.auto_axes(run, axes=explicit, out_sharding=out_specs)
-        else:
-            whole = jax.shard_map(
-                on_shard, in_specs=specs, out_specs=out_specs, axis_names=set(explicit)
-            )
-        found = whole(*jax.tree.map(place, arguments, specs))
-        if wanted is not None:
-            return {
-                n: place(x, jax.typeof(getattr(call, n)).sharding.spec) for n, x in found.items()
-            }
-        return jax.tree.map(lambda x: place(x, _spec(call.q, heads, rows or None)), found)
+        whole = jax.sharding.auto_axes(run, axes=mesh.explicit_axes, out_sharding=out_specs)
+        return whole(*jax.tree.map(place, arguments, specs))
 
 
 def on_auto_shards(

@@ -17,13 +17,10 @@ def call_once(function: Any, *arguments: Any) -> Any:
 
 def replayable_seed(like: Array) -> Array:
     """A backward pass that is short of memory draws again. In a checkpoint it draws the same."""
-
-    def draw(like: Array) -> Array:
-        return torch.randint(2**62, (), device=like.device)
-
     if torch.compiler.is_exporting() or not torch.is_grad_enabled():
-        return draw(like)
-    return checkpoint(draw, like, use_reentrant=False)
+        return torch.randint(2**62, (), device=like.device)
+    # The compiler merges equal calls, but takes no two empty tensors to be equal.
+    return checkpoint(operators.draw_seed, torch.empty(0, device=like.device), use_reentrant=False)
 
 
 @torch.compiler.allow_in_graph

@@ -144,6 +144,24 @@ _backward.register_fake(_backward_types)
 _forward.register_autograd(_differentiate, setup_context=_save)
 
 
+@torch.library.custom_op(
+    "xattn::draw_seed",
+    mutates_args=(),
+    schema="(Tensor like) -> Tensor",
+    tags=(torch.Tag.nondeterministic_seeded,),
+)
+def _draw_seed(like: Array) -> Array:
+    return torch.randint(2**62, (), device=like.device)
+
+
+_draw_seed.register_fake(lambda like: like.new_empty((), dtype=torch.int64))
+
+
+def draw_seed(like: Array) -> Array:
+    """An operator, since Inductor rewrites ``randint`` in a way that no checkpoint replays."""
+    return _draw_seed(like)
+
+
 def attend(call: Call, request: Request) -> Result:
     return Result(*_forward(*pack(call, request)))
 
