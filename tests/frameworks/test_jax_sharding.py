@@ -120,7 +120,7 @@ def test_eager_calls_and_the_explicit_pullback_inside_a_mesh(kind):
     out, pullback = xattn.attention_vjp(*jax.device_get((q, k, v)), causal=True, layout="bshd")
     with jax.set_mesh(mesh):
         found, sharded_pullback = xattn.attention_vjp(q, k, v, causal=True, layout="bshd")
-        results = causal(q, k, v), *sharded_pullback(found)
+        results = causal(q, k, v, implementation="tiled"), *sharded_pullback(found)
     for x, y, like in zip(results, (out, *pullback(out)), (q, q, k, v), strict=True):
         assert_close(x, y, "float32", factor=np.abs(y).max())
         assert x.sharding.is_equivalent_to(like.sharding, 4)

@@ -15,7 +15,7 @@ from typing import Any
 import jax
 import numpy as np
 from jax.experimental.custom_partitioning import custom_partitioning
-from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
 
 from xattn._core.call import Array, Shape
 
@@ -72,7 +72,8 @@ def on_auto_shards(
         mesh, heads = _layout(given[0], devices)
 
         def on_shard(*shards: Array) -> list[Array]:
-            with jax.enable_x64(wide):  # the compiler may call from another thread
+            # The compiler calls this from any thread, and perhaps inside the user's mesh.
+            with jax.enable_x64(wide), jax.sharding.use_abstract_mesh(AbstractMesh((), ())):
                 found = zip(run(*shards), results, strict=True)
                 return [jax.lax.psum(x, _broadcast_along(whole, heads)) for x, whole in found]
 

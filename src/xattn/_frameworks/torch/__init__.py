@@ -55,7 +55,7 @@ class TorchFramework(Framework):
         return [x.device for x in others] == [first.device] * len(others)
 
     def shards(self, x: Array, axis: int) -> int:
-        if not is_distributed(x):
+        if type(x) is torch.Tensor or not is_distributed(x):
             return 1
         pairs = zip(x.device_mesh.shape, x.placements, strict=True)
         return prod(size for size, placement in pairs if placement.is_shard(axis % x.ndim))

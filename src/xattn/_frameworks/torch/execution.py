@@ -20,7 +20,7 @@ _CPU = tiling.Budget(queries=256, keys=512, scores=2**19, fewest_queries=64, gra
 
 class TorchExecution(Execution):
     def attend(self, call: Call, request: Request) -> Result:
-        if modes.is_distributed(call.q):
+        if type(call.q) is not torch.Tensor and modes.is_distributed(call.q):
             from xattn._frameworks.torch import dtensor
 
             return dtensor.attend(self.attend, call, request)
