@@ -235,12 +235,6 @@ LISTED = {
     "length": (formula(scale=lambda q: q.shape[-2] ** -0.5), "scale-length", "1/sqrt(T)"),
     "hard-coded": (formula(scale=lambda q: 1 / 8), "scale-hard-coded", "0.125 = 1/sqrt(64)"),
     "fill -1e4": (filled(-1e4), "finite-fill", "about -10000"),
-    "fill -1e9": (filled(-1e9), "finite-fill", "about -1e+09"),
-    "added -1e9": (
-        formula(weigh=lambda s, m: softmax(s + hide(0 * s, m, -1e9))),
-        "finite-fill",
-        "about -1e+09",
-    ),
     "no maximum": (
         formula(weigh=with_terms(lambda s, m: np.exp(hide(s, m)))),
         "no-max-subtraction",
@@ -252,7 +246,7 @@ LISTED = {
     "only the sum is rescaled": (online(4, rescale="sum"), "no-rescaling", "does not rescale"),
     "dropped tile": (online(keys=lambda n: n - n % 64), "dropped-tile", "partial tile"),
     "dropped tile of many": (
-        online(128, keys=lambda n: max(n - n % 128, 1)),
+        online(128, keys=lambda n: n - n % 128 or n),
         "dropped-tile",
         "never seen",
     ),
@@ -376,7 +370,7 @@ UNLISTED = {
     "decoding misses itself": (
         formula(lambda i, j: (j < i) if len(i) == 1 < len(j) else (j <= i)),
         "no-diagonal",
-        "does not see key 298",
+        "does not see key 11",
     ),
     "squeezed": (formula(output=np.squeeze), "output-shape", "length 1"),
     "wrong layout": (

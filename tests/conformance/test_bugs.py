@@ -1,14 +1,15 @@
-"""Each bug is caught and named as itself, with an input that shows it again."""
+"""Each planted bug changes a result, and is caught and named, with an input that shows it again."""
 
 import numpy as np
 import pytest
 from backends import need
 from conformance import functions
 from conformance.functions import ALL, LISTED, UNLISTED, correct, formula, times, widened
+from conformance.planted import BUGS
+from conformance.with_features import featured
+from conformance.witness import differs
 
 from xattn.conformance import check
-
-BUGS = LISTED | UNLISTED
 
 
 def first_failure(fn, backend="numpy", dtypes="float32", **declared):
@@ -18,13 +19,16 @@ def first_failure(fn, backend="numpy", dtypes="float32", **declared):
 
 
 @pytest.mark.parametrize("name", BUGS)
-def test_a_bug_is_caught_and_named(name):
-    fn, cause, evidence = BUGS[name]
-    # The bugs of optional forms come last in the plan, and need no long inputs on the way.
-    late = {"max_length": 40} if cause == "heads-cycled" else {}
-    failure = first_failure(fn, **late)
-    assert failure.cause == (cause or failure.cause), failure.message
-    assert evidence in failure.message
+def test_a_bug_changes_a_result_and_is_caught_and_named(name):
+    bug = BUGS[name]
+    need(bug.backend)
+    right = featured() if "features" in bug.declared else correct
+    # The checker goes first, as one bug keeps the scale of its first call.
+    failure = first_failure(bug.fn, bug.backend, bug.dtype, **bug.declared)
+    assert differs(bug.fn, right, bug.backend, **bug.witness)
+    assert not differs(right, right, bug.backend, **bug.witness)
+    assert failure.cause == (bug.cause or failure.cause), failure.message
+    assert bug.evidence in failure.message
     assert failure.example.inputs["q"].ndim == 4
 
 
@@ -38,17 +42,15 @@ def test_a_bug_is_caught_and_named(name):
     ],
 )
 def test_the_name_is_the_same_in_every_dtype(name, dtype):
-    fn, cause, _ = BUGS[name]
-    assert first_failure(widened(fn), dtypes=dtype).cause == cause
+    assert first_failure(widened(BUGS[name].fn), dtypes=dtype).cause == BUGS[name].cause
 
 
 @pytest.mark.parametrize("backend", ["torch", "jax"])
-@pytest.mark.parametrize("name", ["one cell", "mask after softmax", "scaled twice", "fill -1e9"])
+@pytest.mark.parametrize("name", ["one cell", "mask after softmax", "scaled twice", "fill -1e4"])
 def test_the_name_is_the_same_on_every_backend(name, backend):
     need(backend)
-    fn, cause, evidence = BUGS[name]
-    failure = first_failure(fn, backend)
-    assert failure.cause == cause and evidence in failure.message
+    failure = first_failure(BUGS[name].fn, backend)
+    assert failure.cause == BUGS[name].cause and BUGS[name].evidence in failure.message
 
 
 @pytest.mark.parametrize(
@@ -107,43 +109,6 @@ def test_a_window_of_4096_is_found():
 def test_a_function_is_held_to_what_is_declared(fn, declared, cause, evidence):
     failure = first_failure(fn, **declared)
     assert failure.cause == cause and evidence in failure.message
-
-
-def backward_only(step):
-    """Leaves an array's value alone, and passes its gradient through `step`."""
-    return lambda x: x.detach() + (step(x) - step(x).detach())
-
-
-GRADIENT_BUGS = {
-    "detached k": (lambda q, k, v: correct(q, k.detach(), v), "k is zero everywhere"),
-    "detached output": (lambda q, k, v: correct(q, k, v).detach(), "detached"),
-    "dq without the scale": (
-        lambda q, k, v: correct(backward_only(lambda x: 8 * x)(q), k, v),
-        "a common factor of 8",
-    ),
-    "one head of dv, 2%": (
-        lambda q, k, v: correct(q, k, backward_only(times(1.02, ALL, 1))(v)),
-        "only at head 1",
-    ),
-    "one row of a long dk": (
-        lambda q, k, v: correct(q, backward_only(times(1.03, ALL, ALL, 256))(k), v),
-        "key 256",
-    ),
-    "unmasked backward pass": (
-        lambda q, k, v: (
-            correct(q, k, v).detach() + ((x := LISTED["no mask"][0](q, k, v)) - x.detach())
-        ),
-        "the backward pass leaks",
-    ),
-}
-
-
-@pytest.mark.parametrize("name", GRADIENT_BUGS)
-def test_a_bug_in_gradients_alone_is_caught(name):
-    need("torch")
-    fn, evidence = GRADIENT_BUGS[name]
-    failure = first_failure(fn, "torch", max_length=260 if "long" in name else 12, head_dim=64)
-    assert failure.check == "gradients" and evidence in failure.message
 
 
 def test_a_stopped_gradient_is_caught_in_jax():

@@ -93,6 +93,8 @@ def test_bad_input_is_an_error(model, x, arguments, error, message):
         check_causal(model, x, **arguments)
 
 
+@pytest.mark.slow
+@pytest.mark.network
 @pytest.mark.parametrize(
     ("name", "first_leak"),
     [("openai-community/gpt2", None), ("distilbert/distilbert-base-uncased", 0)],

@@ -57,7 +57,7 @@ def test_hidden_nan_is_a_warning_unless_strict():
     assert report.conventions["hidden NaN"] == "gets through from v"
     assert np.isnan(correct(**report.warnings[0].example.inputs)[:, :, 0]).all()
     assert [f.cause for f in quick(correct, strict=True).failures] == ["hidden-nan"]
-    assert quick(guarded, strict=True, alignment="top-left", heads=1, head_dim=8).passed
+    assert quick(guarded, strict=True, allow="top-left-query", heads=1, head_dim=8).passed
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,8 @@
 """`xattn check`: its three modes, its files and its exit status."""
 
+import inspect
 import json
+import re
 import sys
 import xml.etree.ElementTree as ET
 from dataclasses import replace
@@ -13,11 +15,13 @@ from scripts import read_table
 import xattn
 from xattn._frameworks import loading
 from xattn.cli import main
+from xattn.conformance import check
 from xattn.conformance._runner import suite
 
 SOURCE = """
 import numpy as np
 from conformance.functions import LISTED, correct, formula
+from conformance.with_features import featured
 
 print("imported")
 ahead = LISTED["one ahead"][0]
@@ -34,6 +38,10 @@ def needs_more(q, k, v, mask): ...
 
 def shouts(q, k, v):
     raise RuntimeError("[bold]<a&b> \\x1b[2J\\x00\\nsecond line")
+
+def model(x): ...
+
+padded = featured(length_rule=lambda j, lengths: j <= lengths)
 
 class Layer: ...
 """
@@ -68,17 +76,18 @@ def cells(text, first):
     return [row for row in rows if row[0] == first]
 
 
+@pytest.mark.slow
 def test_the_matrix_has_errors_tolerances_entropy_and_versions(command):
     need("torch")
     status, out, err = command(
-        "--backend", "numpy,torch", "--dtype", "bfloat16", "--implementation", "auto,fused"
+        "--backend", "numpy,torch", "--dtype", "bfloat16", "--implementation", "auto,sdpa"
     )
     assert (status, err) == (0, ""), out
-    auto, fused, *entropy = cells(out, "numpy")
-    assert auto[:4] == ["numpy", "bfloat16", "auto", "pass"] and fused[3] == "n/a"
+    auto, sdpa, *entropy = cells(out, "numpy")
+    assert auto[:4] == ["numpy", "bfloat16", "auto", "pass"] and sdpa[3] == "n/a"
     assert auto[-2].endswith(" / 2e-2") and auto[-1].endswith(" / 4e-2")
     assert [row[1] for row in entropy] == ["16", "64", "256"]
-    assert cells(out, "torch")[1][2] == "fused" and " / " in cells(out, "torch")[1][-3]
+    assert cells(out, "torch")[1][2] == "sdpa" and " / " in cells(out, "torch")[1][-3]
     assert "ceiling for 12 causal rows is 1.67" in out
     assert f"xattn {xattn.__version__}" in out and f"numpy {np.__version__}" in out
     assert out.splitlines()[-1].startswith("PASS") and "\x1b" not in out
@@ -98,12 +107,68 @@ def test_a_broken_xattn_fails(command, monkeypatch, broken, message):
     assert status == 1 and message in out and cells(out, "numpy")[0][3] == "FAIL"
 
 
+def test_each_kernel_runs_once_with_every_feature(command):
+    status, out, _ = command("--backend", "numpy", "--dtype", "float32", "--json")
+    document = json.loads(out)
+    assert status == 0 and [r["name"] for r in document["reports"]] == ["llvm", "tiled", "dense"]
+    features = {
+        "dense mask",
+        "kv_lengths",
+        "segment_ids",
+        "bias",
+        "alibi",
+        "sinks",
+        "dropout",
+        "lse",
+    }
+    for report in document["reports"]:
+        assert features <= {r["check"] for r in report["results"] if r["status"] == "pass"}
+    assert "kernels that cannot run there (sdpa, cudnn)" in document["not_checked"]
+
+
+def test_a_kernel_that_drops_an_option_fails(command, monkeypatch):
+    def attention(*qkv, segment_ids=None, **options):
+        return xattn.attention(*qkv, **options)
+
+    monkeypatch.setattr(suite, "attention", attention)
+    status, out, _ = command("--backend", "numpy", *ONE_CELL)
+    assert status == 1 and "fail: visibility with segment_ids" in out
+
+
+def test_features_require_and_allow_are_flags(command):
+    flags = "mine.py:padded", "--features", "kv_lengths,lse", "--require", "decode,dv", *QUICK
+    status, out, _ = command(*flags, "--save-input", "bad.npz")
+    assert status == 1 and "with kv_lengths" in out
+    with np.load("bad.npz") as saved:
+        assert saved["kv_lengths"].shape == saved["q"].shape[:1]
+    status, out, _ = command(*flags[:3], "--allow", "kv-lengths,features,empty-rows", *QUICK)
+    assert status == 0 and "warn: visibility with kv_lengths" in out
+    assert command("mine.py:windowed", "--window", "3,0", "--require", "gradients", *QUICK)[0] == 1
+
+
+def test_every_keyword_of_check_is_a_flag(capsys):
+    with pytest.raises(SystemExit):
+        main(["check", "--help"])
+    flags = set(re.findall(r"--([\w-]+)", capsys.readouterr().out))
+    keywords = list(inspect.signature(check).parameters)[1:]
+    assert {name.replace("_", "-").replace("dtypes", "dtype") for name in keywords} <= flags
+
+
+def test_the_last_line_and_the_json_say_what_was_not_checked(command):
+    arguments = "mine.py:windowed", "--window", "3,0", *QUICK
+    gaps = json.loads(command(*arguments, "--json")[1])["not_checked"]
+    assert {"gradients", "more than 20 keys"} <= set(gaps)
+    verdict = command(*arguments)[1].splitlines()[-1]
+    assert verdict.startswith("PASS") and verdict.endswith(f"not checked: {'; '.join(gaps)}")
+
+
 def test_backends_that_disagree_fail():
     outputs = {"numpy": np.ones(3), "torch": np.ones(3), "jax": np.ones(3) + 1e-4}
     (result,) = suite._against_others("numpy", outputs, "float32")
     assert result.status == "fail" and "from jax's" in result.message
 
 
+@pytest.mark.slow
 def test_jax_runs_beside_the_others_and_is_compared_with_them(command):
     need("jax")
     status, out, _ = command(
@@ -114,6 +179,7 @@ def test_jax_runs_beside_the_others_and_is_compared_with_them(command):
     assert {"gradients", "agreement"} <= {result["check"] for result in reports[0]["results"]}
 
 
+@pytest.mark.slow
 def test_the_peers_are_as_the_docs_show(command):
     need("torch")
     status, out, _ = command("--peers", "--backend", "torch", "--dtype", "float32")
@@ -229,7 +295,11 @@ def test_the_backend_is_the_one_that_the_target_imports(command, tmp_path):
         ("--device cuda:99", "cuda:99"),
         ("--device cuda --backend numpy", "CPU only"),
         ("--peers --backend numpy", "no attention of its own"),
-        ("--backend numpy --implementation fused", "nothing to check"),
+        ("--backend numpy --implementation cudnn", "nothing to check"),
+        ("mine.py:model", "use check_causal"),
+        ("mine.py:ahead --features padding", "'padding' is not one of mask, kv_lengths"),
+        ("mine.py:ahead --allow finite-fil", "did you mean finite-fill?"),
+        ("--require decode", "describes your own function"),
         ("--seed -1", "at least 0"),
     ],
 )

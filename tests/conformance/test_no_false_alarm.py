@@ -6,19 +6,22 @@ import numpy as np
 import pytest
 from array_api_compat import array_namespace
 from backends import need
-from conformance.functions import CORRECT, correct, formula
+from conformance.functions import CORRECT, formula
+from conformance.libraries import LIBRARIES
+from conformance.with_features import featured
 
 import xattn
 from xattn._frameworks.loading import load
 from xattn.conformance import assert_conforms
-from xattn.conformance._runner.plan import Step, base_shape, brief_long_shape, plan
+from xattn.conformance._probes.gradients import gradients
+from xattn.conformance._runner.forms import GRADIENTS, Form, Forms
+from xattn.conformance._runner.plan import Step, probes_for
 from xattn.conformance._runner.run import run_steps
-from xattn.conformance._runner.spec import Spec
+from xattn.conformance._runner.spec import FEATURES, Spec
 from xattn.conformance._runner.subject import Subject
-from xattn.conformance._runner.suite import peer
 
 # Small fixed sizes keep these quick, and a function of its own below meets every size.
-SMALL = {"heads": 2, "head_dim": 24, "max_length": 70}
+SMALL = {"heads": 2, "head_dim": 24, "max_length": 40}
 
 
 @pytest.mark.parametrize("name", CORRECT)
@@ -29,6 +32,7 @@ def test_common_ways_to_write_attention_pass_in_every_dtype(name):
     assert len(checked) == 4
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("backend", "name", "dtype", "length"),
     [("numpy", "formula", "float32", None), ("torch", "online", "bfloat16", 1091)],
@@ -63,29 +67,45 @@ def test_what_is_declared_is_no_fault(fn, declared):
     assert_conforms(fn, backend="torch", dtypes=["float32", "bfloat16"], **SMALL, **declared)
 
 
-@pytest.mark.parametrize("dtype", ["float32", "float16", "bfloat16"])
 @pytest.mark.parametrize(
-    "who", ["torch peer", "jax peer", "torch", "jax", "numpy", "torch formula"]
+    "declared",
+    [
+        {"causal": True, "window": (5, 0)},
+        {"causal": False, "window": (2, 3)},
+        {"causal": False, "layout": "bshd", "softcap": 5.0},
+    ],
+    ids=str,
 )
-def test_xattn_and_its_peers_pass_on_many_seeds(who, dtype):
-    backend, _, kind = who.partition(" ")
-    need(backend)
-    framework, spec = load(backend), Spec()
-    fn = correct if kind == "formula" else functools.partial(xattn.attention, causal=True)
-    if kind == "peer":
-        _, fn, spec = peer(framework)
-    base = base_shape(spec)
-    for seed in range(1, 9):
+def test_xattn_passes_strictly_with_every_feature(declared):
+    need("torch")
+    fn = functools.partial(xattn.attention, implementation="dense", **declared)
+    report = assert_conforms(
+        fn, backend="torch", dtypes="float32", features=FEATURES, strict=True, **declared, **SMALL
+    )
+    assert not report.unsupported
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize("name", [*LIBRARIES, "the formula"])
+def test_libraries_pass_with_their_features_on_many_seeds(name, dtype):
+    """A few forms, so that JAX compiles little. benchmarks/planted_bugs.py runs them all."""
+    package, build = LIBRARIES.get(name) or ("torch", _formula)
+    need(package)
+    fn, declared = build()
+    framework, spec = load(declared.pop("backend")), Spec(**declared)
+    for seed in range(1, 7):
         subject = Subject(fn, framework, dtype, spec, seed)
-        # One shape, so one compilation. These three probes draw nothing at random.
-        steps = [
-            Step(step.probe, base, step.form)
-            for step in plan(subject, brief=True)
-            if step.probe.__name__ not in ("magnitude", "scale", "mask")
-            and (step.shape != brief_long_shape(spec) or step.form == "gradients")
-        ]
+        forms, steps = Forms(subject), []
+        for form in (Form(), Form({"L < S", "grouped heads"}), Form(spec.features)):
+            shape = forms.shape(form)
+            steps += [Step(probe, shape, form) for probe in probes_for(shape)]
+            steps += [Step(gradients, shape, form | {GRADIENTS})]
         with framework.context(dtype), np.errstate(all="ignore"):
-            results = run_steps(subject, steps)
-        assert not [result.message for result in results if result.status == "fail"]
-        # On the CPU, jax.nn has no float16 product.
-        assert len(results) > 5 or (who, dtype) == ("jax peer", "float16")
+            results = run_steps(subject, steps, forms)
+        assert not [r.message for r in results if r.status in ("fail", "unsupported")]
+        assert {"gradients", "visibility", "accuracy"} <= {r.check for r in results}
+
+
+def _formula():
+    return featured(), {"backend": "torch", "features": FEATURES}

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import importlib
 import importlib.util
 import platform
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -16,6 +17,10 @@ from xattn._text import describe_error
 
 BACKENDS = ("numpy", "torch", "jax")
 DTYPES = ("float64", "float32", "float16", "bfloat16")
+
+Arrays = list[Any]
+Differentiable = Callable[[Arrays, Any], Arrays]
+Pullback = Callable[[Arrays, Any, Arrays], Arrays]
 
 
 class UnavailableError(RuntimeError):
@@ -84,6 +89,14 @@ class LoadedFramework:
         target = importlib.import_module("ml_dtypes").bfloat16 if dtype == "bfloat16" else dtype
         return np.array(values, dtype=target, order="C")
 
+    def from_numpy(self, values: np.ndarray) -> Any:
+        """Like `array`, in the dtype that `values` has: booleans and integers too."""
+        return np.array(values, order="C")
+
+    def no_grad(self) -> contextlib.AbstractContextManager[Any]:
+        """A context in which calls record nothing for a backward pass."""
+        return contextlib.nullcontext()
+
     def is_array(self, value: object) -> bool:
         return isinstance(value, np.ndarray)
 
@@ -100,8 +113,11 @@ class LoadedFramework:
     def synchronize(self, result: Any = None) -> None:
         """Wait until the device has computed `result`."""
 
-    def gradients(self, fn: Callable[..., Any], inputs: Sequence[Any], d_out: Any) -> Sequence[Any]:
-        """The gradient of `sum(fn(*inputs) * d_out)` for each input; None where there is none."""
+    def differentiate(self, fn: Differentiable) -> Pullback:
+        """`pullback(inputs, constants, cotangents)`, for `fn(inputs, constants) -> outputs`.
+
+        It gives a gradient for each input, or None where there is none.
+        """
         raise NotImplementedError(f"{self.name} has no automatic differentiation")
 
 
@@ -125,6 +141,15 @@ class _Torch(LoadedFramework):
         host = self.module.from_numpy(np.array(values, order="C"))
         return host.to(getattr(self.module, dtype), copy=True).to(self.device)
 
+    def from_numpy(self, values: np.ndarray) -> Any:
+        if values.dtype.name in DTYPES:
+            return self.array(values.astype(np.float64), values.dtype.name)
+        return self.module.from_numpy(np.array(values, order="C")).to(self.device)
+
+    def no_grad(self) -> contextlib.AbstractContextManager[Any]:
+        context: contextlib.AbstractContextManager[Any] = self.module.no_grad()
+        return context
+
     def is_array(self, value: object) -> bool:
         return isinstance(value, self.module.Tensor)
 
@@ -138,16 +163,32 @@ class _Torch(LoadedFramework):
         if self.gpu:
             self.module.cuda.synchronize(self.device)
 
-    def gradients(self, fn: Callable[..., Any], inputs: Sequence[Any], d_out: Any) -> Sequence[Any]:
-        leaves = [x.detach().requires_grad_() for x in inputs]
+    def differentiate(self, fn: Differentiable) -> Pullback:
+        return functools.partial(self._pullback, fn)
+
+    def _pullback(
+        self, fn: Differentiable, inputs: Arrays, constants: Any, cotangents: Arrays
+    ) -> Arrays:
+        autograd, leaves = self.module.autograd, [x.detach().requires_grad_() for x in inputs]
+
+        def forward() -> tuple[Arrays, Arrays]:
+            pairs = zip(fn(leaves, constants), cotangents, strict=True)
+            live = [(out, d_out.to(out.dtype)) for out, d_out in pairs if out.requires_grad]
+            return [out for out, _ in live], [d_out for _, d_out in live]
+
         with self.module.enable_grad():
-            out = fn(*leaves)
-            if not out.requires_grad:
+            outs, d_outs = forward()
+            if not outs:
                 return [None] * len(leaves)
-            grads: Sequence[Any] = self.module.autograd.grad(
-                out, leaves, d_out.to(out.dtype), allow_unused=True
-            )
-        return grads
+            try:
+                return list(autograd.grad(outs, leaves, d_outs, allow_unused=True))
+            except RuntimeError as error:
+                if "use_reentrant" not in str(error):
+                    raise
+            # Reentrant checkpointing takes only `backward`. That is the second choice, because it
+            # also adds to the `.grad` of any parameter that `fn` holds.
+            autograd.backward(*forward())
+        return [x.grad for x in leaves]
 
 
 class _Jax(LoadedFramework):
@@ -180,6 +221,9 @@ class _Jax(LoadedFramework):
     def array(self, values: np.ndarray, dtype: str) -> Any:
         return self.module.device_put(super().array(values, dtype), self._device)
 
+    def from_numpy(self, values: np.ndarray) -> Any:
+        return self.module.device_put(super().from_numpy(values), self._device)
+
     def is_array(self, value: object) -> bool:
         return isinstance(value, self.module.Array)
 
@@ -192,7 +236,18 @@ class _Jax(LoadedFramework):
     def synchronize(self, result: Any = None) -> None:
         self.module.block_until_ready(result)
 
-    def gradients(self, fn: Callable[..., Any], inputs: Sequence[Any], d_out: Any) -> Sequence[Any]:
-        out, pullback = self.module.vjp(fn, *inputs)
-        grads: Sequence[Any] = pullback(d_out.astype(out.dtype))
-        return grads
+    def differentiate(self, fn: Differentiable) -> Pullback:
+        def eager(inputs: Arrays, constants: Any, cotangents: Arrays) -> Arrays:
+            outs, vjp = self.module.vjp(lambda *arrays: fn(list(arrays), constants), *inputs)
+            return list(vjp([d.astype(out.dtype) for out, d in zip(outs, cotangents, strict=True)]))
+
+        jitted = self.module.jit(eager)
+
+        def pullback(inputs: Arrays, constants: Any, cotangents: Arrays) -> Arrays:
+            # One compilation is several times quicker than one for each operation. A function
+            # need not be traceable, though, so only what it does eagerly counts against it.
+            with contextlib.suppress(Exception):
+                return list(jitted(inputs, constants, cotangents))
+            return eager(inputs, constants, cotangents)
+
+        return pullback

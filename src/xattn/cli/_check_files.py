@@ -59,6 +59,7 @@ def write_junit(path: Path, reports: Sequence[Report]) -> None:
         suite = ET.SubElement(root, "testsuite", _counts([report]), name=name)
         properties = ET.SubElement(suite, "properties")
         facts = {"seed": report.seed, "hardware": report.hardware}
+        facts["not checked"] = "; ".join(report.not_checked)
         for key, value in (facts | report.versions | report.conventions).items():
             ET.SubElement(properties, "property", name=key, value=one_line(value))
         for result in report.results:
@@ -87,11 +88,11 @@ def _counts(reports: Sequence[Report]) -> dict[str, str]:
 
 
 def write_input(path: Path, reports: Sequence[Report]) -> None:
-    """The input of the first failure: q, k, v and, for a pair, `changed_q` and so on."""
+    """The input of the first failure: q, k, v, its options and, for a pair, `changed_q` etc."""
     for result in (result for report in reports for result in report.failures):
         if example := result.example:
             changed = {f"changed_{name}": x for name, x in (example.changed or {}).items()}
-            arrays: dict[str, Any] = example.inputs | changed
+            arrays: dict[str, Any] = example.inputs | changed | example.flat_options()
             with _created(path) as file:
                 np.savez_compressed(file, dtype=result.dtype, **arrays)
             return

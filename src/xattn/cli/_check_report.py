@@ -9,8 +9,8 @@ from rich.console import Console
 from rich.text import Text
 
 from xattn.cli._console import make_table, one_line
-from xattn.conformance._report import Report, Result, findings
-from xattn.conformance._runner.plan import SHORT
+from xattn.conformance._report import Report, Result, findings, merge_gaps
+from xattn.conformance._runner.forms import SHORT
 
 _STYLES = {"pass": "green", "warn": "yellow", "fail": "bold red", "unsupported": "dim"}
 _MATRIX_COLUMNS = {
@@ -36,7 +36,22 @@ def print_reports(console: Console, mode: str, reports: Sequence[Report], passed
     counts = {status: sum(result.status == status for result in results) for status in _STYLES}
     words = ("passed", "warned", "failed", "unsupported")
     tally = ", ".join(f"{n} {word}" for n, word in zip(counts.values(), words, strict=True) if n)
-    _say(console, f"{'PASS' if passed else 'FAIL'}: {tally}", "pass" if passed else "fail")
+    verdict = f"{'PASS' if passed else 'FAIL'}: {tally}; not checked: "
+    _say(console, verdict + "; ".join(not_checked(reports)), "pass" if passed else "fail")
+
+
+def not_checked(reports: Sequence[Report]) -> tuple[str, ...]:
+    """What the reports leave unchecked. An item that not all share names those that do."""
+    gaps: dict[str, list[str]] = {}
+    for report in reports:
+        name = report.name if report.backend in report.name else f"{report.backend} {report.name}"
+        gaps.setdefault(one_line(name), []).extend(report.not_checked)
+    merged = merge_gaps(gaps)
+    # Where every run of a backend is listed, the backend's name is enough.
+    for backend in dict.fromkeys(report.backend for report in reports):
+        if len(runs := [name for name in gaps if name.startswith(f"{backend} ")]) > 1:
+            merged = tuple(item.replace(", ".join(runs), backend) for item in merged)
+    return merged
 
 
 def _print_matrix(console: Console, reports: Sequence[Report]) -> None:
@@ -48,12 +63,16 @@ def _print_matrix(console: Console, reports: Sequence[Report]) -> None:
         cell = [report.backend, report.results[0].dtype, report.name]
         margins = [_margin(by_check.get(check)) for check in columns.values()]
         rows.append([*cell, _status(report.results, "n/a"), *margins])
-    _say(console, "xattn.attention, causal: worst error / tolerance\n", "title")
+    _say(
+        console,
+        "xattn.attention, causal, with and without its options: worst error / tolerance\n",
+        "title",
+    )
     console.print(
         make_table(console, ["backend", "dtype", "implementation", "result", *columns], rows)
     )
     if any(_status(report.results).plain == "unsupported" for report in reports):
-        _say(console, "\nn/a: the framework has no fused kernel for this device and dtype")
+        _say(console, "\nn/a: the kernel does not take this backend, device or dtype")
     _print_entropy(console, {report.backend: report for report in reports if report.entropy})
     for report in reports:
         noted = [result for result in report.results if result.status != "unsupported"]
@@ -101,9 +120,9 @@ def _print_entropy(console: Console, reports: dict[str, Report], *, ceiling: boo
     if not reports:
         return
     rows = [
-        [backend, str(depth), f"{scaled:.2f}", f"{unscaled:.2f}"]
+        [backend, str(head_dim), f"{scaled:.2f}", f"{unscaled:.2f}"]
         for backend, report in reports.items()
-        for depth, (scaled, unscaled) in report.entropy.items()
+        for head_dim, (scaled, unscaled) in report.entropy.items()
     ]
     _say(console, "\nMean row entropy in nats, for unit-variance q and k\n", "title")
     headers = ["backend", "D", "scaled", "unscaled"]

@@ -14,6 +14,7 @@ from typing import Any
 
 from xattn._text import describe_error
 from xattn.cli._console import UsageError
+from xattn.conformance._runner.run import WHOLE_MODELS, takes_one_input
 
 _BACKEND_OF = {"torch": "torch", "jax": "jax", "jaxlib": "jax", "flax": "jax"}
 
@@ -33,6 +34,8 @@ def load_target(target: str) -> Callable[..., Any]:
         raise UsageError(f"{name} is a class: make an instance in {source}, and name that")
     if not callable(found):
         raise UsageError(f"{name} is {type(found).__name__}: name a function of q, k and v")
+    if takes_one_input(found):
+        raise UsageError(f"{name} takes one input, not q, k and v. {WHOLE_MODELS}")
     try:
         inspect.signature(found).bind("q", "k", "v")
     except ValueError:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 import contextlib
 import dataclasses
+import difflib
 import json
 import os
 import sys
@@ -22,11 +23,18 @@ from xattn.cli import _check_report as show
 from xattn.cli._console import UsageError, make_console
 from xattn.cli._target import guess_backend, load_target
 from xattn.conformance._check import DTYPE_ORDER, choose_dtypes
-from xattn.conformance._report import Report
+from xattn.conformance._report import CAUSES, Report
 from xattn.conformance._runner import suite
 from xattn.conformance._runner.run import run as run_checks
 from xattn.conformance._runner.run import versions
-from xattn.conformance._runner.spec import ALIGNMENTS, GROUPINGS, LAYOUTS, Spec
+from xattn.conformance._runner.spec import (
+    ALIGNMENTS,
+    FEATURES,
+    GROUPINGS,
+    LAYOUTS,
+    REQUIREMENTS,
+    Spec,
+)
 from xattn.conformance._runner.subject import OutputError
 
 _EXAMPLES = """\
@@ -34,6 +42,7 @@ examples:
   xattn check                            xattn on every installed backend
   xattn check model.py:attend            your own fn(q, k, v)
   xattn check pkg.mod:fn --layout bshd --window 127,0 --dtype bfloat16
+  xattn check model.py:attend --features kv_lengths,sinks --require gradients,decode
   xattn check --peers                    PyTorch's and JAX's attention beside xattn
   xattn check --device cuda              the same checks on a GPU, at model sizes too
 
@@ -55,7 +64,7 @@ def add_parser(subparsers: Any) -> argparse.ArgumentParser:
     for flag, choices, default in (
         ("--backend", BACKENDS, "all installed, or the one that the target imports"),
         ("--dtype", DTYPE_ORDER, "all"),
-        ("--implementation", IMPLEMENTATIONS, "all; for xattn only"),
+        ("--implementation", IMPLEMENTATIONS, "each kernel that runs here; for xattn only"),
     ):
         listed = f"one or more of {','.join(choices)} (default: {default})"
         add(flag, type=_names(choices), action="extend", metavar="NAMES", help=listed)
@@ -78,6 +87,15 @@ def add_parser(subparsers: Any) -> argparse.ArgumentParser:
     add("--grouping", choices=GROUPINGS, help="how heads share key heads (default: grouped)")
     add("--gradients", action=switch, help="whether it has a backward pass (default: yes)")
 
+    for flag, known, meaning in (
+        ("--features", FEATURES, "keywords that it takes, as xattn.attention does"),
+        ("--require", REQUIREMENTS, "forms that fail if they are unsupported"),
+    ):
+        listed = f"{meaning}: one or more of {','.join(known)}"
+        add(flag, type=_names(known), action="extend", metavar="NAMES", help=listed)
+    listed = "causes that only warn, so that the run goes on, such as finite-fill"
+    add("--allow", type=_names(CAUSES), action="extend", metavar="CAUSES", help=listed)
+
     add = parser.add_argument_group("fixed sizes of the target").add_argument
     add("--heads", type=int, metavar="N", help="query heads")
     add("--kv-heads", type=int, metavar="N", help="key and value heads")
@@ -96,7 +114,10 @@ def _names(choices: Sequence[str]) -> Callable[[str], list[str]]:
     def parse(text: str) -> list[str]:
         names = [name.strip() for name in text.split(",")]
         if unknown := [name for name in names if name not in choices]:
-            raise argparse.ArgumentTypeError(f"{unknown[0]!r} is not one of {', '.join(choices)}")
+            close = difflib.get_close_matches(unknown[0], choices, n=1)
+            fix = f"; did you mean {close[0]}?" if close else ""
+            among = "the causes" if choices is CAUSES else ", ".join(choices)
+            raise argparse.ArgumentTypeError(f"{unknown[0]!r} is not one of {among}{fix}")
         return names
 
     return parse
@@ -138,7 +159,8 @@ def run(args: argparse.Namespace) -> int:
         files.write_input(args.save_input, reports)
     if args.json:
         head = {"passed": passed, "mode": mode, "seed": args.seed, "versions": versions(frameworks)}
-        print(json.dumps(head | {"reports": [r.to_dict() for r in reports]}, indent=2))
+        body = {"not_checked": show.not_checked(reports), "reports": [r.to_dict() for r in reports]}
+        print(json.dumps(head | body, indent=2))
     else:
         show.print_reports(make_console(), mode, reports, passed)
     return 0 if passed else 1
@@ -159,6 +181,7 @@ def _declared(args: argparse.Namespace) -> Spec:
         )
     if args.seed < 0:
         raise UsageError(f"--seed must be at least 0, got {args.seed}")
+    given |= {n: tuple(dict.fromkeys(x)) for n, x in given.items() if isinstance(x, list)}
     try:
         return Spec(**given)
     except ValueError as error:
@@ -210,7 +233,7 @@ def _check(
     dtypes = list(dict.fromkeys(args.dtype or DTYPE_ORDER))
     if args.peers:
         return suite.check_peers(frameworks, dtypes, full=args.full, **common)
-    implementations: list[Any] = list(dict.fromkeys(args.implementation or IMPLEMENTATIONS))
+    implementations: list[Any] = list(dict.fromkeys(args.implementation or ()))
     reports = suite.check_xattn(frameworks, dtypes, implementations, full=args.full, **common)
     if all(result.status == "unsupported" for report in reports for result in report.results):
         raise UsageError(f"there is nothing to check: {reports[0].results[0].message}")

@@ -7,12 +7,23 @@ def test_attention():
 """
 
 from xattn._frameworks.loading import UnavailableError
-from xattn.conformance._causal import check_causal
 from xattn.conformance._check import assert_conforms, check
-from xattn.conformance._report import CausalReport, Example, Report, Result
+from xattn.conformance._models.causal import check_causal
+from xattn.conformance._models.compare import compare
+from xattn.conformance._models.decoding import check_decoding
+from xattn.conformance._report import (
+    CausalReport,
+    CompareReport,
+    DecodingReport,
+    Example,
+    Report,
+    Result,
+)
 
 __all__ = [
     "CausalReport",
+    "CompareReport",
+    "DecodingReport",
     "Example",
     "Report",
     "Result",
@@ -20,4 +31,6 @@ __all__ = [
     "assert_conforms",
     "check",
     "check_causal",
+    "check_decoding",
+    "compare",
 ]

@@ -6,16 +6,22 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from xattn._frameworks.loading import LoadedFramework, load
-from xattn.conformance._report import Report
+from xattn.conformance._report import CAUSES, Report
 from xattn.conformance._runner.run import run
-from xattn.conformance._runner.spec import Spec, require_integer
+from xattn.conformance._runner.spec import (
+    FEATURES,
+    REQUIREMENTS,
+    Spec,
+    chosen_names,
+    require_integer,
+)
 
 # float32 goes first: every function has it, and it shows a fault most plainly.
 DTYPE_ORDER = ("float32", "float64", "float16", "bfloat16")
 
 
 def check(
-    fn: Callable[[Any, Any, Any], Any],
+    fn: Callable[..., Any],
     *,
     backend: str,
     device: Any = None,
@@ -33,6 +39,9 @@ def check(
     max_length: int | None = None,
     length_multiple: int = 1,
     gradients: bool = True,
+    features: Iterable[str] = (),
+    require: Iterable[str] = (),
+    allow: Iterable[str] = (),
     strict: bool = False,
     seed: int = 0,
 ) -> Report:
@@ -41,7 +50,8 @@ def check(
         report = check(my_attention, backend="torch", window=(127, 0))
         print(report.passed, report)
 
-    Only `fn(q, k, v)` is called. The keywords declare what it is meant to compute.
+    It calls `fn(q, k, v)`, adding keywords only for `features`. The other arguments declare what
+    it is meant to compute. `report.not_checked` lists what a pass says nothing about.
 
     Args:
         backend: "numpy", "torch" or "jax".
@@ -54,6 +64,12 @@ def check(
         heads, kv_heads, head_dim: Fixed sizes, for a function that takes no others.
         max_length, length_multiple: Limits on the lengths that it takes.
         gradients: False for a function that has only a forward pass.
+        features: The keywords that `fn` also takes, as `xattn.attention` does: "mask",
+            "kv_lengths", "segment_ids", "bias", "alibi", "sinks", "dropout" (with `seed`) and "lse"
+            (`return_lse=True`).
+        require: Forms that fail if they are unsupported: "gradients", "grouped", "decode" (one
+            query), "chunks" (`L < S`) and "dv" (`Dv != D`).
+        allow: Causes that only warn, so that the run goes on.
         strict: Turn warnings, such as hidden NaN getting through, into failures.
         seed: The same seed gives the same inputs.
 
@@ -78,13 +94,16 @@ def check(
         max_length=max_length,
         length_multiple=length_multiple,
         gradients=gradients,
+        features=chosen_names("features", features, FEATURES),
+        require=chosen_names("require", require, REQUIREMENTS),
+        allow=chosen_names("allow", allow, CAUSES),
     )
     framework = load(backend, device)
     names = choose_dtypes(framework, dtypes)
     return run(fn, framework, spec, names, name=name_of(fn), seed=int(seed), strict=strict)
 
 
-def assert_conforms(fn: Callable[[Any, Any, Any], Any], *, backend: str, **declared: Any) -> Report:
+def assert_conforms(fn: Callable[..., Any], *, backend: str, **declared: Any) -> Report:
     """Raise `AssertionError`, with the report as its message, unless `fn` passes `check`.
 
         def test_attention():

@@ -26,7 +26,7 @@ def reference_attention(
     xp = array_namespace(q, k, v)
     one_head = q.ndim == 2
     q, k, v = (_heads_first(x, layout) for x in (q, k, v))
-    weights, lse = _weights_and_lse(q, k, **options)
+    weights, lse = weights_and_lse(q, k, **options)
     out = weights @ _one_per_query_head(v, q.shape[-3])
     lse = xp.broadcast_to(lse, out.shape[:-1])
     if one_head:
@@ -41,7 +41,7 @@ def reference_weights(q: Array, k: Array, /, *, layout: str = "bhsd", **options:
 
     The options are those of `reference_attention`.
     """
-    weights, _ = _weights_and_lse(_heads_first(q, layout), _heads_first(k, layout), **options)
+    weights, _ = weights_and_lse(_heads_first(q, layout), _heads_first(k, layout), **options)
     return weights[0, ...] if q.ndim == 2 else weights
 
 
@@ -59,7 +59,7 @@ def _one_per_query_head(x: Array, query_heads: int) -> Array:
     return xp.take(x, head // (query_heads // x.shape[-3]), axis=x.ndim - 3)
 
 
-def _weights_and_lse(
+def weights_and_lse(
     q: Array,
     k: Array,
     *,
@@ -81,8 +81,9 @@ def _weights_and_lse(
     return_lse: bool = False,
     implementation: str = "auto",
 ) -> tuple[Array, Array]:
+    """The weights and lse of float64 q and k that have their heads first."""
     xp, where = array_namespace(q), device(q)
-    (heads, queries, depth), keys = q.shape[-3:], k.shape[-2]
+    (heads, queries, head_dim), keys = q.shape[-3:], k.shape[-2]
 
     def array(x: Any, dtype: Any) -> Array:
         if is_array_api_obj(x) and array_namespace(x) is xp:
@@ -114,7 +115,7 @@ def _weights_and_lse(
         seen = seen & array(mask, xp.bool)
 
     scores = q @ xp.matrix_transpose(_one_per_query_head(k, heads))
-    scores = scores * (1 / math.sqrt(depth) if scale is None else scale)
+    scores = scores * (1 / math.sqrt(head_dim) if scale is None else scale)
     if softcap is not None:
         scores = softcap * xp.tanh(scores / softcap)
     if bias is not None:
@@ -129,13 +130,13 @@ def _weights_and_lse(
     scores = xp.concat([scores, xp.broadcast_to(sink, (*scores.shape[:-1], 1))], axis=-1)
 
     # Empty rows take harmless stand-ins, so that neither values nor gradients meet 0 / 0.
-    top = xp.max(scores, axis=-1, keepdims=True)
-    empty = top == -math.inf
-    top = xp.where(empty, 0.0, top)
-    terms = xp.exp(scores - top)
-    total = xp.where(empty, 1.0, xp.sum(terms, axis=-1, keepdims=True))
-    weights = (terms / total)[..., :-1]
-    lse = xp.where(empty, -math.inf, top + xp.log(total))[..., 0]
+    row_max = xp.max(scores, axis=-1, keepdims=True)
+    empty = row_max == -math.inf
+    row_max = xp.where(empty, 0.0, row_max)
+    terms = xp.exp(scores - row_max)
+    row_sum = xp.where(empty, 1.0, xp.sum(terms, axis=-1, keepdims=True))
+    weights = (terms / row_sum)[..., :-1]
+    lse = xp.where(empty, -math.inf, row_max + xp.log(row_sum))[..., 0]
 
     if dropout:
         if keep is None:

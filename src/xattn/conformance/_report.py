@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import textwrap
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -12,30 +12,62 @@ import numpy as np
 
 from xattn._text import one_line
 
+# Every value of `Result.cause` that `check` gives, and so every name that `allow` takes.
+CAUSES = (
+    *("raises", "unsupported", "output-shape", "output-dtype", "output-device", "layout"),
+    *("not-repeatable", "not-deterministic", "writes-input", "reuses-output", "strides"),
+    *("batch-mixed", "heads-mixed", "heads-cycled", "heads-grouped"),
+    *("alignment", "top-left-query", "top-left-chunks"),
+    *("no-mask", "mask-one-ahead", "mask-ahead", "no-diagonal", "mask-transposed"),
+    *("mask-inverted", "block-causal", "causal", "window", "dropped-tile", "mask-added"),
+    *("mask-multiplied", "mask-finite", "zero-scores-masked", "mask"),
+    *("mask-after-softmax", "softmax-over-queries", "softmax-plus-one", "no-normalisation"),
+    *("row-sums", "unequal-weights", "negative-weight", "entropy"),
+    *("softcap", "clamp", "16-bit-scores", "float64-precision"),
+    *("no-scale", "scaled-twice", "scale-model-width", "scale-length", "scale-hard-coded", "scale"),
+    *("renormalised", "max-includes-hidden", "leak", "ignores-input", "hidden-nan"),
+    *("no-rescaling", "no-max-subtraction", "finite-fill", "offset", "accuracy"),
+    *("gradient", "gradient-leak", "backward-raises", "lse-gradient"),
+    *("kv-lengths", "segment-ids", "bias", "alibi", "sinks", "lse", "features", "empty-rows"),
+    *("dropout", "dropout-seed", "dropout-rate", "dropout-pattern"),
+)
+
 
 @dataclass(frozen=True, eq=False)
 class Example:
     """An input that reproduces a finding, as NumPy arrays in the function's own layout.
 
     The checked dtype holds the numbers exactly. Where the finding is that two outputs differ,
-    `changed` is the second input.
+    `changed` is the second input. `options` are the keywords of the features in the call.
     """
 
     seed: int
     description: str
     inputs: dict[str, np.ndarray] = field(repr=False)
     changed: dict[str, np.ndarray] | None = field(default=None, repr=False)
+    options: dict[str, Any] = field(default_factory=dict, repr=False)
 
     def __str__(self) -> str:
-        shapes = ", ".join(f"{name} {x.shape}" for name, x in self.inputs.items())
-        return f"seed {self.seed}; {shapes}; {self.description}"
+        arguments = [f"{name} {x.shape}" for name, x in self.inputs.items()] + [
+            f"{name}={np.asarray(x).tolist()}" if np.ndim(x) < 2 else f"{name} {x.shape}"
+            for name, x in self.flat_options().items()
+        ]
+        return f"seed {self.seed}; {', '.join(arguments)}; {self.description}"
+
+    def flat_options(self) -> dict[str, Any]:
+        """`options`, with a pair of segment ids as `query_ids` and `key_ids`."""
+        options = dict(self.options)
+        if isinstance(options.get("segment_ids"), tuple):
+            options["query_ids"], options["key_ids"] = options.pop("segment_ids")
+        return options
 
 
 @dataclass(frozen=True)
 class Result:
     """One check in one dtype. `status` is "pass", "warn", "fail" or "unsupported".
 
-    `error` and `tolerance` are those of the measurement that came closest to failing.
+    `error` and `tolerance` are those of the measurement that came closest to failing. `form` is
+    what a finding needs in order to show, such as "L = 1 and grouped heads".
     """
 
     check: str
@@ -47,6 +79,7 @@ class Result:
     tolerance: float | None = None
     picture: str | None = None
     example: Example | None = None
+    form: str | None = None
 
     def explain(self) -> str:
         """The message, with the picture and the way to reproduce it."""
@@ -57,7 +90,10 @@ class Result:
         example = self.example and {
             "seed": self.example.seed,
             "description": self.example.description,
-            "shapes": {name: list(x.shape) for name, x in self.example.inputs.items()},
+            "shapes": {
+                name: list(np.shape(x))
+                for name, x in (self.example.inputs | self.example.flat_options()).items()
+            },
         }
         # JSON has no infinity.
         error = self.error if self.error is None or math.isfinite(self.error) else None
@@ -77,6 +113,7 @@ class Report:
     conventions: dict[str, str] = field(default_factory=dict)
     entropy: dict[int, tuple[float, float]] = field(default_factory=dict)
     versions: dict[str, str] = field(default_factory=dict)
+    not_checked: tuple[str, ...] = field(default=(), kw_only=True)
 
     @property
     def passed(self) -> bool:
@@ -108,6 +145,8 @@ class Report:
         lines = [f"{verdict} {one_line(self.name)} ({self.backend} on {self.device}; {dtypes})"]
         lines += [f"{heading}\n{body}" for _, heading, body in findings(self.results)]
         lines += [f"{topic}: {found}" for topic, found in self.conventions.items()]
+        if self.not_checked:
+            lines.append(f"{verdict}; not checked: {'; '.join(self.not_checked)}")
         return "\n".join(lines)
 
     __repr__ = __str__
@@ -115,11 +154,12 @@ class Report:
     def to_dict(self) -> dict[str, Any]:
         """Everything but the example arrays, ready for `json.dumps`."""
         entropy = [
-            {"head_dim": depth, "scaled": _finite(scaled), "unscaled": _finite(unscaled)}
-            for depth, (scaled, unscaled) in self.entropy.items()
+            {"head_dim": head_dim, "scaled": _finite(scaled), "unscaled": _finite(unscaled)}
+            for head_dim, (scaled, unscaled) in self.entropy.items()
         ]
         results = [result.to_dict() for result in self.results]
-        return {"passed": self.passed} | vars(self) | {"results": results, "entropy": entropy}
+        lists = {"results": results, "entropy": entropy, "not_checked": list(self.not_checked)}
+        return {"passed": self.passed} | vars(self) | lists
 
 
 @dataclass(frozen=True, repr=False)
@@ -127,6 +167,35 @@ class CausalReport(Report):
     """The outcome of `check_causal`. `first_leak` is the first position that reads a later one."""
 
     first_leak: int | None = None
+
+
+@dataclass(frozen=True, repr=False)
+class DecodingReport(Report):
+    """The outcome of `check_decoding`. `first_mismatch` is the first position that is wrong."""
+
+    first_mismatch: int | None = None
+
+
+@dataclass(frozen=True, repr=False)
+class CompareReport(Report):
+    """The outcome of `compare`. The results first differ in the array `leaf`, at `index`."""
+
+    leaf: str | None = None
+    index: tuple[int, ...] | None = None
+
+
+def merge_gaps(gaps: Mapping[str, Iterable[str]]) -> tuple[str, ...]:
+    """What several runs left unchecked, by label. An item that not all share names its runs."""
+    labels: dict[str, list[str]] = {}
+    for label, items in gaps.items():
+        for item in dict.fromkeys(items):
+            labels.setdefault(item, []).append(label)
+    shared = [item for item, where in labels.items() if len(where) == len(gaps)]
+    rest: dict[str, list[str]] = {}
+    for item, where in labels.items():
+        if item not in shared:
+            rest.setdefault(", ".join(where), []).append(item)
+    return (*shared, *(f"{', '.join(items)} [{where}]" for where, items in rest.items()))
 
 
 def _finite(number: float) -> float | None:
@@ -141,7 +210,8 @@ def findings(results: Iterable[Result]) -> list[tuple[str, str, str]]:
     return [
         (
             status,
-            f"{status}: {check} [{', '.join(result.dtype for result in group)}]",
+            f"{status}: {check}{f' with {group[0].form}' if group[0].form else ''} "
+            f"[{', '.join(result.dtype for result in group)}]",
             textwrap.indent(group[0].explain(), "  "),
         )
         for wanted in ("fail", "warn", "unsupported")

@@ -6,12 +6,16 @@ import math
 
 import numpy as np
 
+from xattn.conformance._probes.locate import ROW_AXES, first, only_at
 from xattn.conformance._probes.scale import comparing_rows, product_for, typical_gap
 from xattn.conformance._probes.weights import as_values, power_of_two, with_products
 from xattn.conformance._runner.spec import Shape
-from xattn.conformance._runner.subject import EPS, ROW_AXES, Failure, Subject, extent, first
+from xattn.conformance._runner.subject import EPS, Failure, Subject
 
 _LADDER = tuple(2.0**n for n in (4, 7, 10, 14, 17, 20, 27, 34, 42, 50))
+_SHORT_LADDER = (2.0**7, 2.0**17)  # For long calls: past where exp overflows, and past most fills.
+# No model has scores near a fill of -1e6 or below. At -1e4, some do.
+_HARMLESS_FILL = 9e5
 _FLOAT16_PRODUCT = 49152  # Code that keeps q . k in float16 must still be able to hold it.
 
 
@@ -44,7 +48,7 @@ def precision(subject: Subject, shape: Shape) -> None:
         beyond = declared and declared > offsets[-1] / gap * gaps[0]
         if not cap and (beyond or (lost.any() and subject.is_16_bit)):
             # The cap is out of reach, or rounding hides its shape: accuracy is left to judge it.
-            subject.narrow_scores = subject.is_16_bit
+            subject.scores_in_16_bits = subject.is_16_bit
             return
         found = f"a softcap of about {subject.conventions['softcap']}" if cap else "no softcap"
         message = (
@@ -52,7 +56,7 @@ def precision(subject: Subject, shape: Shape) -> None:
         )
         raise subject.failure("softcap", message, recipe)
     if cap:
-        subject.narrow_scores = subject.is_16_bit  # Behind a softcap there is no telling.
+        subject.scores_in_16_bits = subject.is_16_bit  # Behind a softcap there is no telling.
     elif lost.any():
         failure = subject.failure(
             "16-bit-scores", f"scores are kept in 16 bits: {evidence}", recipe
@@ -66,8 +70,8 @@ def precision(subject: Subject, shape: Shape) -> None:
                 ". On a GPU, TF32 matrix products do this too" * subject.framework.gpu
             )
             raise failure
-        subject.narrow_scores = True
-        subject.warnings.setdefault(failure.cause, failure)
+        subject.scores_in_16_bits = True
+        subject.warn("precision", failure)
 
 
 def _roughly(number: float) -> str:
@@ -86,17 +90,39 @@ def _fit_softcap(offsets: np.ndarray, gap: float, gaps: np.ndarray) -> float | N
 
 def magnitude(subject: Subject, shape: Shape) -> None:
     """On a ladder of scores of both signs, weights stay right and hidden keys stay hidden."""
-    scale = subject.spec.scale_for(shape.depth)
+    scale = subject.spec.scale_for(shape.head_dim)
     top = _FLOAT16_PRODUCT * min(1, 0.25 / scale) if subject.dtype == "float16" else math.inf
-    products = sorted({min(power_of_two(score / scale), top) for score in _LADDER})
-    for product in products:
-        for sign in (1, -1):
-            _equal_scores(subject, shape, sign * product)
+    ladder = _LADDER if shape.keys <= 64 else _SHORT_LADDER
+    for product in sorted({min(power_of_two(score / scale), top) for score in ladder}):
         if _hidden_share(subject, shape, product).any():
-            raise _name_fill(subject, shape, product)
-        if 100 < product * scale < 2e6 and not subject.spec.softcap:
+            failure, fill = _name_fill(subject, shape, product)
+            if fill > -_HARMLESS_FILL:
+                raise failure
+            subject.warn("magnitude", failure)
+            return
+        for sign in (1, -1):
+            (_finite if shape.features else _equal_scores)(subject, shape, sign * product)
+        if 100 < product * scale < 2e6 and not subject.spec.softcap and not shape.features:
             for sign in (1, -1):
                 _wide_gap(subject, shape, sign * product)
+
+
+def _finite(subject: Subject, shape: Shape, product: float) -> None:
+    """Large scores overflow nothing beside features, nor do large biases, slopes and sinks."""
+    options, score = subject.options, product * subject.spec.scale_for(shape.head_dim)
+    assert options
+    if abs(score) > 2048:
+        return
+    subject.options = options.scaled(64 if abs(score) < 32 else 1)
+    finite = np.isfinite(_shares(subject, shape, product)).all(axis=-1)
+    if (broken := ~(finite & np.isfinite(0 if subject.lse is None else subject.lse))).any():
+        at = first(broken)
+        message = (
+            f"the row maximum is not subtracted from everything: with all scores equal to "
+            f"{score:.4g}, {'lse' if finite[at] else 'the output'} of query {at[2]} is not finite"
+        )
+        raise subject.failure("no-max-subtraction", message, f"every q . k = {product:g}")
+    subject.options = options
 
 
 def _later_keys(shape: Shape) -> np.ndarray:
@@ -110,16 +136,16 @@ def _shares(subject: Subject, shape: Shape, products: np.ndarray | float) -> np.
 
 
 def _equal_scores(subject: Subject, shape: Shape, product: float) -> None:
-    mask, score = subject.mask(shape), product * subject.spec.scale_for(shape.depth)
+    mask, score = subject.mask(shape), product * subject.spec.scale_for(shape.head_dim)
     # Correct code may round a score twice in two ways, as in exp(s - logsumexp(s)).
-    doubt = abs(score) * EPS[subject.dtype if subject.narrow_scores else "float32"]
-    if doubt > 4:
+    rounding = abs(score) * EPS[subject.dtype if subject.scores_in_16_bits else "float32"]
+    if rounding > 4:
         return
     later = mask.total(_later_keys(shape) * 1.0) / mask.count
     found = _shares(subject, shape, product)
     broken = ~(np.isfinite(found).all(axis=-1) & (found[..., 0] > 0)) & mask.live
     errors = np.abs(found - np.stack([np.ones_like(later), later], axis=-1)).max(axis=-1)
-    uneven = (errors > subject.limit(shape) + 4 * doubt) & mask.live & (doubt < 0.1)
+    uneven = (errors > subject.limit(shape) + 4 * rounding) & mask.live & (rounding < 0.1)
     recipe = f"every q . k = {product:g}; v marks all keys and the later half"
     if broken.any():
         at = first(broken)
@@ -128,45 +154,49 @@ def _equal_scores(subject: Subject, shape: Shape, product: float) -> None:
             f"the row maximum is not subtracted, so exp {fault}: with all scores equal to "
             f"{score:.4g}, the weights of query {at[2]} sum to {found[at][0]:g}"
         )
-        raise subject.failure("no-max-subtraction", message + extent(broken, *ROW_AXES[:2]), recipe)
+        raise subject.failure(
+            "no-max-subtraction", message + only_at(broken, *ROW_AXES[:2]), recipe
+        )
     if uneven.any():
-        at, inputs = first(uneven), subject.last
-        if score < 0 and _hidden_share(subject, shape, -product).any():
-            raise _name_fill(subject, shape, -product)
+        at = first(uneven)
         message = (
             f"weights change with a common offset: with all scores equal to {score:.4g}, query "
             f"{at[2]} gives {found[at][0]:.4g} to all keys and {found[at][1]:.4g} to the later "
-            f"half, expected 1 and {later[at[2]]:.4g}{extent(uneven, *ROW_AXES)}"
+            f"half, expected 1 and {later[at[2]]:.4g}{only_at(uneven, *ROW_AXES)}"
         )
-        raise Failure("offset", message, inputs, recipe)
+        raise subject.failure("offset", message, recipe)
 
 
 def _hidden_share(subject: Subject, shape: Shape, product: float) -> np.ndarray:
     """The weight that rows which see only scores of `-product` give to hidden scores of 0."""
-    mask, later = subject.mask(shape), _later_keys(shape)
-    rows = mask.live & (mask.total(later * 1.0) == 0)
+    hidden = subject.keys_to_hide(shape)
+    rows = subject.sees(shape) & ~subject.sees(shape, hidden)
     if not rows.any():
         return np.zeros(shape.q[:3])
-    share = _shares(subject, shape, np.where(later, 0, -product))[..., 1]
+    v = np.zeros(shape.v)
+    v[..., 0] = hidden
+    share = subject(*with_products(subject, shape, np.where(hidden, 0, -product)), v)[..., 0]
     return np.where(rows & np.isfinite(share), share, 0)
 
 
-def _name_fill(subject: Subject, shape: Shape, product: float) -> Failure:
-    low, high = product / 256, product
-    for _ in range(10):
+def _name_fill(subject: Subject, shape: Shape, product: float) -> tuple[Failure, float]:
+    """Hidden keys get weight beside this product: find the fill, as the score where that starts."""
+    low, high = product / 2**12, product
+    for _ in range(11):
         middle = math.sqrt(low * high)
         leaks = _hidden_share(subject, shape, middle).max() > 0.25
         low, high = (low, middle) if leaks else (middle, high)
-    share, scale = _hidden_share(subject, shape, product), subject.spec.scale_for(shape.depth)
+    share, scale = _hidden_share(subject, shape, product), subject.spec.scale_for(shape.head_dim)
     at = first(share != 0)
     size = f" of about {_roughly(-high * scale)}" if share.max() > 0.25 else ""
-    return subject.failure(
+    failure = subject.failure(
         "finite-fill",
         f"the mask uses a finite fill{size} instead of minus infinity: when its own keys score "
         f"{-product * scale:.4g}, query {at[2]} gives hidden keys weight {share[at]:.3g}"
-        + extent(share != 0, *ROW_AXES[:2]),
-        f"q . k = {-product:g} for the first half of the keys and 0 for the rest, which v marks",
+        + only_at(share != 0, *ROW_AXES[:2]),
+        f"q . k = 0 for the hidden keys, which v marks, and {-product:g} for the rest",
     )
+    return failure, -high * scale
 
 
 def _wide_gap(subject: Subject, shape: Shape, product: float) -> None:
@@ -175,7 +205,7 @@ def _wide_gap(subject: Subject, shape: Shape, product: float) -> None:
     low, high = sorted((product, product / 2))
     share = _shares(subject, shape, np.where(later, low, high))[..., 1]
     if (wrong := (share > 1e-3) & (mask.total(~later * 1.0) > 0)).any():
-        at, scale = first(wrong), subject.spec.scale_for(shape.depth)
+        at, scale = first(wrong), subject.spec.scale_for(shape.head_dim)
         raise subject.failure(
             "clamp",
             f"scores are clamped: query {at[2]} gives weight {share[at]:.3g} to keys that score "

@@ -9,19 +9,24 @@ from functools import cached_property
 
 import numpy as np
 
+from xattn.conformance._probes.locate import ROW_AXES, first, only_at
 from xattn.conformance._runner.spec import Mask, Shape
-from xattn.conformance._runner.subject import ROW_AXES, Subject, extent, first
+from xattn.conformance._runner.subject import Subject
 
 _SIDE = 12  # The picture shows this many queries and keys.
 
 
 @dataclass
 class Recovered:
-    """The weights `(B, H, L, n)` of n of the keys, at equal scores."""
+    """The weights `(B, H, L, n)` of n of the keys, at equal scores.
+
+    `expected` says which of them are visible, and `live` which rows see any key at all.
+    """
 
     keys: np.ndarray
     weights: np.ndarray
-    expected: Mask
+    expected: np.ndarray
+    live: np.ndarray
 
     @cached_property
     def seen(self) -> np.ndarray:
@@ -29,7 +34,7 @@ class Recovered:
 
     @cached_property
     def wrong(self) -> np.ndarray:
-        return np.asarray((self.seen != self.expected.at(self.keys)) & self.expected.live[:, None])
+        return np.asarray((self.seen != self.expected) & self.live[..., None])
 
     @cached_property
     def focus(self) -> tuple[int, ...]:
@@ -46,14 +51,14 @@ class Recovered:
             claim = f"query {query} sees key {key} (weight {weight:.3g})"
         else:
             claim = f"query {query} does not see key {key}"
-        return claim + extent(self.wrong, *ROW_AXES[:2])
+        return claim + only_at(self.wrong, *ROW_AXES[:2])
 
     def hidden_ratio(self) -> float | None:
         """A hidden key's weight over a visible key's, where all hidden keys have the same."""
         if not self.wrong.any():
             return None
         item, head, query, _ = self.focus
-        row, visible = self.weights[item, head, query], self.expected.at(self.keys)[query]
+        row, visible = self.weights[item, head, query], self.expected[item, head, query]
         if visible.all() or not visible.any() or not (row > 0).all():
             return None
         hidden = row[~visible]
@@ -83,7 +88,7 @@ def _guesses(
     subject: Subject, shape: Shape, found: Recovered, seen: np.ndarray
 ) -> Iterator[tuple[str, str, Mask, np.ndarray]]:
     """Known faults: cause, summary, mask, and the rows to compare. Empty rows may hold anything."""
-    expected, offset = found.expected, subject.offset(shape)
+    expected, offset = subject.mask(shape), subject.offset(shape)
     left, right = subject.spec.band
     position = np.arange(shape.queries) + offset
 
@@ -91,8 +96,23 @@ def _guesses(
         guess = Mask.band(shape, sides[0], sides[1], offset)
         return cause, summary, guess, guess.live
 
+    if shape.queries != shape.keys:
+        # A row that sees all keys fits any later position too, so the least that fits is named.
+        last_seen = found.keys[seen[0]].max(initial=0) - (right or 0)
+        for start in dict.fromkeys([0, shape.keys - shape.queries, last_seen]):
+            words = {0: " (top-left)", shape.keys - shape.queries: " (bottom-right)"}
+            guess = Mask.band(shape, left, right, start)
+            summary = (
+                f"the queries stand at the wrong offset, {start}{words.get(start, '')}, "
+                f"expected {offset}{words[offset]}"
+            )
+            # One query, or a part of the keys, fits some offset whatever is wrong.
+            telling = shape.queries > 1 and len(found.keys) == shape.keys
+            if start != offset and (start in words or (telling and abs(start - offset) > 1)):
+                yield "alignment", summary, guess, guess.live
     hint = " (declare causal=False if that is meant)" if subject.spec.causal else ""
-    yield band("no-mask", f"there is no mask{hint}", None, None)
+    if shape.queries == shape.keys or right != 0 or left is not None:
+        yield band("no-mask", f"there is no mask{hint}", None, None)
     if right == 0:
         yield band(
             "mask-one-ahead", "the mask is off by one, and lets each query see ahead", left, 1
@@ -137,7 +157,7 @@ def draw(found: Recovered) -> str:
     rows = _around(query, found.weights.shape[2])
     columns = _around(column, len(found.keys))
     columns = columns[found.keys[columns] - columns == found.keys[column] - column]
-    expected = found.expected.at(found.keys[columns])
+    expected = found.expected[item, head][:, columns]
     label, width = len(str(rows[-1])), max(2 * len(columns) - 1, len("recovered"))
     lines = [
         f"batch item {item}, head {head}, queries down, "

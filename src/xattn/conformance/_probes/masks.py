@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-import dataclasses
 from collections.abc import Iterator
+from dataclasses import replace
 
 import numpy as np
 
+from xattn.conformance._probes.locate import first
 from xattn.conformance._probes.mask_names import Recovered, draw, name_mask
 from xattn.conformance._probes.weights import (
     as_values,
@@ -15,8 +16,15 @@ from xattn.conformance._probes.weights import (
     recover_from,
     with_products,
 )
-from xattn.conformance._runner.spec import Mask, Shape
-from xattn.conformance._runner.subject import CallError, Failure, OutputError, Subject, first
+from xattn.conformance._runner.spec import ALIGNMENTS, Mask, Shape
+from xattn.conformance._runner.subject import (
+    CHUNK_ALIGNMENT,
+    SINGLE_ALIGNMENT,
+    CallError,
+    Failure,
+    OutputError,
+    Subject,
+)
 
 _RECIPE = "q = k = 0, and columns of the identity as v, so that the output is the weights"
 _MOST_CALLS = 24
@@ -26,14 +34,13 @@ def mask(subject: Subject, shape: Shape) -> None:
     """Each query of each head gives weight to the keys that it should see, and to no other."""
     found = _find_fault(subject, shape)
     if found is None:
-        if shape.queries == shape.keys:
-            _note_window(subject, shape)
+        _note_window(subject, shape)
         return
     seen = found.seen
-    if seen.all() or not seen.any():
+    if shape.queries == shape.keys and (seen.all() or not seen.any()):
         # A short input fits inside one block, where faults of tiling look like faults of masking.
         for length in (299, 1091):
-            longer = subject.spec.shape(1, 1, length, shape.depth)
+            longer = subject.spec.shape(1, 1, length, shape.head_dim)
             try:
                 other = _find_fault(subject, longer) if longer.keys > shape.keys else None
             except (CallError, OutputError):
@@ -44,39 +51,54 @@ def mask(subject: Subject, shape: Shape) -> None:
 
 
 def alignment(subject: Subject, shape: Shape) -> None:
-    """With `L != S`, find where the queries stand. Either end will do unless one is declared."""
-    if subject.spec.band == (None, None):
+    """With `L != S`, find the end at which the queries stand. The mask probe holds them to it."""
+    single = shape.queries == 1
+    topic = SINGLE_ALIGNMENT if single else CHUNK_ALIGNMENT
+    if (
+        subject.spec.band == (None, None)
+        or topic in subject.conventions
+        or shape.queries == shape.keys
+    ):
         return
-    # The first such shape sets the convention. A lone query may differ, as it often does.
-    lone = shape.queries == 1
-    topic = "causal alignment" + (" of a lone query" if lone else "")
-    earlier = None if lone else subject.conventions.get(topic)
-    expected = subject.spec.alignment or earlier
-    offsets = {"bottom-right": shape.keys - shape.queries, "top-left": 0}
-    fitting = []
-    for name, offset in offsets.items():
-        subject.offsets[shape.queries, shape.keys] = offset
-        if _find_fault(subject, shape) is None:
-            fitting.append(name)
-    chosen = expected or next(iter(fitting), "bottom-right")
-    subject.offsets[shape.queries, shape.keys] = offsets[chosen]
-    if len(fitting) == 1:
-        subject.conventions.setdefault(topic, fitting[0])
-    if fitting and chosen not in fitting and (found := _find_fault(subject, shape)):
-        failure = _failure(subject, shape, found)
-        message = f"queries are aligned {fitting[0]}, expected {chosen}: {found.evidence()}"
-        raise dataclasses.replace(failure, cause="alignment", message=message)
-
-
-def empty_rows(subject: Subject, shape: Shape) -> None:
-    """Note what a query gives when it sees no key."""
-    if (empty := ~subject.mask(shape).live).any():
-        out = subject(*subject.normal(shape, "empty"))[:, :, empty]
-        gives = "NaN" if np.isnan(out).any() else "hidden values" if out.any() else "zeros"
-        subject.conventions["a query with no keys"] = f"gives {gives}"
+    fitting = [
+        name
+        for name in ALIGNMENTS
+        if _find_fault(replace(subject, spec=replace(subject.spec, alignment=name)), shape) is None
+    ]
+    if len(fitting) != 1:
+        return
+    found, chunks = fitting[0], subject.conventions.get(CHUNK_ALIGNMENT)
+    expected = subject.spec.alignment or (chunks if chunks == "bottom-right" else None)
+    if expected not in (None, found):
+        fault = _find_fault(subject, shape)
+        assert fault
+        why = "" if subject.spec.alignment else ", as chunks are"
+        message = f"queries are aligned {found}, expected {expected}{why}: {fault.evidence()}"
+        failure = replace(_failure(subject, shape, fault), cause="alignment", message=message)
+        if "alignment" in subject.spec.allow:
+            subject.conventions[topic] = found
+        raise failure
+    subject.conventions[topic] = found
+    if single and "top-left" in (found, chunks):
+        recover_from(subject, shape, np.zeros(shape.q), np.zeros(shape.k), 0)
+        cause, message = (
+            "top-left-query",
+            ("a single query is aligned top-left, at key 0: decoding with a cache is wrong"),
+        )
+        if found != "top-left":
+            cause, message = (
+                "top-left-chunks",
+                (
+                    "a single query stands at the last key, but a chunk of queries at the first: "
+                    "a chunk after a prefill is wrong"
+                ),
+            )
+        subject.warn("alignment", subject.failure(cause, message, _RECIPE))
 
 
 def _note_window(subject: Subject, shape: Shape) -> None:
+    if subject.offset(shape) + shape.queries < shape.keys:
+        return  # Top-left queries do not look far back.
     left, right = subject.spec.band
     in_reach = any(side is not None and side < shape.keys - 1 for side in (left, right or None))
     subject.longest = max(subject.longest, shape.keys)
@@ -91,11 +113,11 @@ def _find_fault(subject: Subject, shape: Shape) -> Recovered | None:
     expected = subject.mask(shape)
     q, k = np.zeros(shape.q), np.zeros(shape.k)
     parts: dict[int, np.ndarray] = {}
-    starts = range(0, shape.keys, shape.width)
+    starts = range(0, shape.keys, shape.value_dim)
     culprit = None
     for start in starts if is_short(shape) else _suspects(subject, shape, expected):
         parts[start] = recover_from(subject, shape, q, k, start)
-        part = Recovered(start + np.arange(parts[start].shape[-1]), parts[start], expected)
+        part = _recovered(subject, shape, {start: parts[start]})
         if part.wrong.any():
             culprit = start
             break
@@ -105,8 +127,15 @@ def _find_fault(subject: Subject, shape: Shape) -> Recovered | None:
     for start in starts if is_short(shape) else (0, starts[-1]):
         if start not in parts:
             parts[start] = recover_from(subject, shape, q, k, start)
+    return _recovered(subject, shape, parts)
+
+
+def _recovered(subject: Subject, shape: Shape, parts: dict[int, np.ndarray]) -> Recovered:
+    """Join runs of columns of the weights, each given by its first key."""
     keys = np.concatenate([start + np.arange(parts[start].shape[-1]) for start in sorted(parts)])
-    return Recovered(keys, np.concatenate([parts[s] for s in sorted(parts)], axis=-1), expected)
+    weights = np.concatenate([parts[start] for start in sorted(parts)], axis=-1)
+    expected = np.broadcast_to(subject.mask(shape).at(keys), weights.shape)
+    return Recovered(keys, weights, expected, subject.sees(shape))
 
 
 def _suspects(subject: Subject, shape: Shape, expected: Mask) -> Iterator[int]:
@@ -116,7 +145,9 @@ def _suspects(subject: Subject, shape: Shape, expected: Mask) -> Iterator[int]:
     out even in 16 bits. The second is random: it catches whole blocks, and points to the key.
     """
     key = np.arange(shape.keys)
-    alternating = np.eye(shape.width)[key % shape.width] * (-1.0) ** (key // shape.width)[:, None]
+    alternating = (
+        np.eye(shape.value_dim)[key % shape.value_dim] * (-1.0) ** (key // shape.value_dim)[:, None]
+    )
     signs = subject.rng("checksum").choice([-1.0, 1.0], size=alternating.shape)
     q, k, count = np.zeros(shape.q), np.zeros(shape.k), expected.count[:, None]
     odd = np.zeros(shape.q[:3], dtype=bool)
@@ -129,13 +160,13 @@ def _suspects(subject: Subject, shape: Shape, expected: Mask) -> Iterator[int]:
     clue = np.nan_to_num(residue[(*first(odd[:, :, row]), row)])
     edges = np.clip([expected.first[row], expected.stop[row] - 1, expected.stop[row]], 0, key[-1])
     likely = np.concatenate([edges, key[-1:], np.argsort(-np.abs(signs @ clue))])
-    yield from list(dict.fromkeys((likely - likely % shape.width).tolist()))[:_MOST_CALLS]
+    yield from list(dict.fromkeys((likely - likely % shape.value_dim).tolist()))[:_MOST_CALLS]
 
 
 def _failure(subject: Subject, shape: Shape, found: Recovered) -> Failure:
     cause, summary = name_mask(subject, shape, found)
     key = int(found.keys[found.focus[-1]])
-    start = key - key % shape.width
+    start = key - key % shape.value_dim
     if cause in ("no-mask", "mask") and (better := _with_equal_scores(subject, shape, start)):
         cause, summary = better
     recover_from(subject, shape, np.zeros(shape.q), np.zeros(shape.k), start)
@@ -144,9 +175,9 @@ def _failure(subject: Subject, shape: Shape, found: Recovered) -> Failure:
 
 def _with_equal_scores(subject: Subject, shape: Shape, start: int) -> tuple[str, str] | None:
     """Name the faults that scores of zero disguise."""
-    product = power_of_two(1 / subject.spec.scale_for(shape.depth))
+    product = power_of_two(1 / subject.spec.scale_for(shape.head_dim))
     weights = recover_from(subject, shape, *with_products(subject, shape, product), start)
-    found = Recovered(start + np.arange(weights.shape[-1]), weights, subject.mask(shape))
+    found = _recovered(subject, shape, {start: weights})
     if not found.wrong.any():
         return "zero-scores-masked", "the mask goes wrong where a score is exactly 0"
     if (ratio := found.hidden_ratio()) and 0.1 < ratio < 0.8:

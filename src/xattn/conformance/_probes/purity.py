@@ -4,21 +4,34 @@ from __future__ import annotations
 
 import numpy as np
 
+from xattn.conformance._probes.locate import ROW_AXES, first, only_at
 from xattn.conformance._runner.spec import GROUPINGS, Shape
-from xattn.conformance._runner.subject import ROW_AXES, Inputs, Subject, extent, first, worst
+from xattn.conformance._runner.subject import Inputs, Subject
 
 _NORMAL = "standard-normal q, k and v"
+
+
+def call(subject: Subject, shape: Shape) -> None:
+    """The function takes this shape at all."""
+    subject(*subject.normal(shape, "call"))
 
 
 def repeatability(subject: Subject, shape: Shape) -> None:
     """The inputs come back unchanged, and a second call gives the same output."""
     inputs = subject.last = subject.normal(shape, "repeat")
-    arrays = [subject.array(x) for x in inputs]
-    result = subject.call(*arrays)
+    arrays, keywords = subject.arrays(inputs), subject.keywords()
+    result = subject.call(*arrays, **keywords)[0]
     out = subject.read(result)
-    for name, array, x in zip("qkv", arrays, inputs, strict=True):
-        deleted = hasattr(array, "is_deleted") and array.is_deleted()
-        if deleted or not np.array_equal(subject.read(array), x):
+    given = dict(zip("qkv", arrays, strict=True)) | keywords
+    fresh = dict(zip("qkv", subject.arrays(inputs), strict=True)) | subject.keywords()
+    for name, array in given.items():
+        if not subject.framework.is_array(array):
+            continue
+        deleted, read = (
+            hasattr(array, "is_deleted") and array.is_deleted(),
+            subject.framework.to_numpy,
+        )
+        if deleted or not np.array_equal(read(array), read(fresh[name])):
             message = f"the function writes to its input: {name} is changed by the call"
             raise subject.failure("writes-input", message, _NORMAL)
     framework = subject.framework
@@ -26,46 +39,30 @@ def repeatability(subject: Subject, shape: Shape) -> None:
         message = f"the output is on {device}, but the inputs are on {framework.device}"
         raise subject.failure("output-device", message, _NORMAL)
     if (dtype := framework.dtype_of(result)) != subject.dtype:
-        subject.warn("output-dtype", f"the output is {dtype} for {subject.dtype} inputs", _NORMAL)
+        message = f"the output is {dtype} for {subject.dtype} inputs"
+        subject.warn("output dtype", subject.failure("output-dtype", message, _NORMAL))
 
     again = subject(*inputs)
+    subject(inputs[0], inputs[1], -inputs[2])
+    subject.last = inputs
+    if not np.array_equal(subject.read(result), out, equal_nan=True):
+        message = "the next call overwrites the output: the function returns a buffer that it keeps"
+        raise subject.failure("reuses-output", message, _NORMAL)
     if subject.differs(out, again, shape).any():
         subject.repeatable = False
         gap = np.max(np.abs(out - again))
         if (rows := subject.differs(out, again, shape)).any():
+            if "dropout" in shape.features:
+                message = f"two calls with the same seed differ by {gap:.2g}"
+                raise subject.failure("dropout-seed", message, _NORMAL)
             raise subject.failure(
                 "not-repeatable",
-                f"two calls on the same input differ by {gap:.2g}{extent(rows, *ROW_AXES)}: "
+                f"two calls on the same input differ by {gap:.2g}{only_at(rows, *ROW_AXES)}: "
                 "dropout is left on, state is kept, or memory is left uninitialised",
                 _NORMAL,
             )
         message = f"two calls differ by {gap:.2g}, so leaks are judged to a tolerance, not by bits"
-        subject.warn("not-deterministic", message, _NORMAL)
-
-
-def strides(subject: Subject, shape: Shape) -> None:
-    """Views give what contiguous copies give."""
-    inputs = subject.normal(shape, "strides")
-    expected = subject(*inputs)
-    make = subject.framework.array
-    views = {
-        "views with the first axes transposed": lambda x: make(
-            x.swapaxes(max(x.ndim - 3, 0), -2), subject.dtype
-        ).swapaxes(max(x.ndim - 3, 0), -2),
-        "slices of a wider array": lambda x: make(np.concatenate([-x, x], -1), subject.dtype)[
-            ..., x.shape[-1] :
-        ],
-        "views with the last two axes transposed": lambda x: make(
-            x.swapaxes(-1, -2), subject.dtype
-        ).swapaxes(-1, -2),
-    }
-    for kind, view in views.items():
-        out = subject.read(subject.call(*(view(subject.to_layout(x)) for x in inputs)))
-        errors = np.abs(out - expected) / (1 + np.abs(expected))
-        if not subject.holds(errors, shape):
-            gap = np.abs(out - expected)[worst(errors)]
-            message = f"strides are ignored: {kind} differ from contiguous copies by {gap:.2g}"
-            raise subject.failure("strides", message, f"{_NORMAL}, as {kind}")
+        subject.warn("repeatability", subject.failure("not-deterministic", message, _NORMAL))
 
 
 def independence(subject: Subject, shape: Shape) -> None:

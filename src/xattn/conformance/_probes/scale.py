@@ -6,9 +6,10 @@ import math
 
 import numpy as np
 
+from xattn.conformance._probes.locate import ROW_AXES, only_at, worst
 from xattn.conformance._probes.weights import as_values, power_of_two, with_products
 from xattn.conformance._runner.spec import Shape
-from xattn.conformance._runner.subject import ROW_AXES, Subject, extent, worst
+from xattn.conformance._runner.subject import Subject
 
 
 def score_gaps(subject: Subject, shape: Shape, gap: float, common: float = 0) -> np.ndarray:
@@ -34,7 +35,7 @@ def typical_gap(subject: Subject, shape: Shape, gap: float, common: float = 0) -
 
 def product_for(subject: Subject, shape: Shape, score: float) -> float:
     """A gap in `q . k` that gives about this gap in scores, even if the scale is wrong."""
-    gap = power_of_two(score / subject.spec.scale_for(shape.depth))
+    gap = power_of_two(score / subject.spec.scale_for(shape.head_dim))
     for _ in range(4):
         found = abs(typical_gap(subject, shape, gap))
         if not found < 1.5 * score:
@@ -51,7 +52,7 @@ def scale(subject: Subject, shape: Shape) -> None:
     rows, spec = comparing_rows(subject, shape), subject.spec
     if not rows.any():
         return
-    expected, cap = spec.scale_for(shape.depth), spec.softcap
+    expected, cap = spec.scale_for(shape.head_dim), spec.softcap
     # A wide gap measures best, but a softcap would flatten it.
     score = min(4, cap or 4)
 
@@ -62,7 +63,7 @@ def scale(subject: Subject, shape: Shape) -> None:
     found = measure(power_of_two(score / expected))
     errors = np.where(rows, np.abs(found / expected - 1), 0)
     slack = 0.5 + 1 / score
-    if subject.holds(errors, shape, slack):
+    if subject.within_tolerance(errors, shape, slack):
         subject.conventions.setdefault("scale", f"{expected:.3g}" if spec.scale else "1/sqrt(D)")
         return
 
@@ -79,35 +80,35 @@ def scale(subject: Subject, shape: Shape) -> None:
     message += f"scale is {value:.{digits}g}{formula}, expected {expected:.{digits}g}"
     message += "" if spec.scale else " = 1/sqrt(D)"
     if not everywhere:
-        message += f", at query {at[2]}" + extent(wrong, *ROW_AXES[:2])
+        message += f", at query {at[2]}" + only_at(wrong, *ROW_AXES[:2])
     subject.conventions["scale"] = f"{value:.3g}{formula}"
     recipe = f"q . k = {gap / 2:g} for even keys and {-gap / 2:g} for odd keys, which v marks"
     raise subject.failure(cause, message, recipe)
 
 
 def _name_scale(subject: Subject, shape: Shape, value: float) -> tuple[str, str]:
-    depth, heads = shape.depth, shape.heads
+    head_dim, heads = shape.head_dim, shape.heads
     formulas = [
         (1.0, "no-scale", " (there is no scale)"),
-        (depth**-0.5, "scale", " = 1/sqrt(D)"),
-        (1 / depth, "scaled-twice", " = 1/D"),
-        ((heads * depth) ** -0.5, "scale-model-width", " = 1/sqrt(H*D)"),
+        (head_dim**-0.5, "scale", " = 1/sqrt(D)"),
+        (1 / head_dim, "scaled-twice", " = 1/D"),
+        ((heads * head_dim) ** -0.5, "scale-model-width", " = 1/sqrt(H*D)"),
         (shape.keys**-0.5, "scale-length", " = 1/sqrt(T)"),
-        (depth**0.5, "scale", " = sqrt(D)"),
-        (depth**-0.25, "scale", " = D**-0.25"),
+        (head_dim**0.5, "scale", " = sqrt(D)"),
+        (head_dim**-0.25, "scale", " = D**-0.25"),
         (heads**-0.5, "scale", " = 1/sqrt(H)"),
-        ((depth / heads) ** -0.5, "scale", " = 1/sqrt(D/H)"),
-        (-(depth**-0.5), "scale", " = -1/sqrt(D)"),
+        ((head_dim / heads) ** -0.5, "scale", " = 1/sqrt(D/H)"),
+        (-(head_dim**-0.5), "scale", " = -1/sqrt(D)"),
     ]
-    if shape.width != depth:
-        formulas.insert(0, (shape.width**-0.5, "scale", " = 1/sqrt(Dv)"))
+    if shape.value_dim != head_dim:
+        formulas.insert(0, (shape.value_dim**-0.5, "scale", " = 1/sqrt(Dv)"))
     fixed = [(d**-0.5, "scale-hard-coded", f" = 1/sqrt({d})") for d in (8, 16, 32, 64, 128, 256)]
     # A scale that was right at another D is a constant, whatever else it equals here.
     known = subject.conventions.get("scale") == "1/sqrt(D)"
     usual = [entry for entry in fixed if entry[0] == 1 / 8 and known]
     for number, cause, formula in usual + formulas + fixed:
         if math.isclose(value, number, rel_tol=max(subject.limit(shape) / 2, 1e-3)):
-            if math.isclose(number, subject.spec.scale_for(depth)):
+            if math.isclose(number, subject.spec.scale_for(head_dim)):
                 break
             return cause, formula + (", hard-coded" if cause == "scale-hard-coded" else "")
     return "scale", ""

@@ -12,7 +12,7 @@ FEW_CALLS = 5
 
 
 def is_short(shape: Shape) -> bool:
-    return shape.keys <= FEW_CALLS * shape.width
+    return shape.keys <= FEW_CALLS * shape.value_dim
 
 
 def as_values(columns: np.ndarray, shape: Shape) -> np.ndarray:
@@ -26,14 +26,34 @@ def recover_from(
     subject: Subject, shape: Shape, q: np.ndarray, k: np.ndarray, start: int
 ) -> np.ndarray:
     """The weights of the keys from `start` on, as many as one call can tell: `(B, H, L, <=Dv)`."""
-    count = min(shape.width, shape.keys - start)
+    count = min(shape.value_dim, shape.keys - start)
     return subject(q, k, as_values(np.eye(shape.keys, count, -start), shape))[..., :count]
 
 
 def recover(subject: Subject, shape: Shape, q: np.ndarray, k: np.ndarray) -> np.ndarray:
     """All the weights, `(B, H, L, S)`."""
-    starts = range(0, shape.keys, shape.width)
+    starts = range(0, shape.keys, shape.value_dim)
     return np.concatenate([recover_from(subject, shape, q, k, s) for s in starts], axis=-1)
+
+
+def flat_weights(subject: Subject, shape: Shape) -> np.ndarray:
+    """The weights where every visible key scores 0, so that none is lost to underflow."""
+    options = subject.options
+    assert options
+    subject.options = options.scaled(0)
+    weights = recover(subject, shape, np.zeros(shape.q), np.zeros(shape.k))
+    subject.options = options
+    if "dropout" in shape.features:
+        options.keep = weights != 0
+    return weights
+
+
+def dropout_pattern(subject: Subject, shape: Shape) -> np.ndarray | None:
+    """The weights that the function keeps. The reference then drops the same ones."""
+    options = subject.options
+    if options and options.keep is None and "dropout" in shape.features:
+        flat_weights(subject, shape)
+    return options.keep if options else None
 
 
 def power_of_two(x: float) -> float:

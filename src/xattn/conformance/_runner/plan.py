@@ -1,177 +1,208 @@
-"""Which probe runs on which shape. The order makes the first failure a cause, not a symptom."""
+"""Which probe runs on which form. The order makes the first failure a cause, not a symptom."""
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from xattn.conformance._probes.accuracy import accuracy, rescaling
 from xattn.conformance._probes.distribution import distribution, entropy
+from xattn.conformance._probes.dropout import dropout
+from xattn.conformance._probes.features import empty_rows, visibility
 from xattn.conformance._probes.gradients import gradients
 from xattn.conformance._probes.leaks import hidden_nan, leak
 from xattn.conformance._probes.magnitudes import magnitude, precision
-from xattn.conformance._probes.masks import alignment, empty_rows, mask
-from xattn.conformance._probes.purity import independence, repeatability, strides
+from xattn.conformance._probes.masks import alignment, mask
+from xattn.conformance._probes.purity import independence, repeatability
 from xattn.conformance._probes.scale import scale
-from xattn.conformance._runner.spec import Shape, Spec
+from xattn.conformance._runner.arrays import VIEWS
+from xattn.conformance._runner.covering import covering
+from xattn.conformance._runner.forms import (
+    BROADCASTS,
+    CHUNK,
+    GRADIENTS,
+    GROUPED,
+    LONG,
+    MANY_HEADS,
+    MODELS,
+    NARROW_VALUES,
+    ONE_HEAD,
+    ONE_KEY_HEAD,
+    SHORT,
+    SINGLE,
+    TALL,
+    Form,
+    Forms,
+    base_shape,
+)
+from xattn.conformance._runner.spec import FEATURES, Shape
 from xattn.conformance._runner.subject import Subject
+
+__all__ = ["ENTROPY_DEPTHS", "SHORT", "Step", "base_shape", "brief_plan", "full_plan", "probes_for"]
 
 Probe = Callable[[Subject, Shape], None]
 
-SHORT = 12
 ENTROPY_DEPTHS = (16, 64, 256)
-LONG = 1091  # A prime past the usual tile sizes, so that the last tile is ragged.
-_FAR, _FARTHEST = 4133, 8209  # Past the usual sliding windows.
-_MOST_SCORES = 7e7  # What the dense formula can be asked to hold at once.
 
-_CORE: tuple[Probe, ...] = (mask, distribution, scale, leak, rescaling, accuracy)
+# Each probe, with the highest cost of a call (`Forms.cost`) at which it runs unless another fails.
+_ANY = float("inf")
+_PLAIN: dict[Probe, float] = {
+    repeatability: 2e6,
+    independence: 5e5,
+    alignment: _ANY,
+    mask: _ANY,
+    distribution: 1e6,
+    precision: 1e5,
+    scale: 6e6,
+    leak: 2e6,
+    rescaling: _ANY,
+    magnitude: 2e6,
+    accuracy: _ANY,
+    hidden_nan: 1e5,
+    empty_rows: 1e5,
+}
+_WITH_FEATURES: dict[Probe, float] = {
+    repeatability: 1e5,
+    visibility: _ANY,
+    dropout: _ANY,
+    accuracy: _ANY,
+    leak: 1e6,
+    magnitude: 1e5,
+    hidden_nan: 1e5,
+    empty_rows: 1e5,
+}
 
 
 @dataclass(frozen=True)
 class Step:
-    """One probe on one shape. If it has a `form`, the function may refuse it by raising."""
+    """One probe on one shape, which has this form."""
 
     probe: Probe
     shape: Shape
-    form: str | None = None
+    form: Form = frozenset()
 
 
-def base_shape(spec: Spec, depth: int = 64) -> Shape:
-    """Batch, heads, length and D all differ, so that none can stand in for another."""
-    return spec.shape(2, 3, SHORT + (SHORT in (spec.heads, spec.head_dim)), depth)
+def probes_for(shape: Shape, cost: float = 0) -> list[Probe]:
+    """The forward probes that apply to this shape and are worth their cost, in order."""
+    applies: dict[Probe, bool] = {
+        alignment: shape.queries != shape.keys,
+        dropout: "dropout" in shape.features,
+        empty_rows: shape.queries > shape.keys or bool(shape.features),
+    }
+    limits = _WITH_FEATURES if shape.features else _PLAIN
+    return [probe for probe, most in limits.items() if cost <= most and applies.get(probe, True)]
 
 
-def brief_long_shape(spec: Spec) -> Shape:
-    return replace(spec.shape(1, 2, LONG, 16), kv_heads=1)
+def full_plan(subject: Subject, forms: Forms, *, far: bool = True) -> Iterator[Step]:
+    """Every pair of tags in both passes. It is lazy: later steps depend on what earlier ones find.
 
-
-def plan(
-    subject: Subject, *, brief: bool = False, entropies: bool = False, far: bool = True
-) -> Iterator[Step]:
-    """The steps for one dtype. It is lazy, because later steps depend on what earlier ones found.
-
-    A `brief` plan has two shapes, since JAX compiles once for each; `entropies` adds two more.
+    Without `far` it leaves out the longest square call, which costs the most.
     """
-    spec, base = subject.spec, base_shape(subject.spec)
-    yield from _steps(base, repeatability, independence, mask, distribution, precision, scale)
-    yield from _steps(base, leak, rescaling, magnitude, accuracy, hidden_nan)
-    if subject.framework.name != "jax":
-        yield Step(strides, base, "strides")
-    if brief:
-        for depth in ENTROPY_DEPTHS if entropies else ():
-            yield Step(entropy, base_shape(spec, depth))
-        long = brief_long_shape(spec)
-        yield from _steps(long, mask, distribution, leak, accuracy)
-        yield from _gradient_steps(subject, [long])
-    else:
-        yield from _every_shape(subject, base, far)
+    spec = subject.spec
+
+    def steps(*tags: str) -> Iterator[Step]:
+        return _steps(subject, forms, Form(tags))
+
+    yield from steps()
+    # Plain chunks and single queries come first, since they settle where the queries stand.
+    for tag in forms.factors[0]:
+        yield from _steps(subject, forms, Form({tag}), backward=False)
+    if Form({CHUNK}) in forms.checked and not forms.is_refused(Form({CHUNK})):
+        yield from _steps(subject, forms, Form({TALL}), backward=False)
+    for name in spec.features:
+        yield from steps(name)
+    if "kv_lengths" in spec.features and CHUNK in forms.tags:
+        yield from steps("kv_lengths", CHUNK)
+    yield from steps(*spec.features)
+    yield from _steps(subject, forms, Form({forms.length(1)}), backward=False)
+    yield from _steps(subject, forms, Form({ONE_HEAD, forms.length(65)}), backward=False)
+    if not spec.heads and "h" in spec.layout:
+        yield from steps(MANY_HEADS)
+    yield from _entropy_steps(subject, forms)
+    yield from steps(forms.length(256))
+
+    for backward in (False, True)[: 1 + _has_backward(subject)]:
+        for form in covering(forms, backward=backward):
+            yield from steps(*form.difference(FEATURES, BROADCASTS))
+            yield from steps(*form)
+
+    thin = _thin(forms)
+    yield from steps(forms.length(LONG), *thin)
+    if spec.features:
+        yield from steps(forms.length(LONG), *thin, *_taken(forms, *spec.features))
+    if far:
+        yield from steps(forms.longest, *thin)
     if subject.framework.gpu:
-        yield from model_sized(subject)
+        yield from _model_steps(subject, forms)
 
 
-def _every_shape(subject: Subject, base: Shape, far: bool) -> Iterator[Step]:
-    spec = subject.spec
-    depths = {shape.depth: shape for shape in (base_shape(spec, d) for d in (*ENTROPY_DEPTHS, 40))}
-    for depth, shape in depths.items():
-        form = f"D = {depth}" if shape != base else None
-        if depth == 40:
-            # Many batch items and heads, and a D that is no power of two.
-            shape = spec.shape(5, 9, 37, depth)
-            yield from _steps(shape, independence, form=form)
-        if shape != base:
-            yield from _steps(shape, mask, distribution, scale, rescaling, form=form)
-            yield from _steps(shape, magnitude, accuracy, form=form)
-        if depth in ENTROPY_DEPTHS or spec.head_dim:
-            yield Step(entropy, shape, form)
-
-    if not spec.head_dim:
-        yield from _steps(spec.shape(1, 2, 150, 128), *_CORE, form="D = 128")
-
-    # Long inputs cost less with a small D, and less again with one batch item.
-    thin = 64 if "D = 16" in subject.unsupported else 16
-    medium, long = spec.shape(2, 3, 299, 64), spec.shape(2, 2, LONG, thin)
-    long = replace(long, batch=min(long.batch, 2 if long.heads <= 2 else 1))
-    if (subject.framework.name, subject.dtype) == ("numpy", "float16"):
-        # NumPy multiplies float16 matrices without BLAS, a hundred times more slowly.
-        medium, long = spec.shape(2, 1, 299, thin), spec.shape(1, 1, LONG, thin)
-    lengths = [spec.shape(2, 3, 1, 64), spec.shape(1, 1, 65, 64), spec.shape(2, 3, 256, thin)]
-    for shape in dict.fromkeys([*lengths, medium, long]):
-        if shape == medium != base:
-            yield from _steps(shape, repeatability, independence, mask, distribution, precision)
-            yield from _steps(shape, scale, leak, rescaling, magnitude, accuracy, hidden_nan)
-        elif shape != base:
-            yield from _steps(shape, *_CORE)
-    yield from _gradient_steps(subject, list(dict.fromkeys([base, medium, long])))
-
-    grouped = spec.shape(3, 6, 37, 64)
-    if not spec.kv_heads and grouped.heads > 1:
-        fewer = next((n for n in range(2, grouped.heads) if grouped.heads % n == 0), 1)
-        grouped = replace(grouped, kv_heads=fewer)
-        yield from _steps(grouped, independence, mask, scale, accuracy, form="grouped heads")
-        yield from _gradient_steps(subject, [grouped], "grouped heads")
-    yield from _unequal_lengths(subject)
-    if not spec.head_dim:
-        yield from _steps(replace(base, width=32), scale, accuracy, form="Dv != D")
-
-    length = min(
-        spec.max_length or _FAR, _FARTHEST, int(math.sqrt(_MOST_SCORES / (spec.heads or 1)))
-    )
-    if far and (shape := spec.shape(1, 1, length, thin)).keys > long.keys:
-        form = None if spec.max_length else f"length {shape.keys}"
-        yield from _steps(shape, mask, distribution, scale, rescaling, form=form)
+def brief_plan(subject: Subject, forms: Forms, *, entropies: bool = False) -> Iterator[Step]:
+    """A few forms that hold many tags each, for when every shape costs a compilation."""
+    features = subject.spec.features
+    yield from _steps(subject, forms, Form(), backward=False)
+    if entropies:
+        yield from _entropy_steps(subject, forms)
+    yield from _steps(subject, forms, brief_long_form(forms))
+    for tags in ({CHUNK, NARROW_VALUES, VIEWS[0]}, {SINGLE, GROUPED}):
+        form = Form(_taken(forms, forms.length(299), *sorted(tags & forms.tags)))
+        yield from _steps(subject, forms, form, backward=subject.framework.gpu)
+    # When a kernel refuses one of the features, the others get another turn.
+    for _ in features:
+        form = Form(_taken(forms, *features, GROUPED, forms.length(70)))
+        if not form.isdisjoint(features):
+            yield from _steps(subject, forms, form)
+    if subject.framework.gpu:
+        for name in features:
+            yield from _steps(subject, forms, Form({name, forms.length(299)}))
+        yield from _steps(subject, forms, Form({SINGLE, GROUPED, forms.length(LONG), *features}))
+        yield from _model_steps(subject, forms)
 
 
-def _unequal_lengths(subject: Subject) -> Iterator[Step]:
-    for form, queries, keys in (
-        ("L < S", 5, 12),
-        ("L < S", 70, 299),
-        ("L = 1", 1, 299),
-        ("L > S", 12, 5),
-    ):
-        shape = subject.spec.shape(2, 3, keys, 64, queries=queries)
-        # Code for square inputs can get through L = 1 by broadcasting alone.
-        if shape.queries == shape.keys or "L < S" in subject.unsupported:
-            continue
-        if form == "L = 1" and shape.queries > 1:
-            continue
-        yield from _steps(shape, alignment, mask, distribution, scale, accuracy, form=form)
-        if form == "L > S":
-            yield Step(empty_rows, shape, form)
-        if queries == 70:
-            yield Step(leak, shape, form)
-            yield from _gradient_steps(subject, [shape], form)
+def brief_long_form(forms: Forms) -> Form:
+    return Form(_taken(forms, forms.length(LONG), ONE_KEY_HEAD, *_thin(forms)))
 
 
-def model_sized(subject: Subject) -> Iterator[Step]:
-    """The shapes of GPT-2, and of Llama 3 8B in prefill and decoding, where kernels differ."""
-    spec = subject.spec
-    gpt2 = spec.shape(2, 12, 1024, 64)
-    yield from _steps(gpt2, repeatability, mask, leak, accuracy, form="GPT-2's shape")
-    yield from _gradient_steps(subject, [gpt2], "GPT-2's shape")
-    for form, shape in (
-        ("Llama's shape", spec.shape(1, 32, 2048, 128)),
-        ("Llama's decoding shape", spec.shape(2, 32, 4096, 128, queries=1)),
-    ):
-        if not spec.heads and shape.heads > 1 and "grouped heads" not in subject.unsupported:
-            shape = replace(shape, kv_heads=8)
-        if shape.queries == shape.keys:
-            yield Step(accuracy, shape, form)
-        elif "L < S" not in subject.unsupported:
-            yield from _steps(shape, alignment, accuracy, form=form)
+def _steps(subject: Subject, forms: Forms, form: Form, *, backward: bool = True) -> Iterator[Step]:
+    """The forward probes of a form and then its backward one, unless they have run."""
+    shape = forms.shape(form)
+    if form not in forms.checked:
+        yield from (Step(probe, shape, form) for probe in probes_for(shape, forms.cost(shape)))
+    if backward and _has_backward(subject) and form | {GRADIENTS} not in forms.checked:
+        yield Step(gradients, shape, form | {GRADIENTS})
 
 
-def _gradient_steps(
-    subject: Subject, shapes: list[Shape], form: str | None = None
-) -> Iterator[Step]:
-    if not (subject.framework.differentiable and subject.spec.gradients):
-        return
-    for index, shape in enumerate(shapes):
-        if not subject.unsupported & {"gradients", form}:
-            # Once a function has shown that it has gradients, it must have them at any length.
-            own = f"gradients with {form}" if form else "gradients" if index == 0 else None
-            yield Step(gradients, shape, own)
+def _has_backward(subject: Subject) -> bool:
+    return subject.framework.differentiable and subject.spec.gradients
 
 
-def _steps(shape: Shape, *probes: Probe, form: str | None = None) -> list[Step]:
-    return [Step(probe, shape, form) for probe in probes]
+def _taken(forms: Forms, *tags: str) -> list[str]:
+    """As many of these tags as the function has not refused together."""
+    kept: list[str] = []
+    for tag in tags:
+        kept += [] if forms.is_refused(Form({*kept, tag})) else [tag]
+    return kept
+
+
+def _thin(forms: Forms) -> list[str]:
+    """A small D if the function takes one, since that makes long calls cheaper."""
+    return [] if forms.spec.head_dim else _taken(forms, "D = 16")
+
+
+def _entropy_steps(subject: Subject, forms: Forms) -> Iterator[Step]:
+    for head_dim in (64,) if forms.spec.head_dim else ENTROPY_DEPTHS:
+        form = Form({f"D = {head_dim}"} - {"D = 64"})
+        if not forms.single_query:
+            yield from _steps(subject, forms, form, backward=False)
+            yield Step(entropy, base_shape(forms.spec, head_dim), form)
+
+
+def _model_steps(subject: Subject, forms: Forms) -> Iterator[Step]:
+    for name in MODELS:
+        form = Form({name})
+        shape = forms.shape(form)
+        if shape.queries == shape.keys or not forms.is_refused(Form({SINGLE})):
+            whole = name.startswith("GPT-2")
+            probes = (repeatability, mask, leak) if whole else (alignment,)
+            yield from (Step(probe, shape, form) for probe in (*probes, accuracy))
+            if whole and _has_backward(subject):
+                yield Step(gradients, shape, form | {GRADIENTS})

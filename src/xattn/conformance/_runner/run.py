@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import contextlib
+import inspect
 import platform
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
@@ -12,13 +12,19 @@ import numpy as np
 
 from xattn import __version__
 from xattn._frameworks.loading import LoadedFramework
-from xattn.conformance._probes.accuracy import accuracy
-from xattn.conformance._report import Example, Report, Result
-from xattn.conformance._runner.plan import SHORT, Step, base_shape, plan
-from xattn.conformance._runner.spec import Shape, Spec
+from xattn.conformance._probes.purity import call
+from xattn.conformance._report import Example, Report, Result, merge_gaps
+from xattn.conformance._runner.diagnose import Finding, diagnose, least_form, perform
+from xattn.conformance._runner.forms import REQUIRED, Form, Forms, is_length, label
+from xattn.conformance._runner.gaps import gaps
+from xattn.conformance._runner.plan import Step, brief_plan, full_plan
+from xattn.conformance._runner.spec import FEATURES, Spec
 from xattn.conformance._runner.subject import CallError, Failure, OutputError, Subject
 
+Progress = Callable[[str], None]
+
 _FIXED_SIZES = "If its sizes are fixed, declare heads, head_dim, max_length or length_multiple"
+WHOLE_MODELS = "To check a layer or model that maps x to y, use check_causal and check_decoding"
 
 
 def run(
@@ -32,33 +38,52 @@ def run(
     strict: bool = False,
     extent: Literal["full", "full once", "brief", "brief with entropy"] = "full",
     references: dict[Any, Any] | None = None,
-    progress: Callable[[str], None] = lambda text: None,
+    refusal: str | None = None,
+    also_checked: Sequence[str] = (),
+    progress: Progress = lambda text: None,
 ) -> Report:
     """Probe `fn` in each dtype, up to the first failure there.
 
     The extent "full once" is the full plan in the first dtype, and the brief one in the others.
+    If `refusal` is given, only an error with that text in it makes a form unsupported.
+    `also_checked` are the dtypes that other runs cover.
     """
     results: list[Result] = []
-    subjects = []
+    subjects, unchecked = [], {}
     for dtype in dtypes:
-        subject = Subject(fn, framework, dtype, spec, seed, references)
-        subjects.append(subject)
-        # The longest input and the search for a smaller one are costly, so each happens once.
-        far = all(result.status == "unsupported" for result in results)
+        subject = Subject(fn, framework, dtype, spec, seed, references, refusal)
+        # The longest square call and the search for a smaller input are costly: each happens once.
+        is_first = all(result.status == "unsupported" for result in results)
         shrink = all(result.status != "fail" for result in results)
+        brief = extent.startswith("brief") or (extent == "full once" and not is_first)
         with framework.context(dtype), np.errstate(all="ignore"):
-            brief = extent.startswith("brief") or (extent == "full once" and not far)
-            steps = plan(subject, brief=brief, entropies=extent.endswith("entropy"), far=far)
-            results += run_steps(subject, steps, strict=strict, shrink=shrink, progress=progress)
-    if all(result.status == "unsupported" for result in results):
-        message = (
-            f"nothing is supported: {results[0].message}. {_FIXED_SIZES}; check the layout too"
-        )
+            forms = _find_base(subject)
+            if isinstance(forms, Result):
+                results.append(forms)
+                continue
+            steps = (
+                brief_plan(subject, forms, entropies=extent.endswith("entropy"))
+                if brief
+                else full_plan(subject, forms, far=is_first)
+            )
+            found = run_steps(
+                subject, steps, forms, strict=strict, shrink=shrink, progress=progress
+            )
+        results += found
+        subjects.append(subject)
+        unchecked[dtype] = gaps(subject, forms, brief=brief)
+    if not subjects and refusal is None:
+        advice = f"{_FIXED_SIZES}; check the layout too"
+        message = f"nothing is supported: {results[0].message}. {advice}"
+        if takes_one_input(fn):
+            message = f"the function takes one input, not q, k and v. {WHOLE_MODELS}"
         results.append(Result("call", dtypes[0], "fail", message, cause="unsupported"))
 
     conventions: dict[str, str] = {}
     for subject in subjects:
         conventions = subject.conventions | conventions
+    covered = {*unchecked, *also_checked} - ({*dtypes} - {*unchecked})
+    other_dtypes = ", ".join(dtype for dtype in framework.dtypes if dtype not in covered)
     return Report(
         name=name,
         backend=framework.name,
@@ -69,6 +94,7 @@ def run(
         conventions=dict(sorted(conventions.items(), key=lambda item: item[0].lower())),
         entropy=next((dict(sorted(s.entropy.items())) for s in subjects if s.entropy), {}),
         versions=versions([framework]),
+        not_checked=(*merge_gaps(unchecked), *[other_dtypes] * bool(other_dtypes)),
     )
 
 
@@ -77,68 +103,144 @@ def versions(frameworks: Iterable[LoadedFramework]) -> dict[str, str]:
     return basics | {framework.name: framework.version for framework in frameworks}
 
 
+def takes_one_input(fn: Callable[..., Any]) -> bool:
+    """Whether `fn` is a layer or a model: it needs one argument, or takes tokens."""
+    try:
+        parameters = inspect.signature(getattr(fn, "forward", fn)).parameters.values()
+    except ValueError:
+        return False  # A built-in function may have no signature to read.
+    needed = [p for p in parameters if p.default is p.empty and p.kind is not p.VAR_KEYWORD]
+    names = {p.name for p in parameters}
+    return (
+        len(needed) == 1 and needed[0].kind is not needed[0].VAR_POSITIONAL
+    ) or "input_ids" in names
+
+
+def _find_base(subject: Subject) -> Forms | Result:
+    """The forms around the first call that works: a square one, or else a single query."""
+    faults = []
+    for single_query in (False, True):
+        forms = Forms(subject, single_query=single_query)
+        shape = forms.shape(Form())
+        if (fault := perform(subject, Step(call, shape))) is None:
+            return forms
+        faults.append((shape, fault))
+        if subject.refusal is not None:
+            break
+    shape, fault = faults[0]
+    if isinstance(fault, OutputError):
+        raise fault
+    message = f"at {shape}, it raises {fault}"
+    if subject.refusal is None or subject.refusal in message:
+        return Result("call", subject.dtype, "unsupported", message)
+    return Result("call", subject.dtype, "fail", message, cause="raises")
+
+
 def run_steps(
     subject: Subject,
     steps: Iterable[Step],
+    forms: Forms | None = None,
     *,
     strict: bool = False,
     shrink: bool = True,
-    progress: Callable[[str], None] = lambda text: None,
+    progress: Progress = lambda text: None,
 ) -> list[Result]:
-    """One result for each probe, each optional form and each warning."""
-    dtype = subject.dtype
-    probes: dict[str, Result] = {}
-    forms: dict[str, Result] = {}
+    """One result for each probe, tag, refused form and warning, up to the first failure."""
+    dtype, allowed, forms = subject.dtype, subject.spec.allow, forms or Forms(subject)
     margins: dict[str, list[tuple[float, float]]] = {}
-    for index, step in enumerate(steps):
-        if step.form in subject.unsupported:
+    refusals: list[Result] = []
+    failed: tuple[str, Failure] | None = None
+    for step in steps:
+        if forms.is_refused(step.form):
             continue
-        name, failure = step.probe.__name__.replace("_", " ").replace("nan", "NaN"), None
-        progress(f"{dtype}, {name}")
-        subject.measured = margins.setdefault(name, [])
-        try:
-            step.probe(subject, step.shape)
-        except Failure as found:
-            failure = _refine(subject, step, found) if shrink or step.shape.keys <= SHORT else found
-        except (CallError, OutputError) as error:
-            message = (
-                f"at {step.shape}, " + "it raises " * isinstance(error, CallError) + str(error)
-            )
-            if index == 0 and isinstance(error, OutputError):
-                raise
-            if index == 0:
-                return [Result("call", dtype, "unsupported", message)]
-            if step.form:
-                subject.unsupported.add(step.form)
-                forms[step.form] = Result(step.form, dtype, "unsupported", message)
+        progress(f"{dtype}, {_name(step)}")
+        subject.measured = []
+        fault = perform(subject, step)
+        if fault is None or isinstance(fault, Failure):
+            forms.checked.add(step.form)
+            margins.setdefault(_name(step), []).extend(subject.measured)
+        if fault is None:
+            continue
+        if not isinstance(fault, Failure):
+            found = least_form(subject, forms, Finding(step, fault))
+            forms.refused.add(found.step.form)
+            outcome = _judge_refusal(subject, forms, found)
+            if isinstance(outcome, Result):
+                refusals.append(outcome)
                 continue
-            cause = "raises" if isinstance(error, CallError) else "output-shape"
-            failure = subject.failure(cause, f"{message}. {_FIXED_SIZES}", "the probe's input")
-
-        error_, tolerance = max(margins[name], key=lambda m: m[0] / m[1], default=(None, None))
-        result = _result(subject, name, "fail", failure) if failure else Result(name, dtype, "pass")
-        probes[name] = replace(result, error=error_, tolerance=tolerance)
-        if failure:
-            forms.pop(step.form or "", None)
+            found = Finding(found.step, outcome)
+        elif fault.cause in allowed and fault.cause in subject.warnings:
+            continue
+        else:
+            found = diagnose(subject, forms, Finding(step, fault), shrink=shrink)
+        assert isinstance(found.fault, Failure)
+        if found.fault.cause not in allowed:
+            failed = _name(found.step), found.fault
             break
-        if step.form:
-            forms[step.form] = Result(step.form, dtype, "pass")
+        subject.warn(_name(found.step), found.fault)
+    else:
+        forms.finished = True
+        failed = _missing_requirement(subject, forms)
 
-    results = probes | {form: r for form, r in forms.items() if form not in probes}
-    for cause, warning in subject.warnings.items():
-        name = _WARNING_CHECKS[cause]
-        if name not in results or results[name].status != "fail":
-            results[name] = _result(subject, name, "fail" if strict else "warn", warning)
-    return list(results.values())
+    findings = [
+        (name, "fail" if strict and finding.cause not in allowed else "warn", finding)
+        for name, finding in subject.warnings.values()
+    ] + ([(failed[0], "fail", failed[1])] if failed else [])
+    taken = [form for form in forms.checked if not forms.is_refused(form)]
+    tags = [] if failed else sorted({tag for form in taken for tag in form if not is_length(tag)})
+    passed = dict.fromkeys([*margins, *(label(Form({tag})) for tag in tags)])
+    results = [Result(n, dtype, "pass") for n in passed if all(n != f[0] for f in findings)]
+    results += refusals + [_result(subject, *finding) for finding in findings]
+    return [_with_margin(result, margins.get(result.check, [])) for result in results]
 
 
-_WARNING_CHECKS = {
-    "hidden-nan": "hidden NaN",
-    "16-bit-scores": "precision",
-    "float64-precision": "precision",
-    "not-deterministic": "repeatability",
-    "output-dtype": "output dtype",
-}
+def _name(step: Step) -> str:
+    return step.probe.__name__.replace("_", " ").replace("nan", "NaN")
+
+
+def _judge_refusal(subject: Subject, forms: Forms, found: Finding) -> Result | Failure:
+    """The function raised on this least form: that is either unsupported, or a failure."""
+    form, raises = found.step.form, isinstance(found.fault, CallError)
+    message = f"at {found.step.shape}, {'it raises ' * raises}{found.fault}"
+    if forms.may_refuse(form) if subject.refusal is None else form and subject.refusal in message:
+        return Result(label(form), subject.dtype, "unsupported", message)
+    if form:
+        message = f"with {label(form)}, {message}"
+    if not form.isdisjoint(FEATURES):
+        message += ". It must take the keywords of its declared features"
+    elif not form.isdisjoint(REQUIRED.values()):
+        message += ". That form is required"
+    else:
+        message += f". {_FIXED_SIZES}"
+    perform(subject, found.step)  # Its input becomes the example.
+    failure = subject.failure("raises" if raises else "output-shape", message, "the probe's input")
+    return replace(failure, form=label(form) or None)
+
+
+def _missing_requirement(subject: Subject, forms: Forms) -> tuple[str, Failure] | None:
+    """A required form that was never run, because the declarations or the backend rule it out."""
+    had = forms.tags_checked() | {tag for form in forms.refused for tag in form}
+    for name in subject.spec.require:
+        if REQUIRED[name] not in had:
+            message = (
+                f"{name!r} is required, but cannot be checked: the {subject.framework.name} "
+                "backend, the declarations or the only call that the function takes rule it out"
+            )
+            failure = Failure("unsupported", message, (), "")
+            if "unsupported" not in subject.spec.allow:
+                return REQUIRED[name], failure
+            subject.warn(REQUIRED[name], failure)
+    return None
+
+
+def _with_margin(result: Result, margins: list[tuple[float, float]]) -> Result:
+    """With the error and tolerance of the measurement that came closest to failing."""
+    error, tolerance = max(margins, key=lambda m: m[0] / m[1], default=(None, None))
+    return (
+        result
+        if result.status == "unsupported"
+        else replace(result, error=error, tolerance=tolerance)
+    )
 
 
 def _result(subject: Subject, name: str, status: str, failure: Failure) -> Result:
@@ -150,7 +252,8 @@ def _result(subject: Subject, name: str, status: str, failure: Failure) -> Resul
         }
 
     changed = laid_out(failure.changed) if failure.changed else None
-    example = Example(subject.seed, failure.recipe, laid_out(failure.inputs), changed)
+    options = failure.options.in_layout(subject.spec.layout) if failure.options else {}
+    example = Example(subject.seed, failure.recipe, laid_out(failure.inputs), changed, options)
     return Result(
         name,
         subject.dtype,
@@ -158,61 +261,6 @@ def _result(subject: Subject, name: str, status: str, failure: Failure) -> Resul
         failure.message,
         cause=failure.cause,
         picture=failure.picture,
-        example=example,
+        example=example if failure.inputs else None,
+        form=failure.form,
     )
-
-
-def _attempt(subject: Subject, step: Step) -> Failure | None:
-    """Run a step on a copy of the subject, so that it leaves nothing on record."""
-    copy = replace(subject, measured=[], warnings={}, conventions=dict(subject.conventions))
-    try:
-        step.probe(copy, step.shape)
-    except Failure as failure:
-        return failure
-    return None
-
-
-def _refine(subject: Subject, step: Step, failure: Failure) -> Failure:
-    """Look for a plainer cause, or else for a smaller input with the same one."""
-    spec, shape = subject.spec, step.shape
-    if shape == base_shape(spec):
-        return _wrong_layout(subject, shape, failure) or failure
-    if shape.queries != shape.keys or shape.kv_heads != shape.heads:
-        return failure
-
-    def shrinks_to(smaller: Shape) -> bool:
-        nonlocal failure, shape
-        with contextlib.suppress(CallError, OutputError):
-            found = _attempt(subject, replace(step, shape=smaller))
-            if (
-                found
-                and found.cause == failure.cause
-                and found.inputs[0].size < failure.inputs[0].size
-            ):
-                failure, shape = found, smaller
-                return True
-        return False
-
-    shrinks_to(replace(shape, batch=1))
-    if not spec.heads:
-        shrinks_to(replace(shape, heads=1, kv_heads=1))
-    passing = SHORT - 1
-    # Near the shortest length, a fault touches so few rows that little can be said of it.
-    while shape.keys - passing > max(8, spec.length_multiple):
-        length = spec.shape(1, 1, (passing + shape.keys) // 2, shape.depth).keys
-        if not shrinks_to(replace(shape, queries=length, keys=length)):
-            passing = length
-    return failure
-
-
-def _wrong_layout(subject: Subject, shape: Shape, failure: Failure) -> Failure | None:
-    declared = subject.spec.layout
-    other = {"bhsd": "bshd", "bshd": "bhsd"}.get(declared)
-    if other is None or failure.cause not in ("heads-mixed", "mask", "no-mask"):
-        return None
-    swapped = replace(subject, spec=replace(subject.spec, layout=other))
-    with contextlib.suppress(CallError, OutputError):
-        if _attempt(swapped, Step(accuracy, shape)) is None:
-            message = f"the function is right in layout {other!r}, not {declared!r}: declare that"
-            return replace(failure, cause="layout", message=message, picture=None)
-    return None

@@ -2,46 +2,64 @@
 
 from __future__ import annotations
 
+import difflib
 import math
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from numbers import Integral, Real
+from typing import Any
 
 import numpy as np
 
-# The axes that each layout has, in its order: batch, heads, sequence and depth.
+# The axes that each layout has, in its order: batch, heads, sequence and head dimension.
 LAYOUTS = ("bhsd", "bshd", "bsd", "sd")
 ALIGNMENTS = ("bottom-right", "top-left")
 GROUPINGS = ("grouped", "cycled")
+FEATURES = ("mask", "kv_lengths", "segment_ids", "bias", "alibi", "sinks", "dropout", "lse")
+REQUIREMENTS = ("gradients", "grouped", "decode", "chunks", "dv")
 
 
 @dataclass(frozen=True)
 class Shape:
+    """One call: its sizes, the kind of view that its arrays are, and the features it passes."""
+
     batch: int
     heads: int
     kv_heads: int
     queries: int
     keys: int
-    depth: int
-    width: int
+    head_dim: int
+    value_dim: int
+    view: str | None = None
+    features: tuple[str, ...] = ()
+    broadcast: tuple[int, ...] = ()  # The axes of a mask or bias that have size 1
 
     @property
     def q(self) -> tuple[int, ...]:
-        return self.batch, self.heads, self.queries, self.depth
+        return self.batch, self.heads, self.queries, self.head_dim
 
     @property
     def k(self) -> tuple[int, ...]:
-        return self.batch, self.kv_heads, self.keys, self.depth
+        return self.batch, self.kv_heads, self.keys, self.head_dim
 
     @property
     def v(self) -> tuple[int, ...]:
-        return self.batch, self.kv_heads, self.keys, self.width
+        return self.batch, self.kv_heads, self.keys, self.value_dim
+
+    @property
+    def out(self) -> tuple[int, ...]:
+        return self.batch, self.heads, self.queries, self.value_dim
+
+    @property
+    def scores(self) -> tuple[int, ...]:
+        return self.batch, self.heads, self.queries, self.keys
 
     def __str__(self) -> str:
         heads = str(self.heads) + (f" over {self.kv_heads}" if self.kv_heads != self.heads else "")
         square = self.queries == self.keys
         length = f"length {self.keys}" if square else f"L {self.queries}, S {self.keys}"
-        width = f", Dv {self.width}" if self.width != self.depth else ""
-        return f"batch {self.batch}, heads {heads}, {length}, D {self.depth}{width}"
+        dv = f", Dv {self.value_dim}" if self.value_dim != self.head_dim else ""
+        return f"batch {self.batch}, heads {heads}, {length}, D {self.head_dim}{dv}"
 
 
 @dataclass(frozen=True)
@@ -61,6 +79,9 @@ class Spec:
     max_length: int | None = None
     length_multiple: int = 1
     gradients: bool = True
+    features: tuple[str, ...] = ()
+    require: tuple[str, ...] = ()
+    allow: tuple[str, ...] = ()
 
     def __post_init__(self) -> None:
         for name, allowed in (
@@ -124,8 +145,8 @@ class Spec:
         left, right = self.window or (None, None)
         return left, 0 if self.causal else right
 
-    def scale_for(self, depth: int) -> float:
-        return self.scale or 1 / math.sqrt(depth)
+    def scale_for(self, head_dim: int) -> float:
+        return self.scale or 1 / math.sqrt(head_dim)
 
     def key_heads(self, shape: Shape, grouping: str | None = None) -> np.ndarray:
         """The key head that each query head reads."""
@@ -135,20 +156,31 @@ class Spec:
         return heads // (shape.heads // shape.kv_heads)
 
     def shape(
-        self, batch: int, heads: int, length: int, depth: int, *, queries: int | None = None
+        self, batch: int, heads: int, length: int, head_dim: int, *, queries: int | None = None
     ) -> Shape:
         """The nearest shape that the function's fixed sizes allow."""
         heads = self.heads or (heads if "h" in self.layout else 1)
         batch = 1 if "b" not in self.layout else batch + (batch == heads > 1)
-        depth = self.head_dim or depth
-        keys = self._length(length)
-        queries = keys if queries is None else self._length(queries)
-        return Shape(batch, heads, self.kv_heads or heads, queries, keys, depth, depth)
+        head_dim = self.head_dim or head_dim
+        keys = self.nearest_length(length)
+        queries = keys if queries is None else self.nearest_length(queries)
+        return Shape(batch, heads, self.kv_heads or heads, queries, keys, head_dim, head_dim)
 
-    def _length(self, length: int) -> int:
+    def nearest_length(self, length: int) -> int:
         step = self.length_multiple
         count = -(-length // step)
         return step * min(count, self.max_length // step if self.max_length else count)
+
+
+def chosen_names(keyword: str, given: Any, known: Sequence[str]) -> tuple[str, ...]:
+    """One name or several, in the order of `known`."""
+    names = list(given) if isinstance(given, Iterable) and not isinstance(given, str) else [given]
+    for name in names:
+        if name not in known:
+            close = difflib.get_close_matches(str(name), known, n=1)
+            fix = f"did you mean {close[0]!r}?" if close else f"choose from {', '.join(known)}"
+            raise ValueError(f"{keyword} does not take {name!r}: {fix}")
+    return tuple(name for name in known if name in names)
 
 
 def require_integer(name: str, value: object, least: int) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import threading
 from collections import defaultdict
@@ -14,67 +15,85 @@ from typing import Any
 import numpy as np
 
 from xattn import attention
+from xattn._api.checks.options import IMPLEMENTATIONS
 from xattn._api.types import Implementation
 from xattn._frameworks.loading import LoadedFramework
-from xattn.conformance._probes.accuracy import remembered
+from xattn.conformance._probes.expected import cached
 from xattn.conformance._reference import reference_attention
 from xattn.conformance._report import Report, Result
-from xattn.conformance._runner.plan import base_shape, brief_long_shape
-from xattn.conformance._runner.run import run
-from xattn.conformance._runner.spec import Spec
-from xattn.conformance._runner.subject import Subject
+from xattn.conformance._runner.forms import Form, Forms
+from xattn.conformance._runner.plan import brief_long_form
+from xattn.conformance._runner.run import Progress, run
+from xattn.conformance._runner.spec import FEATURES, Spec
+from xattn.conformance._runner.subject import CallError, Subject
 
 # xattn's promise: the absolute and relative error on standard-normal inputs.
 PROMISED = {"float64": 1e-12, "float32": 1e-5, "float16": 2e-3, "bfloat16": 2e-2}
 
 _XATTN = Spec(alignment="bottom-right")
-
-Progress = Callable[[str], None]
+_CHOOSERS = ("auto", "fused")  # These names pick among the kernels.
+_FOREIGN = ("sdpa", "cudnn")  # The frameworks' own kernels, which may let hidden NaN through.
 
 
 def check_xattn(
     frameworks: Sequence[LoadedFramework],
     dtypes: Sequence[str],
-    implementations: Sequence[Implementation],
+    implementations: Sequence[Implementation] | None,
     *,
     seed: int,
     full: bool,
     strict: bool,
     progress: Progress,
 ) -> list[Report]:
-    """One report a cell, named for its implementation, by backend, dtype, implementation."""
+    """One report a cell, named for its implementation, by backend, dtype, implementation.
+
+    With no `implementations`, each backend gets every kernel that runs on it and its device.
+    """
     references: dict[Any, Any] = {}
     outputs: dict[tuple[str, str], dict[str, np.ndarray]] = defaultdict(dict)
 
+    def check_cell(
+        framework: LoadedFramework, dtype: str, name: Any, entropy: bool, progress: Progress
+    ) -> Report:
+        fn = functools.partial(attention, causal=True, implementation=name)
+        # Where no foreign kernel can run, a warning breaks a promise.
+        lenient = name in _FOREIGN or (name in _CHOOSERS and framework.gpu)
+        # On the CPU, JAX's compilations would take more time than all the rest.
+        slow = framework.name == "jax" and not (full or framework.gpu or dtype == dtypes[0])
+        report = run(
+            fn,
+            framework,
+            replace(_XATTN, gradients=not slow, features=() if slow else FEATURES),
+            [dtype],
+            name=name,
+            seed=seed,
+            strict=strict or not lenient,
+            extent="full" if full else "brief with entropy" if entropy else "brief",
+            references=references,
+            refusal=f'implementation="{name}"',
+            also_checked=dtypes,
+            progress=_labelled(progress, f"{framework.name}, {name}"),
+        )
+        if report.passed:
+            subject = Subject(fn, framework, dtype, _XATTN, seed, references)
+            with contextlib.suppress(CallError):  # The run has reported this refusal.
+                outputs[dtype, name][framework.name], promise = _against_promise(subject)
+                report = replace(report, results=(*report.results, promise))
+        return report
+
     def check_cells(framework: LoadedFramework, progress: Progress) -> Iterator[Report]:
-        has_entropy = False
-        for dtype, implementation in product(dtypes, implementations):
-            if dtype not in framework.dtypes:
-                continue
-            fn = functools.partial(attention, causal=True, implementation=implementation)
-            # A fused kernel may let hidden NaN through. Elsewhere a warning breaks a promise.
-            may_fuse = implementation == "fused" or (implementation == "auto" and framework.gpu)
-            # On the CPU, compiling backward passes would take more time than all the rest.
-            slow = framework.name == "jax" and not (full or framework.gpu or dtype == dtypes[0])
-            report = run(
-                fn,
-                framework,
-                replace(_XATTN, gradients=not slow),
-                [dtype],
-                name=implementation,
-                seed=seed,
-                strict=strict or not may_fuse,
-                extent="full" if full else "brief" if has_entropy else "brief with entropy",
-                references=references,
-                progress=_labelled(progress, f"{framework.name}, {implementation}"),
-            )
-            has_entropy |= bool(report.entropy)
-            results = _judge_refusals(report.results, implementation)
-            if report.passed:
-                subject = Subject(fn, framework, dtype, _XATTN, seed, references)
-                outputs[dtype, implementation][framework.name], promise = _against_promise(subject)
-                results.append(promise)
-            yield replace(report, results=tuple(results))
+        names = implementations or _kernels(framework)
+        cells: list[Report] = []
+        for dtype, name in product(dtypes, names):
+            if dtype in framework.dtypes:
+                entropy = not any(cell.entropy for cell in cells)
+                cells.append(check_cell(framework, dtype, name, entropy, progress))
+        runs = {cell.name for cell in cells if len(cell.unsupported) < len(cell.results)}
+        absent = [] if implementations else [name for name in names if name not in runs]
+        gap = [f"kernels that cannot run there ({', '.join(absent)})"] * bool(absent)
+        for cell in cells:
+            if cell.name not in absent:
+                yield replace(cell, not_checked=(*cell.not_checked, *gap))
 
     reports = []
     for report in _for_each(frameworks, check_cells, progress):
@@ -82,6 +101,11 @@ def check_xattn(
         agreement = _against_others(report.backend, outputs[dtype, report.name], dtype)
         reports.append(replace(report, results=(*report.results, *agreement)))
     return reports
+
+
+def _kernels(framework: LoadedFramework) -> list[Any]:
+    """Each kernel once. On a GPU "auto" counts as one, since it has routes that have no name."""
+    return ["auto"] * framework.gpu + [name for name in IMPLEMENTATIONS if name not in _CHOOSERS]
 
 
 def _for_each(
@@ -113,28 +137,16 @@ def _labelled(progress: Progress, label: str) -> Progress:
     return lambda text: progress(f"{label}, {text}")
 
 
-def _judge_refusals(results: Sequence[Result], implementation: str) -> list[Result]:
-    """Only "fused" may refuse a call, and only by saying so. Any other exception is a failure."""
-    judged = []
-    for result in results:
-        if result.status == "unsupported" or result.cause == "raises":
-            fair = implementation == "fused" and 'implementation="fused"' in result.message
-            status, cause = ("unsupported", None) if fair else ("fail", "raises")
-            judged.append(replace(result, status=status, cause=cause))
-        elif result.cause != "unsupported":
-            judged.append(result)
-    return judged
-
-
 def _against_promise(subject: Subject) -> tuple[np.ndarray, Result]:
     """The outputs for inputs that every backend shares, and their distance from float64."""
     found, wanted = [], []
     with subject.framework.context(subject.dtype):
-        for shape in (base_shape(subject.spec), brief_long_shape(subject.spec)):
+        forms = Forms(subject)
+        for shape in map(forms.shape, (Form(), brief_long_form(forms))):
             inputs = subject.normal(shape, "agreement")
             exact = functools.partial(reference_attention, *inputs, causal=True)
             found.append(subject(*inputs).ravel())
-            wanted.append(remembered(subject, shape, "agreement", exact)[0].ravel())
+            wanted.append(cached(subject, shape, "agreement", exact)[0].ravel())
     out, tolerance = np.concatenate(found), PROMISED[subject.dtype]
     error = _distance(out, np.concatenate(wanted))
     return out, _verdict("promise", subject.dtype, error, tolerance, "float64")

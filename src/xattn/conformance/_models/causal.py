@@ -3,15 +3,14 @@
 from __future__ import annotations
 
 import bisect
-import contextlib
 from collections.abc import Callable
 from typing import Any
 
 import array_api_compat as compat
 import numpy as np
 
-from xattn._frameworks.loading import LoadedFramework, load
 from xattn.conformance._check import name_of
+from xattn.conformance._models import results
 from xattn.conformance._report import CausalReport, Example, Result
 from xattn.conformance._runner.run import versions
 from xattn.conformance._runner.spec import require_integer
@@ -50,21 +49,14 @@ def check_causal(
         raise TypeError(f"model must be a function of x, got {type(model).__name__}")
     require_integer("max_cuts", max_cuts, 1)
     require_integer("seed", seed, 0)
-    if not 0 <= atol < np.inf:
-        raise ValueError(f"atol must be a finite number of at least 0, got {atol!r}")
-    framework, xp = _framework_of(x), compat.array_namespace(x)
-    dtype = framework.dtype_of(x)
+    results.require_tolerance("atol", atol)
+    framework, xp = results.framework_of(x), compat.array_namespace(x)
+    axis, dtype = results.sequence_axis(x, axis), framework.dtype_of(x)
     tokens = "int" in dtype
-    if not tokens and "float" not in dtype:
-        raise TypeError(f"x must hold floats or integer tokens, got {dtype}")
     values = framework.to_numpy(x).astype(np.int64 if tokens else np.float64)
-    axis = _axis("axis", (-1 if tokens or x.ndim < 2 else -2) if axis is None else axis, x.ndim)
-    length = values.shape[axis]
-    if length < 2 or not values.size or not np.isfinite(values).all():
-        raise ValueError(
-            f"x must be finite, with at least 2 positions along axis {axis}, "
-            f"got shape {values.shape}"
-        )
+    length, out_axis = values.shape[axis], axis if out_axis is None else out_axis
+    if not np.isfinite(values).all():
+        raise ValueError("x must be finite, but holds NaN or infinity")
     rng = np.random.default_rng(seed)
     noise = _other_tokens(values, vocab_size, rng) if tokens else _other_floats(values, rng)
     position = np.arange(length).reshape(-1, *[1] * (values.ndim - axis - 1))
@@ -75,15 +67,9 @@ def check_causal(
     def output(inputs: np.ndarray) -> np.ndarray:
         """The model's output as `(length, features)`."""
         array = xp.asarray(inputs.copy(), dtype=x.dtype, device=compat.device(x))
-        with framework.module.no_grad() if framework.name == "torch" else contextlib.nullcontext():
-            out = _as_numpy(model(array))
-        where = _axis("out_axis", axis if out_axis is None else out_axis, out.ndim)
-        if out.shape[where] != length:
-            raise ValueError(
-                f"the output has shape {out.shape}, whose axis {where} is not the {length} "
-                "positions of x: pass out_axis, or return an output for every position"
-            )
-        return np.moveaxis(out, where, 0).reshape(length, -1)
+        with framework.no_grad():
+            out = results.output_array(model(array), "the model")
+        return results.by_position(out, out_axis, length, "the model").reshape(length, -1)
 
     baseline = output(values)
 
@@ -98,9 +84,10 @@ def check_causal(
         status = "fail" if cause else "pass"
         result = Result("leak", dtype, status, message, cause, example=leak.get("example"))
         where = framework.name, framework.device, framework.hardware
-        return CausalReport(
-            name_of(model), *where, seed, (result,), {}, {}, versions([framework]), leak.get("at")
-        )
+        found = (result,), {}, {}, versions([framework]), leak.get("at")
+        gaps = [f"{length - 1 - max_cuts} cuts"] * (length - 1 > max_cuts)
+        gaps.append(f"more than {length} positions")
+        return CausalReport(name_of(model), *where, seed, *found, not_checked=tuple(gaps))
 
     if np.isnan(baseline).any():
         return report("the output holds NaN, so a leak could not be seen", "not-finite")
@@ -134,39 +121,6 @@ def check_causal(
     if not responds:
         return report("the output never changes with x, so the test shows nothing", "ignores-input")
     return report(f"no output changes with a later input, at {len(cuts)} of {length - 1} cuts")
-
-
-def _framework_of(x: Any) -> LoadedFramework:
-    for name, test in (
-        ("numpy", compat.is_numpy_array),
-        ("torch", compat.is_torch_array),
-        ("jax", compat.is_jax_array),
-    ):
-        if test(x):
-            device = load(name).device_of(x)
-            return load(name, device if device.startswith("cuda") else None)
-    raise TypeError(f"expected a NumPy, PyTorch or JAX array, got {type(x).__name__}")
-
-
-def _as_numpy(out: Any) -> np.ndarray:
-    for name in ("logits", "last_hidden_state"):
-        found = out.get(name) if isinstance(out, dict) else getattr(out, name, None)
-        out = out if found is None else found
-    if isinstance(out, tuple | list) and out:
-        out = out[0]
-    if not compat.is_array_api_obj(out):
-        raise TypeError(
-            f"the model returned {type(out).__name__}, expected an array: "
-            "wrap it, as in lambda x: model(x).scores"
-        )
-    return _framework_of(out).to_numpy(out)
-
-
-def _axis(name: str, axis: int, ndim: int) -> int:
-    require_integer(name, axis, -ndim)
-    if axis >= ndim:
-        raise ValueError(f"{name} must be below the number of axes, {ndim}, got {axis}")
-    return axis % ndim
 
 
 def _other_tokens(x: np.ndarray, vocab_size: int | None, rng: np.random.Generator) -> np.ndarray:

@@ -1,0 +1,1 @@
+"""Checks of whole layers and models, which need no q, k and v."""

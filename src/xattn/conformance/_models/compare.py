@@ -1,0 +1,135 @@
+"""`compare`: a port against its original, each in its own framework."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import array_api_compat as compat
+import numpy as np
+
+from xattn._frameworks.loading import LoadedFramework, load
+from xattn._text import one_line
+from xattn.conformance._check import name_of
+from xattn.conformance._models import results
+from xattn.conformance._probes.locate import first, only_at
+from xattn.conformance._report import CompareReport, Result
+from xattn.conformance._runner.run import versions
+
+Leaves = dict[str, tuple[str, np.ndarray]]  # By path: the dtype's name, and the values
+
+
+def compare(
+    a: Callable[..., Any],
+    b: Callable[..., Any],
+    *inputs: Any,
+    backends: Sequence[str],
+    tolerance: float | None = None,
+) -> CompareReport:
+    """Run two functions on the same inputs, and find where their results first differ.
+
+        report = compare(torch_model, jax_model, weights, tokens, backends=("torch", "jax"))
+        print(report.passed, report.leaf, report.index)
+
+    Args:
+        a, b: Functions of the inputs. They return arrays, or nests of tuples, lists, dicts and
+            dataclasses, such as the hidden states of each layer. Leaves are taken in `a`'s order.
+        inputs: NumPy arrays, or nests of them. Each function gets copies in its own framework,
+            with the same dtypes. Anything else is passed as it is.
+        backends: The framework of `a` and of `b`: "numpy", "torch" or "jax".
+        tolerance: The relative error that counts as rounding. Default: what the dtype explains.
+    """
+    for name, fn in (("a", a), ("b", b)):
+        if not callable(fn):
+            raise TypeError(f"{name} must be a function, got {type(fn).__name__}")
+    if not isinstance(backends, tuple | list) or len(backends) != 2:
+        raise ValueError(f'backends must be a pair such as ("torch", "jax"), got {backends!r}')
+    results.require_tolerance("tolerance", tolerance)
+    frameworks = [load(name) for name in backends]
+    dtypes = {x.dtype.name for _, x in _leaves(inputs, "") if isinstance(x, np.ndarray)}
+    ours, theirs = (_run(*pair, inputs, dtypes) for pair in zip((a, b), frameworks, strict=True))
+    if not any(values.size for _, values in (*ours.values(), *theirs.values())):
+        raise ValueError("the functions returned no numbers, so there is nothing to compare")
+
+    def report(result: Result, leaf: str | None = None, index: Any = None) -> CompareReport:
+        name = f"{name_of(a)} and {name_of(b)}"
+        where = " and ".join(backends), frameworks[0].device, frameworks[0].hardware
+        return CompareReport(name, *where, 0, (result,), {}, {}, versions(frameworks), leaf, index)
+
+    closest = Result("compare", next(iter((ours | theirs).values()))[0], "pass", "", None, 0, 0)
+    for leaf in ours | theirs:
+        if leaf not in ours or leaf not in theirs:
+            message = f"only {'a' if leaf in ours else 'b'} returns {leaf}"
+            return report(Result("compare", closest.dtype, "fail", message, "structure"), leaf)
+        (dtype, wanted), (other_dtype, found) = ours[leaf], theirs[leaf]
+        if found.shape != wanted.shape:
+            message = f"{leaf} has shape {wanted.shape} from a, and {found.shape} from b"
+            return report(Result("compare", dtype, "fail", message, "structure"), leaf)
+        if not wanted.size:
+            continue
+        # Integers must be equal. Floats are as coarse as the coarsest that went into them.
+        exact = not results.tolerance_for(dtype, other_dtype)
+        limit = (
+            results.tolerance_for(dtype, other_dtype, *dtypes) if tolerance is None else tolerance
+        )
+        limit = 0 if exact else limit
+        errors = results.relative_errors(found, wanted, results.natural_size(wanted))
+        result = Result("compare", dtype, "pass", "", None, float(errors.max()), limit)
+        if (wrong := errors > limit).any():
+            index = first(wrong) if wrong.ndim else ()
+            message = (
+                f"{leaf} first differs at index {index}: a gives {wanted[index]:.7g} and b "
+                f"{found[index]:.7g}. Errors reach {errors.max():.2g}, where rounding explains "
+                f"{limit:.2g}" + only_at(wrong, *(f"axis {n}, index" for n in range(wrong.ndim)))
+            )
+            failure = dataclasses.replace(result, status="fail", message=message, cause="mismatch")
+            return report(failure, leaf, index)
+        closest = max(result, closest, key=lambda r: (r.error or 0) / (r.tolerance or 1))
+    if all(np.isnan(values).all() for _, values in ours.values()):
+        message = "both give only NaN, so a difference could not be seen"
+        return report(Result("compare", closest.dtype, "fail", message, "not-finite"))
+    return report(dataclasses.replace(closest, message=f"all {len(ours)} arrays agree"))
+
+
+def _run(
+    fn: Callable[..., Any], framework: LoadedFramework, inputs: Any, dtypes: set[str]
+) -> Leaves:
+    def convert(x: Any) -> Any:
+        if isinstance(x, np.ndarray):
+            return framework.from_numpy(x)
+        if isinstance(x, Mapping):
+            return {key: convert(value) for key, value in x.items()}
+        if isinstance(x, tuple | list):
+            return getattr(type(x), "_make", type(x))(map(convert, x))
+        if compat.is_array_api_obj(x) and not isinstance(x, np.generic):
+            raise TypeError(
+                f"inputs must be NumPy arrays, got {type(x).__name__}: convert it first"
+            )
+        return x
+
+    with framework.context("float64" if "float64" in dtypes else "float32"), framework.no_grad():
+        found: Leaves = {}
+        for path, x in _leaves(fn(*convert(inputs)), "result"):
+            x = np.asarray(x) if isinstance(x, int | float | np.generic) else x
+            if not compat.is_array_api_obj(x):
+                raise TypeError(
+                    f"{path} of {name_of(fn)} is {type(x).__name__}, expected an array: "
+                    "return only arrays, in tuples, lists, dicts or dataclasses"
+                )
+            owner = results.framework_of(x)
+            if "complex" in (dtype := owner.dtype_of(x)):
+                raise TypeError(f"{path} of {name_of(fn)} is {dtype}: return its two parts")
+            found[path] = dtype, owner.to_numpy(x)
+    return found
+
+
+def _leaves(nest: Any, path: str) -> Iterator[tuple[str, Any]]:
+    """Each leaf that is not None, with a path such as `result['layers'][3]`."""
+    if dataclasses.is_dataclass(nest) and not isinstance(nest, Mapping):
+        nest = {field.name: getattr(nest, field.name) for field in dataclasses.fields(nest)}
+    if isinstance(nest, Mapping | tuple | list):
+        for key, value in nest.items() if isinstance(nest, Mapping) else enumerate(nest):
+            yield from _leaves(value, f"{path}[{one_line(repr(key))}]")
+    elif nest is not None:
+        yield path, nest

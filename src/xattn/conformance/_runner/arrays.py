@@ -1,0 +1,38 @@
+"""Making a function's inputs from float64 NumPy arrays: rounding, layouts and views."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+# Heads and length swapped in memory; slices of larger arrays; the last two axes swapped.
+VIEWS = ("strides", "sliced strides", "column-major strides")
+
+
+def round_to(x: Any, dtype: str) -> np.ndarray:
+    """The nearest numbers that `dtype` holds, in float64."""
+    if dtype != "bfloat16":
+        return np.asarray(x).astype(dtype).astype(np.float64)
+    fraction, exponent = np.frexp(np.asarray(x, dtype=np.float64))
+    return np.asarray(np.ldexp(np.rint(fraction * 256) / 256, exponent))
+
+
+def without_missing_axes(x: np.ndarray, layout: str) -> np.ndarray:
+    """`x`, which is `(B, H, ...)`, without the batch and head axes that `layout` lacks."""
+    return {"bsd": x[:, 0], "sd": x[0, 0]}.get(layout, x)
+
+
+def as_view(make: Callable[[np.ndarray], Any], x: np.ndarray, view: str | None, index: int) -> Any:
+    """`make(x)`, as that kind of view of another array. `index` counts the arrays of a call."""
+    if view is None:
+        return make(x)
+    if view == "sliced strides":
+        # Each array gets strides of its own, so that k's will not do for v. Multiples of 8 keep
+        # rows aligned, as fast kernels demand.
+        rows, columns = index + 1, 8 * (index + 1)
+        padding = [(0, 0)] * (x.ndim - 2) + [(0, rows), (columns, 0)]
+        return make(np.pad(x, padding, constant_values=7))[..., :-rows, columns:]
+    other = -1 if view == "column-major strides" else max(x.ndim - 3, 0)
+    return make(x.swapaxes(other, -2)).swapaxes(other, -2)

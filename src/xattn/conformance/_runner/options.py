@@ -1,0 +1,148 @@
+"""Values for the features of a call, and the keys that they leave each query."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from xattn.conformance._runner.arrays import round_to, without_missing_axes
+from xattn.conformance._runner.spec import Shape
+
+# Where `L != S` queries stand beside `kv_lengths`. Libraries disagree, and xattn has no default.
+AT_LENGTH, AS_UNPADDED, AT_OFFSET = PADDINGS = (
+    "end at each item's length",
+    "stand as without it",
+    "need q_offset",
+)
+DROPOUT = 0.25  # Not a half, where the rates of keeping and dropping look alike.
+
+
+@dataclass
+class Options:
+    """Keywords in xattn's conventions, as NumPy arrays that have every batch and head axis."""
+
+    keywords: dict[str, Any]
+    offsets: np.ndarray  # (B,): the position of each item's first query
+    visible: np.ndarray  # (B, H, L, S)
+    keep: np.ndarray | None = None  # The dropout pattern, once it has been read from the function
+    purpose: object = None  # What they were drawn for, until they are changed
+
+    def changed(self, **keywords: Any) -> Options:
+        return replace(self, keywords=self.keywords | keywords, purpose=None)
+
+    def scaled(self, factor: float) -> Options:
+        """With the bias, slopes and sinks times `factor`. A bias of -inf stays."""
+        found = {n: self.keywords[n] for n in ("bias", "alibi", "sinks") if n in self.keywords}
+        return self.changed(**{n: np.where(np.isinf(x), x, factor * x) for n, x in found.items()})
+
+    def in_layout(self, layout: str) -> dict[str, Any]:
+        def lay_out(name: str, x: Any) -> Any:
+            if isinstance(x, tuple):
+                return tuple(lay_out(name, ids) for ids in x)
+            if name in ("mask", "bias"):
+                return without_missing_axes(x, layout)
+            per_item = name in ("kv_lengths", "q_offset", "segment_ids")
+            return x[0, ...] if per_item and "b" not in layout else x
+
+        return {name: lay_out(name, x) for name, x in self.keywords.items()}
+
+
+def draw_options(
+    shape: Shape,
+    band: tuple[int | None, int | None],
+    offset: int,
+    padding: str,
+    dtype: str,
+    rng: np.random.Generator,
+    *,
+    empty_rows: bool = False,
+) -> Options:
+    """Values for `shape.features`. Each query keeps a key, unless `empty_rows` is asked for."""
+    features, (left, right) = shape.features, band
+    keywords: dict[str, Any] = {}
+    key, offsets = np.arange(shape.keys), np.full(shape.batch, offset)
+    lengths = np.full(shape.batch, shape.keys)
+    if "kv_lengths" in features:
+        follows = shape.queries != shape.keys and padding != AS_UNPADDED
+        # The last query's window must still reach a real key.
+        reach = 1 if left is None else offset + shape.queries - left
+        lengths = _lengths(shape, shape.queries if follows else max(reach, 1), rng)
+        offsets = lengths - shape.queries if follows else offsets
+        if empty_rows:
+            lengths[-1] = 0
+        keywords["kv_lengths"] = lengths.astype(np.int32)
+        if follows and padding == AT_OFFSET:
+            keywords["q_offset"] = offsets.astype(np.int32)
+
+    position = offsets[:, None] + np.arange(shape.queries)
+    ahead = key - position[:, None, :, None]
+    visible = np.broadcast_to(key < lengths[:, None, None, None], shape.scores)
+    visible = visible & (left is None or ahead >= -left) & (right is None or ahead <= right)
+
+    if "segment_ids" in features:
+        key_ids = _segments(shape, lengths, rng)
+        # A query has the id of its own key, or if it is padding, of the last real one.
+        own = np.clip(position, 0, np.maximum(lengths - 1, 0)[:, None])
+        query_ids = np.take_along_axis(key_ids, own, axis=1)
+        if empty_rows and shape.queries != shape.keys:
+            query_ids[0, 0] = key_ids.max() + 1
+        keywords["segment_ids"] = key_ids if shape.queries == shape.keys else (query_ids, key_ids)
+        visible &= query_ids[:, None, :, None] == key_ids[:, None, None, :]
+
+    def random_mask(density: float) -> np.ndarray:
+        size = [1 if axis in shape.broadcast else n for axis, n in enumerate(shape.scores)]
+        mask = rng.random(size) < density
+        # Left padding, so that the first tiles of an online softmax are hidden whole.
+        mask[0, ..., : shape.keys * 3 // 5] = False
+        if empty_rows:
+            mask[0, :, 0] = False
+            return mask
+        item, head, query = np.nonzero(~(visible & mask).any(axis=-1))
+        b, h, i, _ = mask.shape
+        mask[item % b, head % h, query % i, visible.argmax(axis=-1)[item, head, query]] = True
+        return mask
+
+    if "mask" in features:
+        keywords["mask"] = random_mask(0.7)
+        visible &= keywords["mask"]
+    if "bias" in features:
+        finite = random_mask(0.9)
+        keywords["bias"] = np.where(
+            finite, round_to(rng.uniform(-2, 2, finite.shape), dtype), -np.inf
+        )
+        visible &= finite
+    if "alibi" in features:
+        # The farthest key loses up to 4, which every dtype can add without much rounding.
+        slopes = rng.permutation(np.linspace(4, 1, shape.heads)) / shape.keys
+        keywords["alibi"] = round_to(slopes, dtype)
+    if "sinks" in features:
+        # A sink of log(S) takes about as much weight as all the keys.
+        sinks = rng.permutation(np.linspace(0.5, -2, shape.heads)) + np.log(shape.keys)
+        keywords["sinks"] = round_to(sinks, dtype)
+    if "dropout" in features:
+        keywords |= {"dropout": DROPOUT, "seed": int(rng.integers(1, 2**30))}
+    if "lse" in features:
+        keywords["return_lse"] = True
+    return Options(keywords, offsets, visible)
+
+
+def _lengths(shape: Shape, least: int, rng: np.random.Generator) -> np.ndarray:
+    """A ragged length, the full one, the least one, and one that ends on the edge of a tile."""
+    ragged = int(rng.integers(shape.keys // 2, max(shape.keys - 1, 1)))
+    tile_edge = 2 ** (max(shape.keys - 1, 1).bit_length() - 1)
+    return np.clip(
+        np.resize([ragged, shape.keys, least, tile_edge], shape.batch), least, shape.keys
+    )
+
+
+def _segments(shape: Shape, lengths: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+    """Runs of ids `(B, S)`. Odd items use an id twice, and padding joins the last real run."""
+    ids = np.empty((shape.batch, shape.keys), dtype=np.int32)
+    for item, length in enumerate(np.maximum(lengths, 1)):
+        # The last cut lies among the newest keys, so that it splits a chunk of queries too.
+        cuts = np.sort([*rng.integers(1, max(length, 2), 2), max(length - 2, 1)])
+        runs = np.searchsorted(cuts, np.minimum(np.arange(shape.keys), length - 1), side="right")
+        ids[item] = np.array([5, 0, 2, 5] if item % 2 else [0, 1, 2, 3])[runs]
+    return ids
