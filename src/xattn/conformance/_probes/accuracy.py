@@ -55,6 +55,11 @@ def accuracy(subject: Subject, shape: Shape) -> None:
     """The output is float64's on normal inputs; if short, on peaked and shifted ones too."""
     q, k, v = subject.normal(shape, "accuracy")
     compare_output(subject, shape, (q, k, v), "standard-normal q, k and v")
+    if (options := subject.options) and shape.features == ("alibi",):
+        # Real slopes magnify an error in a position. Alone, they leave each query a near key.
+        subject.options = options.changed(alibi=2.0 ** -(1 + np.arange(shape.heads) % 8))
+        compare_output(subject, shape, (q, k, v), "standard-normal q, k and v", slack=2)
+        subject.options = options
     if not is_short(shape):
         return
     recipe = "normal q, k and v, with q and v 4 and 1024 times as large"

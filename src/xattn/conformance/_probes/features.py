@@ -13,7 +13,7 @@ from xattn.conformance._probes.mask_names import Recovered, draw
 from xattn.conformance._probes.weights import flat_weights, recover_from
 from xattn.conformance._runner.options import Options, draw_options
 from xattn.conformance._runner.spec import Shape
-from xattn.conformance._runner.subject import CallError, Subject
+from xattn.conformance._runner.subject import CallError, Inputs, Subject
 
 _MOST_CALLS = 20
 
@@ -65,6 +65,8 @@ def empty_rows(subject: Subject, shape: Shape) -> None:
     if not shape.features:
         return
     recipe = "standard-normal q, k and v, and options that leave some queries no key"
+    if gives == "hidden values":
+        _zero_length(subject, shape, inputs, out, empty)
     if gives != "zeros":
         item, _, query = first(empty)
         message = f"query {query} of batch item {item} sees no key, and gives {gives}, not zeros"
@@ -78,3 +80,21 @@ def empty_rows(subject: Subject, shape: Shape) -> None:
     if gives == "zeros" and subject.has_gradients:
         with contextlib.suppress(CallError):  # The gradient probe reports a missing derivative.
             compare_gradients(subject, shape, inputs, recipe)
+
+
+def _zero_length(
+    subject: Subject, shape: Shape, inputs: Inputs, out: np.ndarray, empty: np.ndarray
+) -> None:
+    """Fail if an item of length 0 attends as one of full length does."""
+    options = subject.options
+    # An added fill does this too, if it is small enough to leave the scores their digits.
+    filled = "finite-fill" in subject.warnings or subject.dtype == "float16"
+    if not options or shape.features != ("kv_lengths",) or shape.keys == 1 or filled:
+        return
+    lengths = options.keywords["kv_lengths"]
+    subject.options = options.changed(kv_lengths=np.where(lengths, lengths, np.int32(shape.keys)))
+    full = subject(*inputs)[empty]
+    subject.options = options
+    if np.array_equal(out, full):
+        message = "a length of 0 is taken for no limit: the item sees all of its padding"
+        raise subject.failure("kv-lengths", message, "standard-normal q, k and v")

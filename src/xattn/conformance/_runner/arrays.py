@@ -7,8 +7,9 @@ from typing import Any
 
 import numpy as np
 
-# Heads and length swapped in memory; slices of larger arrays; the last two axes swapped.
-VIEWS = ("strides", "sliced strides", "column-major strides")
+# Heads and length swapped in memory; slices of larger arrays; the last two axes swapped; and the
+# first kind for k and d_out alone, so that the strides of one array will not do for another.
+VIEWS = ("strides", "sliced strides", "column-major strides", "mixed strides")
 
 
 def round_to(x: Any, dtype: str) -> np.ndarray:
@@ -26,11 +27,10 @@ def without_missing_axes(x: np.ndarray, layout: str) -> np.ndarray:
 
 def as_view(make: Callable[[np.ndarray], Any], x: np.ndarray, view: str | None, index: int) -> Any:
     """`make(x)`, as that kind of view of another array. `index` counts the arrays of a call."""
-    if view is None:
+    if view is None or (view == "mixed strides" and index % 2 == 0):
         return make(x)
     if view == "sliced strides":
-        # Each array gets strides of its own, so that k's will not do for v. Multiples of 8 keep
-        # rows aligned, as fast kernels demand.
+        # Multiples of 8 keep the rows aligned, as fast kernels demand.
         rows, columns = index + 1, 8 * (index + 1)
         padding = [(0, 0)] * (x.ndim - 2) + [(0, rows), (columns, 0)]
         return make(np.pad(x, padding, constant_values=7))[..., :-rows, columns:]

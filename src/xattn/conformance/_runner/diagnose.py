@@ -33,6 +33,7 @@ _IN_WORDS = {
     VIEWS[0]: "views whose heads and length are transposed",
     VIEWS[1]: "slices of larger arrays",
     VIEWS[2]: "views whose last two axes are transposed",
+    VIEWS[3]: "transposed views of k and d_out alone",
 }
 _MOST_COST = 4e7  # Dropping a tag can make a call dearer, as when a chunk becomes a square.
 

@@ -87,6 +87,7 @@ class Forms:
 
         required = {REQUIRED[name] for name in spec.require}
         # JAX compiles for each shape, so it gets one length and one D fewer. It has no views.
+        # A D of 40 is no power of two, and one of 20 is not even a multiple of 8.
         jax = subject.framework.name == "jax"
         queries = [CHUNK, SINGLE] if spec.length_multiple == 1 or SINGLE in required else [CHUNK]
         values = [NARROW_VALUES] * (not spec.head_dim or NARROW_VALUES in required)
@@ -94,7 +95,7 @@ class Forms:
             queries * (not single_query),
             [GROUPED, ONE_KEY_HEAD] * (not spec.kv_heads),
             values + [WIDE_VALUES] * (not spec.head_dim),
-            [f"D = {d}" for d in (40, 128, 256, 16)[: 3 if jax else 4]],
+            [f"D = {d}" for d in ((20, 128, 256) if jax else (20, 40, 128, 256))],
             [*map(self.length, (299, LONG) if jax else (256, 299, LONG)), self.longest],
             VIEWS * (not jax),
         ]

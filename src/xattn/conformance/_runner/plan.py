@@ -120,6 +120,8 @@ def full_plan(subject: Subject, forms: Forms, *, far: bool = True) -> Iterator[S
         yield from steps(MANY_HEADS)
     yield from _entropy_steps(subject, forms)
     yield from steps(forms.length(256))
+    for name in spec.features:
+        yield from steps(name, forms.length(299))
 
     for backward in (False, True)[: 1 + _has_backward(subject)]:
         for form in covering(forms, backward=backward):
