@@ -18,14 +18,17 @@ sys.path.insert(0, str(Path(__file__).parent.parent / "tests"))
 
 
 def bugs(args):
-    from conformance.planted import BUGS
+    from conformance import planted
+    from conformance.planted import kernel_bugs
 
-    missed = []
-    for name, bug in BUGS.items():
-        report = check(bug.fn, backend=bug.backend, dtypes=bug.dtype, **bug.declared)
-        print(f"{name}: {report.failures[0].cause if report.failures else 'MISSED'}", flush=True)
-        missed += [name] * report.passed
-    print(f"caught {len(BUGS) - len(missed)} of {len(BUGS)}")
+    cases = {n: (b.fn, b.backend, "float32", b.features) for n, b in planted.BUGS.items()}
+    cases |= {n: (b.fn, "torch", b.dtype, b.features) for n, b in kernel_bugs.BUGS.items()}
+    missed = 0
+    for name, (fn, backend, dtype, features) in cases.items():
+        report = check(fn, backend=backend, dtypes=dtype, features=features)
+        print(f"{name}: {'MISSED' if report.passed else report.failures[0].cause}", flush=True)
+        missed += report.passed
+    print(f"caught {len(cases) - missed} of {len(cases)}")
     return bool(missed)
 
 

@@ -8,7 +8,9 @@ import numpy as np
 import pytest
 from backends import need
 from conformance.functions import LISTED, correct, filled, formula, hide, softmax
-from conformance.planted import BUGS, backward, only, single
+from conformance.planted import BUGS
+from conformance.planted.backward import backward
+from conformance.planted.base import only, single
 from conformance.with_features import featured
 from scripts import ROOT
 
@@ -71,9 +73,9 @@ def test_every_pair_of_forms_meets_in_both_passes(features, refused):
             "queries": [0, -1, "single"],
             "heads": ["equal", 2, 1],
             "values": [0, -1, 1],
-            "head_dim": {16, 40, 64, 128, 256} - lost,
+            "head_dim": {20, 40, 64, 128, 256} - lost,
             "keys": ["short", "between", "far"],
-            "view": [None, "strides", "sliced strides", "column-major strides"],
+            "view": [None, "strides", "sliced strides", "column-major strides", "mixed strides"],
         } | {feature: [True] for feature in features}
         wanted = {
             frozenset({(a, x), (b, y)})
@@ -147,7 +149,7 @@ def test_a_declared_feature_that_the_function_does_not_take_fails():
 
 def test_the_example_of_a_feature_holds_its_keywords():
     bug = BUGS["lengths are inclusive"]
-    example = quick(bug.fn, **bug.declared).failures[0].example
+    example = quick(bug.fn, features=bug.features).failures[0].example
     length = example.options["kv_lengths"][0]
     assert bug.fn(**example.inputs, **example.options)[0, 0, -1, length] > 0
     assert featured()(**example.inputs, **example.options)[0, 0, -1, length] == 0

@@ -8,7 +8,6 @@ from array_api_compat import array_namespace
 from backends import need
 from conformance.functions import CORRECT, formula
 from conformance.libraries import LIBRARIES
-from conformance.with_features import featured
 
 import xattn
 from xattn._frameworks.loading import load
@@ -87,10 +86,10 @@ def test_xattn_passes_strictly_with_every_feature(declared):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
-@pytest.mark.parametrize("name", [*LIBRARIES, "the formula"])
+@pytest.mark.parametrize("name", [*LIBRARIES, "a kernel"])
 def test_libraries_pass_with_their_features_on_many_seeds(name, dtype):
     """A few forms, so that JAX compiles little. benchmarks/planted_bugs.py runs them all."""
-    package, build = LIBRARIES.get(name) or ("torch", _formula)
+    package, build = LIBRARIES.get(name) or ("torch", _kernel)
     need(package)
     fn, declared = build()
     framework, spec = load(declared.pop("backend")), Spec(**declared)
@@ -107,5 +106,7 @@ def test_libraries_pass_with_their_features_on_many_seeds(name, dtype):
         assert {"gradients", "visibility", "accuracy"} <= {r.check for r in results}
 
 
-def _formula():
-    return featured(), {"backend": "torch", "features": FEATURES}
+def _kernel():
+    from conformance.planted.kernel import RIGHT
+
+    return RIGHT, {"backend": "torch", "features": FEATURES}

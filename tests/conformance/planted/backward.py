@@ -1,0 +1,107 @@
+"""Bugs in the backward pass alone, on PyTorch."""
+
+from conformance.functions import (
+    ALL,
+    LISTED,
+    correct,
+    formula,
+    hide,
+    times,
+)
+from conformance.planted.base import Bug, chunk, only, shares_heads
+
+
+def backward(step, position, when=lambda q, k, v: True):
+    """Right in value. `step` changes the gradient of q, k or v, or with position 3, d_out."""
+
+    def attention(*inputs):
+        if not (inputs[0].requires_grad and when(*inputs)):
+            return correct(*inputs)
+        inputs = [x.view_as(x) for x in inputs]
+        out = correct(*inputs)
+        [*inputs, out][position].register_hook(step)
+        return out.view_as(out)
+
+    return attention
+
+
+def misspelt(gradient):
+    return gradeint  # noqa: F821
+
+
+def checkpointed(q, k, v):
+    """Reentrant checkpointing passes no gradient to a tensor that comes in by closure."""
+    from torch.utils.checkpoint import checkpoint
+
+    if not q.requires_grad:
+        return correct(q, k, v)
+    keys = k.detach()
+    return checkpoint(lambda q, v: correct(q, keys, v), q, v, use_reentrant=True)
+
+
+def saved_in_place(q, k, v):
+    def weigh(s, visible):
+        weights = hide(s, visible).softmax(-1)
+        return weights.mul_(1)
+
+    return formula(weigh=weigh)(q, k, v)
+
+
+def in_memory_order(d_out):
+    return d_out.as_strided(d_out.shape, d_out.new_empty(d_out.shape).stride())
+
+
+def backward_bug(fn, evidence, cause="gradient", **witness):
+    return Bug(fn, cause, evidence, witness | {"backward": True}, "torch")
+
+
+def gradient_of(other):
+    """The value of `correct`, with the gradients of `other`."""
+    return lambda *qkv: correct(*qkv).detach() + ((x := other(*qkv)) - x.detach())
+
+
+BACKWARD = {
+    "detached k": backward_bug(lambda q, k, v: correct(q, k.detach(), v), "k is zero everywhere"),
+    "detached output": backward_bug(lambda q, k, v: correct(q, k, v).detach(), "detached"),
+    "dq without the scale": backward_bug(backward(lambda g: 8 * g, 0), "a common factor of 8"),
+    "one head of dv, 2%": backward_bug(backward(times(1.02, ALL, 1), 2), "only at head 1"),
+    "one row of a long dk": backward_bug(
+        backward(times(1.03, ALL, ALL, 256), 1), "key 256", keys=260
+    ),
+    "unmasked backward pass": backward_bug(
+        gradient_of(LISTED["no mask"][0]), "the backward pass leaks", "gradient-leak"
+    ),
+    "the backward pass has a NameError": backward_bug(
+        backward(misspelt, 0), "NameError", "backward-raises"
+    ),
+    "the backward pass raises for grouped heads": backward_bug(
+        backward(lambda g: g[0], 1, shares_heads), "grouped heads", "backward-raises", kv_heads=2
+    ),
+    "a saved tensor is written to": backward_bug(saved_in_place, "inplace", "backward-raises"),
+    "no dk under reentrant checkpointing": backward_bug(checkpointed, "k is zero everywhere"),
+    "dq at D = 128": backward_bug(
+        backward(times(0, ALL, ALL, ALL, slice(64, None)), 0, lambda q, k, v: q.shape[3] == 128),
+        "with D = 128",
+        head_dim=128,
+    ),
+    "dk with Dv != D": backward_bug(
+        backward(lambda g: 1.1 * g, 1, lambda q, k, v: v.shape[3] != q.shape[3]),
+        "Dv",
+        value_dim=8,
+    ),
+    "a strided d_out": backward_bug(
+        backward(in_memory_order, 3), "Contiguous copies are right", None, views=True
+    ),
+    "dk is averaged over a group": backward_bug(
+        backward(lambda g: g / 2, 1, shares_heads), "a common factor of 0.5", kv_heads=2
+    ),
+    "the backward pass of chunks is top-left": backward_bug(
+        only(chunk, gradient_of(formula(top_left=True))), "L < S", None, queries=5
+    ),
+    "dv past 4096 keys": backward_bug(
+        backward(times(0, ALL, ALL, slice(4096, None)), 2), "key 4096", queries=2, keys=4100
+    ),
+    "the backward pass scales d_out in place": backward_bug(
+        backward(lambda g: g.mul_(2) / 2, 3), "d_out is changed", "writes-input"
+    ),
+}
