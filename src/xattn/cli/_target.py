@@ -34,13 +34,14 @@ def load_target(target: str) -> Callable[..., Any]:
         raise UsageError(f"{name} is a class: make an instance in {source}, and name that")
     if not callable(found):
         raise UsageError(f"{name} is {type(found).__name__}: name a function of q, k and v")
-    if takes_one_input(found):
-        raise UsageError(f"{name} takes one input, not q, k and v. {WHOLE_MODELS}")
     try:
         inspect.signature(found).bind("q", "k", "v")
     except ValueError:
         pass  # A built-in function may have no signature to read.
     except TypeError as error:
+        if takes_one_input(found):
+            message = f"{name} takes one input, not q, k and v. {WHOLE_MODELS}"
+            raise UsageError(message) from error
         raise UsageError(
             f"{name} cannot be called as {name}(q, k, v) ({error}): wrap it in a function that can"
         ) from error

@@ -84,10 +84,17 @@ def check_causal(
         status = "fail" if cause else "pass"
         result = Result("leak", dtype, status, message, cause, example=leak.get("example"))
         where = framework.name, framework.device, framework.hardware
-        found = (result,), {}, {}, versions([framework]), leak.get("at")
         gaps = [f"{length - 1 - max_cuts} cuts"] * (length - 1 > max_cuts)
         gaps.append(f"more than {length} positions")
-        return CausalReport(name_of(model), *where, seed, *found, not_checked=tuple(gaps))
+        return CausalReport(
+            name_of(model),
+            *where,
+            seed,
+            (result,),
+            versions=versions([framework]),
+            first_leak=leak.get("at"),
+            not_checked=tuple(gaps),
+        )
 
     if np.isnan(baseline).any():
         return report("the output holds NaN, so a leak could not be seen", "not-finite")

@@ -92,7 +92,8 @@ def compare_output(
     if subject.lse is not None:
         errors = np.where(subject.sees(shape), np.abs(subject.lse - lse) / (1 + np.abs(lse) / 4), 0)
         if not subject.within_tolerance(errors, shape, slack):
-            evidence = describe(*(x[..., None] for x in (subject.lse, lse, errors)), limit, "query")
+            found, wanted, errors = (x[..., None] for x in (subject.lse, lse, errors))
+            evidence = describe(found, wanted, errors, limit, "query")
             message = f"lse is not the natural log of the softmax's denominator: {evidence}"
             raise subject.failure("lse", message.replace(", column 0", ""), recipe)
 

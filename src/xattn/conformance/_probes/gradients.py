@@ -112,8 +112,9 @@ def _differentiate(
     constants = {name: x for name, x in keywords.items() if name not in (*learnt, *scalars)}
 
     def call(leaves: list[Any], constants: dict[str, Any]) -> list[Any]:
-        given = dict(zip(learnt, leaves[3:], strict=True))
-        return subject.call(*leaves[:3], **scalars, **constants, **given)
+        q, k, v, *others = leaves
+        given = dict(zip(learnt, others, strict=True))
+        return subject.call(q, k, v, **scalars, **constants, **given)
 
     # JAX compiles a pullback, so each set of keywords keeps its own.
     pullback = subject.pullbacks.setdefault(
