@@ -323,7 +323,7 @@ UNLISTED = {
     "scale of padded D": (
         formula(scale=lambda q: (2 ** math.ceil(math.log2(q.shape[-1]))) ** -0.5),
         "scale-hard-coded",
-        "expected 0.158",
+        "expected 0.224",
     ),
     "scale of the first call": (formula(scale=stale_scale), "scale-hard-coded", "0.125"),
     "one score": (formula(scores=times(1.05, 0, 1, 150, 64)), None, "query 150"),

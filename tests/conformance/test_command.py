@@ -26,6 +26,7 @@ from conformance.with_features import featured
 print("imported")
 ahead = LISTED["one ahead"][0]
 windowed = formula(lambda i, j: (j <= i) & (j >= i - 3))
+filled = LISTED["fill -1e4"][0]
 number = 3
 
 def swapped(*qkv):
@@ -141,8 +142,8 @@ def test_features_require_and_allow_are_flags(command):
     assert status == 1 and "with kv_lengths" in out
     with np.load("bad.npz") as saved:
         assert saved["kv_lengths"].shape == saved["q"].shape[:1]
-    status, out, _ = command(*flags[:3], "--allow", "kv-lengths,features,empty-rows", *QUICK)
-    assert status == 0 and "warn: visibility with kv_lengths" in out
+    status, out, _ = command("mine.py:filled", "--allow", "finite-fill", *QUICK)
+    assert status == 0 and "warn: magnitude" in out
     assert command("mine.py:windowed", "--window", "3,0", "--require", "gradients", *QUICK)[0] == 1
 
 

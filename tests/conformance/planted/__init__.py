@@ -26,7 +26,7 @@ _WITNESSES = {
     "one far cell": {"keys": 901},
     "one tile edge": {"keys": 513},
     "one skipped tile": {"keys": 800},
-    "whole tiles only": {"keys": 128},
+    "whole tiles only": {"keys": 256},
     "zero scores are masked": {"gain": 0},
     "one row, 2%": {"keys": 201},
     "one column, 5%": {"head_dim": 64},

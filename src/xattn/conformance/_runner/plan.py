@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from itertools import product
 
 from xattn.conformance._probes.accuracy import accuracy, rescaling
 from xattn.conformance._probes.distribution import distribution, entropy
@@ -128,6 +129,10 @@ def full_plan(subject: Subject, forms: Forms, *, far: bool = True) -> Iterator[S
             yield from steps(*form.difference(FEATURES, BROADCASTS))
             yield from steps(*form)
 
+    # In the design, a broadcast may meet only axes that have size 1 in any case.
+    for name, tag in product(("mask", "bias"), BROADCASTS):
+        if name in spec.features:
+            yield from steps(name, tag)
     thin = _thin(forms)
     yield from steps(forms.length(LONG), *thin)
     if spec.features:
