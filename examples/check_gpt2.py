@@ -19,12 +19,12 @@ def transformers_step(model, skip_at=None):
     """A step with transformers' cache. With `skip_at`, the loop skips that position."""
 
     def step(tokens, cache):
-        start = 0 if cache is None else cache.get_seq_length()
+        cache = transformers.DynamicCache(config=model.config) if cache is None else cache
+        start = cache.get_seq_length()
         positions = start + torch.arange(tokens.shape[1])[None]
         if skip_at is not None and start >= skip_at:
             positions += 1
-        out = model(tokens, past_key_values=cache, position_ids=positions, use_cache=True)
-        return out.last_hidden_state, out.past_key_values
+        return model(tokens, cache, position_ids=positions, use_cache=True), cache
 
     return step
 

@@ -30,8 +30,8 @@ def check_decoding(
     """Test that feeding `x` to `step` in pieces gives what `full(x)` gives.
 
         def step(tokens, cache):
-            out = model(tokens, past_key_values=cache, use_cache=True)
-            return out.logits, out.past_key_values
+            cache = new_cache() if cache is None else cache
+            return model(tokens, cache), cache
 
         report = check_decoding(model, step, token_ids)
         print(report.passed, report.first_mismatch)
