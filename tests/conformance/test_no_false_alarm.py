@@ -93,8 +93,9 @@ def test_libraries_pass_with_their_features_on_many_seeds(name, dtype):
     need(package)
     fn, declared = build()
     framework, spec = load(declared.pop("backend")), Spec(**declared)
+    pullbacks = {}  # Shared, so that JAX compiles them once for all seeds.
     for seed in range(1, 7):
-        subject = Subject(fn, framework, dtype, spec, seed)
+        subject = Subject(fn, framework, dtype, spec, seed, pullbacks=pullbacks)
         forms, steps = Forms(subject), []
         for form in (Form(), Form({"L < S", "grouped heads"}), Form(spec.features)):
             shape = forms.shape(form)
