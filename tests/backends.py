@@ -12,6 +12,7 @@ import contextlib
 import dataclasses
 import functools
 import importlib
+import importlib.metadata
 import importlib.util
 import os
 import sys
@@ -36,11 +37,9 @@ BACKENDS = ("numpy", "strict", *TORCH, *JAX)
 ON_GPU = {"torch-cuda": "torch", "jax-gpu": "jax"}
 UNJITTED = tuple(name for name in BACKENDS if name != "jax-jit")
 SMALL_TILES = (4, 8)
-QUICK_COMPILER = {
-    "xla_backend_optimization_level": 0,
-    "xla_cpu_use_fusion_emitters": False,
-    "xla_cpu_parallel_codegen_split_count": 1,
-}
+QUICK_COMPILER = {"xla_backend_optimization_level": 0, "xla_cpu_parallel_codegen_split_count": 1}
+if importlib.util.find_spec("jax") and importlib.metadata.version("jax").startswith("0.10."):
+    QUICK_COMPILER["xla_cpu_use_fusion_emitters"] = False  # later releases reject this option
 
 _forced = []  # the tile sizes in force: a jitted function is only reused under the same ones
 

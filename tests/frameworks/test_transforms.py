@@ -175,8 +175,7 @@ def test_the_table(cell, small_tiles, quick_compiler, transform):
     assert entry in ("yes", "raises")
     attention = functools.partial(xattn.attention, implementation=cell.implementation)
     transforms = torch_transforms if backend.framework == "torch" else jax_transforms
-    kinds = {"fused": [False]}.get(cell.implementation, [False, True])
-    for mixed in [True] if backend.framework == "jax" else kinds:
+    for mixed in [True] if backend.framework == "jax" else [False, True]:
         f, x, t = problem(backend, attention, mixed)
         quantity, *ways = transforms(backend.module, f, x, t)[transform]
         if backend.framework == "jax":  # as one program, which is quicker to compile than its parts
