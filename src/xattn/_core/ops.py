@@ -16,12 +16,14 @@ class Span(NamedTuple):
     """A stretch of one axis. ``start`` may be traced; ``size`` never is.
 
     Where all tiles must have one size, the last is moved back to fit, and so repeats the end of
-    the one before. ``fresh`` is then the first index that is not a repeat.
+    the one before. ``fresh`` is then the first index that is not a repeat. Or the last is padded,
+    and ``end`` is the length of the axis.
     """
 
     start: Any
     size: Any
     fresh: Any = None
+    end: Any = None
 
 
 Box: TypeAlias = tuple[Span | None, ...]  # the trailing axes of an array; None is a whole axis

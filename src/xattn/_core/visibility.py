@@ -61,6 +61,10 @@ def hidden_pairs(call: Call, block: Block, keys: Span, ops: Ops) -> Array:
     reasons = []
     if keys.fresh is not None:
         reasons.append(j < keys.fresh)
+    if keys.end is not None:
+        reasons.append(j >= keys.end)
+    if block.rows.end is not None:
+        reasons.append(ops.indices(block.rows)[:, None] >= block.rows.end)
     if spec.left is not None or call.origin is not None:
         reasons.append(j < start)
     if spec.right is not None or spec.length is not None or call.lengths is not None:
@@ -104,7 +108,7 @@ def segment_intervals(q_ids: Array, k_ids: Array, xp: Any) -> tuple[Array, Array
     The keys with the query's id lie within ``[start, stop)``, and all of ``[start, unbroken_stop)``
     have it. For ids in runs the two are the same, so packed documents skip tiles as a window does.
     """
-    count, order = k_ids.shape[0], xp.argsort(k_ids, stable=True)
+    count, order = k_ids.shape[-1], xp.argsort(k_ids, stable=True)
     in_order = xp.take(k_ids, order)
     low, high = (xp.searchsorted(in_order, q_ids, side=side) for side in ("left", "right"))
     found = low < high
