@@ -38,7 +38,6 @@ _AXES: dict[str, tuple[str | None, str | None]] = {
     **dict.fromkeys(("items", "floats", "ints"), (None, None)),
 }
 _COLUMN = ROWS, None  # all others. A block's rows may belong to several heads of a group.
-_BLOCK, _TILE = Block((), Span(0, ROWS)), Span(0, KEYS)
 _EXAMPLE = Spec(left=0, right=0, offset=0, length=0, scale=1.0, softcap=1.0, dropout=0.0)
 
 
@@ -52,6 +51,8 @@ class Signature(NamedTuple):
     score_mod: str | None = None
     mask_mod: str | None = None
     packed: bool = False  # see `Call.is_packed`
+    operand_dtype: str | None = None  # of the factors of a product, if not the working precision
+    padded: bool = False  # a tile may pass the parameters "queries" and "keys", where arrays end
 
 
 def trace(signature: Signature) -> Program:
@@ -63,7 +64,7 @@ def trace(signature: Signature) -> Program:
     if "d_out" in refs:
         result = Result(*(refs[name] for name in Result._fields))
         wanted = [name.removeprefix("d_") for name, _ in signature.outputs]
-        backward.backward(ops.call, result, refs["d_out"], refs["d_log_sum"], wanted, ops)
+        backward.backward(ops.call, result, refs["d_out"], refs.get("d_log_sum"), wanted, ops)
     else:
         forward.forward(ops.call, ops)
     parameters = tuple(ops.parameters.values())
@@ -85,11 +86,7 @@ class _TracedSpec:
 
     def number(self, name: str) -> Tile:
         is_int = "." in name or isinstance(getattr(_EXAMPLE, name), int)
-        parameter = self._ops.xp.make(
-            "parameter", "int32" if is_int else self._ops.dtype, (), detail=name
-        )
-        self._ops.parameters[name] = parameter.node
-        return parameter
+        return self._ops.parameter(name, "int32" if is_int else self._ops.dtype)
 
     def __getattr__(self, name: str) -> Tile | None:
         return None if name in self._absent else self.number(name)
@@ -106,9 +103,20 @@ class _TracedOps(Ops):
         self.call, self.refs = Call(spec, *map(refs.get, ARRAYS)), refs
         self.parameters: dict[str, Node] = {}
         self.writes: list[Write] = []
+        self.operand_dtype = signature.operand_dtype or signature.dtype
+        queries, keys = (
+            self.parameter(name, "int32") if signature.padded else None
+            for name in ("queries", "keys")
+        )
+        self.block, self.tile = Block((), Span(0, ROWS, end=queries)), Span(0, KEYS, end=keys)
+
+    def parameter(self, name: str, dtype: str) -> Tile:
+        parameter = self.xp.make("parameter", dtype, (), detail=name)
+        self.parameters[name] = parameter.node
+        return parameter
 
     def map_rows(self, call: Call, body: Callable[[Block], Result]) -> Result:
-        result = body(_BLOCK)
+        result = body(self.block)
         for name, value in result._asdict().items():
             self.writes.append(Write(self.refs[name], value.node, adds=False))
         return result
@@ -116,7 +124,7 @@ class _TracedOps(Ops):
     def fold_rows(
         self, call: Call, body: Callable[[Gradients, Block], Gradients], wanted: Collection[str]
     ) -> Gradients:
-        return body({name: self.refs[f"d_{name}"] for name in wanted}, _BLOCK)
+        return body({name: self.refs[f"d_{name}"] for name in wanted}, self.block)
 
     def fold_keys(
         self,
@@ -141,7 +149,7 @@ class _TracedOps(Ops):
 
         def traced_step(edge: bool) -> Step:
             outer, self.writes = self.writes, []
-            traced = Step(nodes(step(own, _TILE, edge)), tuple(self.writes))
+            traced = Step(nodes(step(own, self.tile, edge)), tuple(self.writes))
             self.writes = outer
             return traced
 
@@ -152,24 +160,26 @@ class _TracedOps(Ops):
         return own
 
     def _walk(self) -> Walk:
-        start, stop = visibility.row_intervals(self.call, _BLOCK, self)
-        masked = visibility.masked_pairs(self.call, _BLOCK, _TILE, self)
+        start, stop = visibility.row_intervals(self.call, self.block, self)
+        if not isinstance(start, Tile):
+            start = self.xp.full((), start, "int32")
+        masked = visibility.masked_pairs(self.call, self.block, self.tile, self)
         holes = reduce(operator.or_, masked).node if masked else None
         walk = Walk((start.node,), (stop.node,), (), holes, None)
         if self.call.q_ids is not None:
             first, last, unbroken = (self.take(self.refs[name], ()).node for name in SEGMENT_BOUNDS)
             walk = Walk((start.node, first), (stop.node, last), (unbroken,), holes, None)
         if self.call.spec.mask_mod is not None:
-            p = visibility.positions(self.call, _BLOCK, self)
+            p = visibility.positions(self.call, self.block, self)
             low, high = (
                 self.xp.make("probe", "int32", (), detail=end) for end in ("first", "last")
             )
-            bounds = visibility.mask_mod_bounds(self.call, _BLOCK, (p, p), (low, high), self)
+            bounds = visibility.mask_mod_bounds(self.call, self.block, (p, p), (low, high), self)
             surely, possibly = (self.xp.broadcast_to(x, p.shape).node for x in bounds)
             walk = walk._replace(bounds=(surely, possibly))
         if walk.full_stops or walk.bounds:  # neither says which of the edges are empty
             walk = walk._replace(
-                hidden=visibility.hidden_pairs(self.call, _BLOCK, _TILE, self).node
+                hidden=visibility.hidden_pairs(self.call, self.block, self.tile, self).node
             )
         return walk
 
@@ -177,6 +187,9 @@ class _TracedOps(Ops):
         return self.xp.make(
             "load", self.dtype if "float" in x.dtype else x.dtype, x.shape, detail=x
         )
+
+    def operand(self, x: Array, box: Box) -> Array:
+        return self.xp.make("load", self.operand_dtype, x.shape, detail=x)
 
     def add_at(self, x: Array, box: Box, update: Array) -> Array:
         self.writes.append(Write(x, update.node, adds=True))
