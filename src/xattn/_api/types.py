@@ -27,7 +27,9 @@ Window: TypeAlias = tuple[Side, Side] | list[int | None] | list[int]
 ScoreMod: TypeAlias = Callable[[Any, Any, Any, Any, Any], Any]  # (score, b, h, q_idx, kv_idx)
 MaskMod: TypeAlias = Callable[[Any, Any, Any, Any], Any]  # (b, h, q_idx, kv_idx)
 Layout: TypeAlias = Literal["bhsd", "bshd"]
-Implementation: TypeAlias = Literal["auto", "fused", "llvm", "sdpa", "cudnn", "tiled", "dense"]
+Implementation: TypeAlias = Literal[
+    "auto", "fused", "llvm", "triton", "sdpa", "cudnn", "tiled", "dense"
+]
 
 
 # The keywords of overloads, which differ only in the flag that decides the result's type.
