@@ -134,35 +134,3 @@ class Sdpa(Kernel):
         # The CPU's kernel takes a row whose scores are all NaN for an empty one, and gives zeros.
         q_flags, k_flags = ((x.detach() * 0).sum(-1, keepdim=True) for x in (call.q, k[..., :1, :]))
         return Result(out + (q_flags + k_flags))
-
-
-class SdpaStrips(Kernel):
-    """Gives SDPA each strip of queries with just the keys that it sees, and a mask for them."""
-
-    name = "sdpa-strips"
-
-    def unsupported_reason(self, call: Call, request: Request) -> str | None:
-        return "it runs on a GPU" if request.platform == "cpu" else _common_reason(call, request)
-
-    def avoid_reason(self, call: Call, request: Request) -> str | None:
-        return float16_scale_reason(call, request)
-
-    def forward(self, call: Call, request: Request) -> Result:
-        from xattn._kernels import sdpa_strips
-
-        with request.framework.execution.exact(call.q):
-            return sdpa_strips.forward(scaled_in_advance(call, request))
-
-    def backward(
-        self,
-        call: Call,
-        request: Request,
-        result: Result,
-        d_out: Array,
-        d_log_sum: Array,
-        wanted: Collection[str],
-    ) -> Gradients:
-        from xattn._kernels import sdpa_strips
-
-        with request.framework.execution.exact(call.q):
-            return sdpa_strips.backward(call, d_out, wanted)

@@ -7,15 +7,16 @@ from xattn._kernels.base import Kernel, Request
 from xattn._kernels.cudnn import Cudnn
 from xattn._kernels.llvm import Llvm
 from xattn._kernels.portable import Dense, Tiled
-from xattn._kernels.sdpa import Sdpa, SdpaStrips
+from xattn._kernels.sdpa import Sdpa
+from xattn._kernels.triton import Triton, WithoutTriton
 
-_FUSED = Sdpa(), SdpaStrips(), Cudnn(), Llvm()
+_FUSED = Sdpa(), Cudnn(), Llvm(), Triton()
 _PORTABLE = Tiled(), Dense()
 
 # What each value of ``implementation`` tries, in order.
 TABLE: dict[str, tuple[Kernel, ...]] = {
     "auto": (*_FUSED, _PORTABLE[0]),
-    "fused": _FUSED,
+    "fused": (*_FUSED, WithoutTriton()),
     **{kernel.name: (kernel,) for kernel in (*_FUSED, *_PORTABLE)},
 }
 

@@ -1,0 +1,98 @@
+"""The IR's elementwise functions as Triton source, and the routines that a kernel may call."""
+
+import math
+
+LOG2_E = math.log2(math.e)
+
+FUNCTIONS = {
+    "add": "{} + {}",
+    "subtract": "{} - {}",
+    "multiply": "{} * {}",
+    "divide": "{} / {}",
+    "negative": "-{}",
+    "bitwise_and": "{} & {}",
+    "bitwise_or": "{} | {}",
+    "bitwise_xor": "{} ^ {}",
+    "bitwise_invert": "~{}",
+    "bitwise_right_shift": "{} >> {}",
+    "less": "{} < {}",
+    "less_equal": "{} <= {}",
+    "equal": "{} == {}",
+    "not_equal": "{} != {}",
+    "where": "tl.where({}, {}, {})",
+    "maximum": "tl.maximum({}, {})",
+    "abs": "tl.abs({})",
+    "isfinite": 'tl.abs({}.to(tl.float32)) < float("inf")',
+    "exp": f"tl.exp2({{}} * {LOG2_E})",
+    "log": "tl.log({})",
+    "tanh": "tanh({})",
+}
+
+REDUCTIONS = {
+    "sum": "tl.sum({}, {})",
+    "max": "tl.max({}, {})",
+    "all": "tl.min({}.to(tl.int32), {}) != 0",
+}
+
+
+def type_of(dtype: str) -> str:
+    return "tl.int1" if dtype == "bool" else f"tl.{dtype}"
+
+
+def convert(x: str, source: str, target: str) -> str:
+    if source == target:
+        return x
+    if target == "bool":
+        return f"({x} != 0)"
+    if target == "bfloat16":
+        return f"to_bfloat16({x}.to(tl.float32))"
+    return f"{x}.to({type_of(target)})"
+
+
+def constant(value: float, dtype: str, shape: list[int]) -> str:
+    literal = repr(value) if math.isfinite(value) else f'float("{value}")'
+    held = "float32" if dtype == "bfloat16" else dtype
+    return convert(f"tl.full({shape}, {literal}, {type_of(held)})", held, dtype)
+
+
+# Near 0 the formula with an exponential loses its relative accuracy, so the series takes over.
+_TANH = f"""
+def tanh(x):
+    t = x * x
+    series = tl.fma(tl.fma(tl.fma(t, 62 / 2835, -17 / 315), t, 2 / 15), t, -1 / 3)
+    far = tl.fma(1 / (tl.exp2(x * {2 * LOG2_E}) + 1), -2.0, 1.0)
+    return tl.where(t < 1 / 16, tl.fma(x * t, series, x), far)
+"""
+
+# `pin` changes no bit. Without it Triton moves the work on a loaded factor into the layout of the
+# product, where every warp repeats it on the whole tile, and kilobytes of registers spill.
+ON_DEVICE = f"""
+@triton.jit{_TANH}
+@triton.jit
+def dot(x, y, total):
+    return tl.dot(x, y, total, input_precision="ieee")
+
+@triton.jit
+def to_bfloat16(x):
+    return x.to(tl.bfloat16)
+
+@triton.jit
+def pin(x):
+    pack: tl.constexpr = 32 // x.dtype.primitive_bitwidth
+    return tl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [x], x.dtype, False, pack)
+"""
+
+# Triton's interpreter has no assembly. It multiplies bfloat16's bits as integers, and it truncates
+# to bfloat16 where a GPU rounds to even.
+INTERPRETED = f"""{_TANH}
+def dot(x, y, total):
+    return tl.dot(x.to(tl.float32), y.to(tl.float32), total, input_precision="ieee")
+
+def to_bfloat16(x):
+    bits = x.to(tl.int32, bitcast=True)
+    rounded = tl.where(x == x, (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16, 0x7FC0)
+    return rounded.to(tl.int16).to(tl.bfloat16, bitcast=True)
+
+def pin(x):
+    return x
+"""

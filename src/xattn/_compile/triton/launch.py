@@ -1,0 +1,168 @@
+"""Turns a traced pass and its tensors into launches. The host reads no tensor's values."""
+
+import hashlib
+import linecache
+import sys
+import threading
+import types
+import warnings
+from collections.abc import Callable, Iterator
+from functools import cache
+from math import prod
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+import triton
+
+from xattn._compile.ir import DEPTH, KEYS, ROWS, WIDTH, Program, Ref
+from xattn._compile.trace import Signature, trace
+from xattn._compile.triton import elementwise, kernels, tiles
+from xattn._compile.triton.source import Argument, Source, Variant
+from xattn._compile.triton.tiles import Card, Tiles
+from xattn._core.call import Array, Spec
+
+Emitter = Callable[[Source, Program], None]
+
+# Triton decides this for its own functions as it is imported.
+INTERPRETED = not isinstance(triton.language.sum, triton.JITFunction)
+_INTERPRETER = threading.Lock()  # it keeps its place in the grid in a global
+_traced = cache(trace)
+
+
+class Launch(NamedTuple):
+    kernel: Any
+    grid: tuple[int, int]
+    arguments: list[Any]
+    options: dict[str, Any]
+
+
+@cache
+def card_of(device: Any) -> Card:
+    if device.type != "cuda":
+        return Card(capability=80, processors=8)
+    found = torch.cuda.get_device_properties(device)
+    return Card(10 * found.major + found.minor, found.multi_processor_count)
+
+
+def run(signature: Signature, spec: Spec, arrays: dict[str, Array]) -> None:
+    """``arrays`` holds the signature's inputs and outputs."""
+    device = arrays["q"].device
+    launches = plan(signature, spec, arrays, card_of(device))
+    if device.type == "meta":
+        return
+    if INTERPRETED:
+        with _INTERPRETER, np.errstate(all="ignore"), warnings.catch_warnings(action="ignore"):
+            return _start(launches)
+    with torch.cuda.device(device):
+        _start(launches)
+
+
+def _start(launches: Iterator[Launch]) -> None:
+    for kernel, grid, arguments, options in launches:
+        kernel[grid](*arguments, **options)
+
+
+def plan(
+    signature: Signature, spec: Spec, arrays: dict[str, Array], card: Card
+) -> Iterator[Launch]:
+    """The pass's kernels, in order. Each output is written whole, unless it is added to by pair."""
+    program, q = _traced(signature), arrays["q"]
+    (*leading, groups, queries, depth), (keys, width) = q.shape, arrays["v"].shape[-2:]
+    items, rows = prod(leading), groups * queries
+    values: dict[str, Any] = {f"size_{axis}": size for axis, size in enumerate(leading)}
+    values |= {"queries": queries, "keys": keys}
+    values |= {
+        x.detail: getattr(spec, x.detail) for x in program.parameters if x.detail not in values
+    }
+
+    positive = [x.detail for x in program.parameters if x.dtype != "int32" and values[x.detail] > 0]
+    variant = Variant(signature, q.ndim, groups, depth, width, (), tuple(positive))
+    contiguous = []
+    for ref in program.refs:
+        x = values[ref.name] = _readable(arrays[ref.name], ref, variant)
+        if ref.axes[1] in (DEPTH, WIDTH) or (ref.axes[1] and _has_adjacent_keys(x, keys)):
+            contiguous.append(ref.name)
+    variant = variant._replace(contiguous=tuple(contiguous))
+
+    def tiles_for(kind: str) -> Tiles:
+        dtype, pairs = signature.operand_dtype or signature.dtype, program.walk.holes is not None
+        chosen = tiles.choose_tiles(kind, card.capability, dtype, max(depth, width), pairs)
+        values.update(row_tiles=-(-rows // chosen.rows), key_tiles=-(-keys // chosen.keys))
+        return chosen
+
+    def launch(emit: Emitter, chosen: Tiles, programs: int, splits: int = 1) -> Iterator[Launch]:
+        if programs:
+            kernel, arguments = _generate(emit, variant, chosen)
+            # A product fused into a subtraction would not cancel the same product rounded.
+            options = dict(num_warps=chosen.warps, num_stages=chosen.stages, enable_fp_fusion=False)
+            yield Launch(
+                kernel, (programs, splits), [_value(x, values) for x in arguments], options
+            )
+
+    if program.merge is not None and 0 < items * rows <= items * tiles.FEW_ROWS:
+        chosen = tiles_for("decode")
+        blocks = items * values["row_tiles"]
+        reach = min(keys, values["length"])
+        splits = values["splits"] = tiles.count_splits(card, blocks, -(-reach // chosen.keys))
+        for n, state in enumerate(program.states):
+            size = chosen.rows * (tiles.padded(width) if WIDTH in state.axes else 1)
+            values[f"states_{n}"] = q.new_empty(blocks * splits * size, dtype=torch.float32)
+        yield from launch(kernels.split_keys, chosen, blocks, splits)
+        yield from launch(kernels.merge_splits, chosen, blocks)
+        return
+
+    outputs = program.refs[len(signature.inputs) :]
+    if not all(map(kernels.is_by_key, outputs)):
+        chosen = tiles_for("rows" if program.merge is None else "forward")
+        yield from launch(kernels.by_rows, chosen, items * values["row_tiles"])
+    if any(map(kernels.is_by_key, outputs)):
+        chosen = tiles_for("keys")
+        blocks, columns = items * values["row_tiles"], len(kernels.prepared_columns(program))
+        values["reaches"] = q.new_empty(blocks * 4, dtype=torch.int32)
+        values["columns"] = q.new_empty(blocks * columns * chosen.rows, dtype=torch.int32)
+        yield from launch(kernels.prepare_rows, chosen, blocks)
+        yield from launch(kernels.by_keys, chosen, items * values["key_tiles"])
+
+
+def _has_adjacent_keys(x: Array, keys: int) -> bool:
+    return keys <= 1 or (x.shape[-1] > 1 and x.stride(-1) == 1)
+
+
+def _readable(x: Array, ref: Ref, variant: Variant) -> Array:
+    """``x``, or a copy if the vectors of its heads are scattered or do not lie as `Variant` says."""
+    if ref.dtype == "bool":
+        return x.view(torch.uint8)
+    x = x.resolve_neg()
+    if ref.axes[1] not in (DEPTH, WIDTH):
+        return x
+    unit, (*strides, last) = variant.unit(ref), x.stride()
+    aligned = all(n == 1 or stride % unit == 0 for n, stride in zip(x.shape, strides, strict=False))
+    if aligned and (last == 1 or x.shape[-1] <= 1) and x.data_ptr() % 16 == 0:
+        return x
+    return x.clone(memory_format=torch.contiguous_format)
+
+
+def _value(argument: Argument, values: dict[str, Any]) -> Any:
+    name, axis, unit = argument
+    x = values[name]
+    if axis is None:
+        return x
+    return x.stride(axis) // unit if x.shape[axis] > 1 else 0
+
+
+@cache
+def _generate(emit: Emitter, variant: Variant, chosen: Tiles) -> tuple[Any, list[Argument]]:
+    source, name = Source(variant, chosen, KEYS if emit is kernels.by_keys else ROWS), emit.__name__
+    emit(source, _traced(variant.signature))
+    routines = elementwise.INTERPRETED if INTERPRETED else elementwise.ON_DEVICE
+    text = (
+        f"import triton\nimport triton.language as tl\n{routines}\n{source.text(f'xattn_{name}')}"
+    )
+    # Triton reads a function's source, and looks its module up by name.
+    module = types.ModuleType(f"xattn_kernel_{hashlib.sha256(text.encode()).hexdigest()[:16]}")
+    filename = f"<{module.__name__}>"
+    linecache.cache[filename] = len(text), None, text.splitlines(keepends=True), filename
+    exec(compile(text, filename, "exec"), module.__dict__)
+    sys.modules[module.__name__] = module
+    return getattr(module, f"xattn_{name}"), list(source.arguments.values())

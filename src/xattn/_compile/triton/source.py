@@ -1,0 +1,276 @@
+"""Writes the IR's values as lines of one Triton function: loads, products, reductions, stores.
+
+A tile's sides are powers of two, and whatever overhangs an array reads as zero. A block's rows
+run over the queries and, within a query, over the heads of its group, which so share their keys.
+"""
+
+from collections import ChainMap
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from itertools import count
+from typing import Any, NamedTuple
+
+from xattn._compile.ir import DEPTH, KEYS, ROWS, WIDTH, Node, Ref
+from xattn._compile.trace import Signature
+from xattn._compile.triton import elementwise
+from xattn._compile.triton.elementwise import LOG2_E, convert
+from xattn._compile.triton.tiles import Tiles, padded
+
+
+class Variant(NamedTuple):
+    """All that a kernel's text depends on. No length is part of it."""
+
+    signature: Signature
+    rank: int  # of the arrays
+    groups: int
+    depth: int
+    width: int
+    contiguous: tuple[str, ...]  # the arrays whose last stride is 1
+    positive: tuple[str, ...]  # the parameters that are above 0
+
+    def unit(self, ref: Ref) -> int:
+        """What an array's other strides are multiples of, so that its loads can be wide."""
+        size = {DEPTH: self.depth, WIDTH: self.width}.get(ref.axes[1] or "", 1)
+        return min(size & -size, 8) or 1
+
+
+class Argument(NamedTuple):
+    """A number or an array by its name, or with ``axis`` an array's stride in ``unit``s."""
+
+    name: str
+    axis: int | None = None
+    unit: int = 1
+
+
+class _Place(NamedTuple):
+    """Where a tile lies along one axis."""
+
+    first: str
+    within: str  # 0, 1, 2...
+    inside: str | None  # which of its indices exist; None if all do
+
+
+class Source:
+    def __init__(self, variant: Variant, tiles: Tiles, outer: str) -> None:
+        """``outer`` is the axis along which a program stays put. It comes first in each tile."""
+        self.variant, self.tiles = variant, tiles
+        self.order = (outer, KEYS if outer == ROWS else ROWS, DEPTH, WIDTH)
+        self.sizes = {ROWS: tiles.rows, KEYS: tiles.keys}
+        self.arguments: dict[str, Argument] = {}
+        self.annotations: dict[str, str] = {}
+        self.aligned: set[str] = set()  # the pointers that always lie on 16 bytes
+        self.known: ChainMap[Any, Any] = ChainMap()
+        self.lines: list[str] = []
+        self.item: list[str] = []  # an index for each axis before the groups
+        self._names = count()
+        for axis, size in ((DEPTH, variant.depth), (WIDTH, variant.width)):
+            self.sizes[axis] = padded(size)
+            within = self.let(f"tl.arange(0, {padded(size)})", axis)
+            inside = None if size == padded(size) else self.let(f"{within} < {size}")
+            self.known[axis] = _Place("0", within, inside)
+
+    # Text
+
+    def line(self, text: str) -> None:
+        self.lines.append("    " * len(self.known.maps) + text)
+
+    def fresh(self, stem: str) -> str:
+        return f"{stem}_{next(self._names)}"
+
+    def let(self, expression: str, stem: str = "x") -> str:
+        """A new variable. No name comes twice, since Triton would carry it through a loop."""
+        name = self.fresh(stem)
+        self.line(f"{name} = {expression}")
+        return name
+
+    @contextmanager
+    def block(self, header: str) -> Iterator[None]:
+        self.line(f"{header}:")
+        self.known = self.known.new_child()
+        yield
+        self.known = self.known.parents
+
+    def text(self, name: str) -> str:
+        # Left to itself, Triton compiles anew for integers that are 1 or a multiple of 16.
+        numbers = list(self.annotations)
+        anywhere = [x for x in self.arguments if x not in numbers and x not in self.aligned]
+        parameters = ", ".join(x + self.annotations.get(x, "") for x in self.arguments)
+        head = (
+            f"@triton.jit(do_not_specialize={numbers}, do_not_specialize_on_alignment={anywhere})"
+        )
+        return "\n".join([head, f"def {name}({parameters}):", *self.lines, ""])
+
+    # Arguments
+
+    def number(self, name: str, dtype: str = "int32") -> str:
+        self.arguments[name], self.annotations[name] = Argument(name), f": tl.{dtype}"
+        return name
+
+    def pointer(self, name: str, aligned: bool = True) -> str:
+        self.arguments[f"{name}_at"] = Argument(name)
+        if aligned:
+            self.aligned.add(f"{name}_at")
+        return f"{name}_at"
+
+    def _stride(self, ref: Ref, axis: int) -> str:
+        if axis == -1 and ref.name in self.variant.contiguous:
+            return "1"
+        axis, unit = axis % self.variant.rank, self.variant.unit(ref)
+        name = self.number(f"{ref.name}_stride_{axis}", "int64")
+        self.arguments[name] = Argument(ref.name, axis, unit)
+        return f"(tl.cast({name}, tl.int64) * {unit})"
+
+    # Places
+
+    def go_to_item(self, item: str) -> None:
+        for axis in range(self.variant.rank - 4, 0, -1):
+            size = self.number(f"size_{axis}")
+            self.item.insert(0, self.let(f"{item} % {size}", "item"))
+            item = self.let(f"{item} // {size}")
+        self.item.insert(0, item)
+
+    def length(self, axis: str) -> str:
+        rows = axis == ROWS
+        return (
+            f"({self.number('queries')} * {self.variant.groups})" if rows else self.number("keys")
+        )
+
+    def go_to(self, axis: str, tile: str, *, whole: bool = False) -> None:
+        """For the rest of this scope. A ``whole`` tile does not overhang."""
+        first = self.let(f"{tile} * {self.sizes[axis]}", "first")
+        within = self.let(f"tl.arange(0, {self.sizes[axis]})", axis)
+        inside = None if whole else self.let(f"{within} < {self.length(axis)} - {first}", "inside")
+        self.known[axis] = _Place(first, within, inside)
+
+    def place(self, axis: str) -> _Place:
+        return self.known[axis]
+
+    def ordered(self, axes: Iterable[str | None]) -> list[str]:
+        return [axis for axis in self.order if axis in axes]
+
+    def shape(self, axes: Iterable[str | None]) -> list[int]:
+        return [self.sizes[axis] for axis in self.ordered(axes)]
+
+    def along(self, x: str, axis: str, axes: Iterable[str | None]) -> str:
+        """A vector along ``axis``, such that it broadcasts in a tile of ``axes``."""
+        both = self.ordered(axes)
+        return x if len(both) < 2 else x + ("[:, None]" if both[0] == axis else "[None, :]")
+
+    def inside(self, axes: Iterable[str | None]) -> str | None:
+        flags = [(self.place(axis).inside, axis) for axis in self.ordered(axes)]
+        return " & ".join(self.along(x, axis, axes) for x, axis in flags if x) or None
+
+    # Memory
+
+    def _address(self, ref: Ref) -> str:
+        start = [self.pointer(ref.name, aligned=ref.axes[1] in (DEPTH, WIDTH))]
+        start += [f"{index} * {self._stride(ref, n)}" for n, index in enumerate(self.item)]
+        offsets, groups = [], self.variant.groups
+        for n, axis in zip((-2, -1), ref.axes, strict=True):
+            if axis is None:
+                continue
+            (first, within, _), stride = self.place(axis), self._stride(ref, n)
+            if axis != ROWS or groups == 1:
+                start.append(f"{first} * {stride}")
+                offset = f"{within} * {stride}"
+            else:
+                if self.sizes[ROWS] % groups == 0:  # the offsets are then the same in every block
+                    start.append(f"{first} // {groups} * {stride}")
+                else:
+                    within = f"({first} + {within})"
+                offset = f"{within} // {groups} * {stride}"
+                offset += f" + {within} % {groups} * {self._stride(ref, -3)}"
+            offsets.append(self.along(f"({offset})", axis, ref.axes))
+        return " + ".join(start) + (f" + ({' + '.join(offsets)})" if offsets else "")
+
+    def _load(self, ref: Ref, dtype: str) -> str:
+        inside = self.inside(ref.axes)
+        loaded = f"tl.load({self._address(ref)}{f', {inside}, 0' if inside else ''})"
+        return convert(loaded, "uint8" if ref.dtype == "bool" else ref.dtype, dtype)
+
+    def store(self, ref: Ref, x: str, dtype: str) -> None:
+        x = convert(x, dtype, ref.dtype)
+        self.line(f"tl.store({self._address(ref)}, {x}, {self.inside(ref.axes)})")
+
+    def add_atomically(self, ref: Ref, x: str) -> None:
+        inside = self.inside(ref.axes)
+        self.line(f'tl.atomic_add({self._address(ref)}, {x}, {inside}, sem="relaxed")')
+
+    # Values
+
+    def value(self, node: Node) -> str:
+        if node not in self.known:
+            self.known[node] = self.let(self._expression(node), node.op)
+        return self.known[node]
+
+    def spread(self, node: Node, axes: Iterable[str | None]) -> str:
+        x = self.value(node)
+        return self.along(x, node.axes[0], axes) if len(node.axes) == 1 else x
+
+    def _expression(self, node: Node) -> str:
+        if node.op == "constant":
+            return elementwise.constant(node.detail, node.dtype, self.shape(node.axes))
+        if node.op == "parameter":
+            return f"tl.cast({self.number(node.detail, node.dtype)}, tl.{node.dtype})"
+        if node.op == "index":
+            first, within, _ = self.place(node.axes[0])
+            return f"({first} + {within})" + f" // {self.variant.groups}" * (ROWS in node.axes)
+        if node.op == "load":
+            return self._load(node.detail, node.dtype)
+        if node.op == "matmul":
+            return self.plus(elementwise.constant(0.0, node.dtype, self.shape(node.axes)), node)
+        if node.op in elementwise.REDUCTIONS:
+            return self._reduction(node)
+        if node.op == "astype":
+            return convert(self.value(node.args[0]), node.args[0].dtype, node.dtype)
+        if node.op == "add" and node.args[1].op == "matmul" and node.args[0].axes == node.axes:
+            return self.plus(self.value(node.args[0]), node.args[1])
+        if node.op == "exp" and (shorter := self._exp_of_scaled(node.args[0])):
+            return shorter
+        return elementwise.FUNCTIONS[node.op].format(
+            *(self.spread(x, node.axes) for x in node.args)
+        )
+
+    def plus(self, total: str, node: Node) -> str:
+        """``total + node``. A product is summed straight into ``total``."""
+        if node.op != "matmul":
+            return f"{total} + {self.value(node)}"
+        rows, columns = self.ordered(node.axes)
+        x, y = node.args if rows in node.args[0].axes else node.args[::-1]
+        return f"dot({self._factor(x, rows)}, {self._factor(y, node.detail)}, {total})"
+
+    def _factor(self, node: Node, first_axis: str) -> str:
+        dtype = self.variant.signature.operand_dtype or node.dtype
+        if ("factor", node) not in self.known:
+            x = convert(self.value(node), node.dtype, dtype)
+            is_reworked = node.op != "load" and node.axes != (ROWS, KEYS)
+            self.known["factor", node] = self.let(f"pin({x})" if is_reworked else x, "factor")
+        x = self.known["factor", node]
+        return x if self.ordered(node.axes)[0] == first_axis else f"tl.trans({x})"
+
+    def _reduction(self, node: Node) -> str:
+        (x,), template = node.args, elementwise.REDUCTIONS[node.op]
+        axis = self.ordered(x.axes).index(node.detail)
+        if node.op == "max" and x.op == "multiply":
+            factor = x.args[1]
+            if factor.op == "parameter" and factor.detail in self.variant.positive:
+                peak = self.let(template.format(self.value(x.args[0]), axis), "peak")
+                self.known["peak", x] = peak, node
+                return f"{peak} * {self.value(factor)}"
+        return template.format(self.value(x), axis)
+
+    def _exp_of_scaled(self, power: Node) -> str | None:
+        """``exp(x * c - m)`` as ``exp((x - max(x)) * c + (max(x * c) - m))``, if that max is known.
+
+        ``c`` and the change to base 2 then cost one instruction together. Subtracting first keeps
+        the largest term exact however large ``x`` is.
+        """
+        if power.op != "subtract" or ("peak", power.args[0]) not in self.known:
+            return None
+        (scaled, m), axes = power.args, power.axes
+        (x, c), (peak, scaled_peak) = scaled.args, self.known["peak", scaled]
+        if m.axes != scaled_peak.axes:
+            return None
+        rest = self.let(f"({self.value(scaled_peak)} - {self.value(m)}) * {LOG2_E}")
+        peak, rest = (self.along(column, m.axes[0], axes) for column in (peak, rest))
+        return f"tl.exp2(tl.fma({self.value(x)} - {peak}, {self.value(c)} * {LOG2_E}, {rest}))"

@@ -1,0 +1,163 @@
+"""Compiles a call's kernels for a card that is not there, and prints what came out as JSON.
+
+    python tests/compile/triton/ahead_of_time.py 90 bfloat16 128 causal
+
+It is a process of its own, since Triton either interprets or compiles from its import on.
+Only the driver is replaced: the arguments are bound and specialised as in a real launch.
+"""
+
+import json
+import os
+import re
+import subprocess
+import sys
+import tempfile
+from types import SimpleNamespace
+
+os.environ["TRITON_INTERPRET"] = "0"
+
+import torch
+import triton
+import triton.language as tl
+from triton.backends.compiler import GPUTarget
+
+import xattn
+from xattn._compile.triton import launch, tiles
+from xattn._kernels import triton as kernel
+
+HEADS, LENGTH = 8, 1024
+
+
+def meta(*shape, dtype=torch.float32):
+    return torch.empty(shape, dtype=dtype, device="meta", requires_grad=dtype.is_floating_point)
+
+
+def options_of(case, length):
+    scored = {"window": (300, 0), "softcap": 30.0, "alibi": meta(HEADS), "dropout": 0.1, "seed": 1}
+    documents = {"causal": True, "segment_ids": meta(2, length, dtype=torch.int64)}
+    pairs = {"mask": meta(length, length, dtype=torch.bool), "bias": meta(HEADS, length, length)}
+    return {
+        "causal": {"causal": True},
+        "decode": {"kv_lengths": meta(2, dtype=torch.int32)},
+        "scored": scored,
+        "documents": documents,
+        "everything": scored | documents | pairs | {"sinks": meta(HEADS), "scale": meta()},
+    }[case]
+
+
+def launches(capability, dtype, depth, case, length=LENGTH, backward=True):
+    """What `attention` and its backward pass would launch."""
+    found, card = [], tiles.Card(capability, 108)
+    kernel._gpu_problem = lambda: None
+    launch.run = lambda *arguments: found.extend(launch.plan(*arguments, card))
+    q = meta(2, HEADS, 1 if case == "decode" else length, depth, dtype=getattr(torch, dtype))
+    k = meta(2, 2, length, depth, dtype=q.dtype)
+    with torch.set_grad_enabled(backward and case != "decode"):
+        out = xattn.attention(q, k, k, implementation="triton", **options_of(case, length))
+    if out.requires_grad:
+        out.backward(torch.empty_like(out))
+    return found
+
+
+def compiled(capability, start):
+    driver = SimpleNamespace(
+        get_current_target=lambda: GPUTarget("cuda", capability, 32),
+        get_current_device=lambda: capability,
+        get_current_stream=lambda device: 0,
+    )
+    triton.runtime.driver.set_active(driver)
+    return start.kernel.warmup(*start.arguments, grid=start.grid, **start.options)
+
+
+def describe(capability, start):
+    binary, tools = compiled(capability, start), triton.knobs.nvidia
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as cubin:
+        cubin.write(binary.asm["cubin"])
+        cubin.flush()
+        command = [tools.cuobjdump.path, "-res-usage", "-sass", cubin.name]
+        text = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+    lines = re.findall(r"/\*([0-9a-f]{4,})\*/\s+(?:@!?U?P\w+ )?(\w+)(.*?);", text)
+    code = [(int(address, 16), name, rest) for address, name, rest in lines]
+    loops = [
+        (int(target[1], 16), address)
+        for address, name, rest in code
+        if name == "BRA"
+        and (target := re.search(r"0x(\w+)", rest))
+        and int(target[1], 16) < address
+    ]
+
+    def count(names, first=0, last=code[-1][0]):
+        return sum(first <= at <= last and (not names or name in names) for at, name, _ in code)
+
+    products, local = ("HMMA", "HGMMA"), ("LDL", "STL")
+    loops = [loop for loop in loops if count((*products, "FFMA"), *loop)]
+    inner = [a for a in loops if not any(b != a and a[0] <= b[0] <= b[1] <= a[1] for b in loops)]
+    return {
+        "name": binary.name.removeprefix("xattn_"),
+        "shared_bytes": binary.metadata.shared,
+        "spilled_bytes": int(re.search(r"STACK:(\d+)", text)[1]),
+        "tensor_core": sorted({name for _, name, _ in code if name in products}),
+        "atomics": count(("RED", "REDG", "ATOM", "ATOMG")),
+        "loops": [{"instructions": count((), *x), "spills": count(local, *x)} for x in inner],
+    }
+
+
+@triton.jit
+def _sweep(acc, m, total, q, K, V, stride, rows, start, stop, S, c, N, D, EDGE: tl.constexpr):
+    j, d = tl.arange(0, N), tl.arange(0, D)
+    for n in range(start, stop, N):
+        at = tl.cast(n, tl.int64) * stride + (j[:, None] * stride + d[None, :])
+        if EDGE:
+            k, v = tl.load(K + at, j[:, None] < S - n, 0), tl.load(V + at, j[:, None] < S - n, 0)
+        else:
+            k, v = tl.load(K + at), tl.load(V + at)
+        s = tl.dot(q, tl.trans(k))
+        if EDGE:
+            s = tl.where(n + j[None, :] <= rows[:, None], s, float("-inf"))
+        top = tl.maximum(m, tl.max(s, 1) * c)
+        weights, rescale = tl.exp2(s * c - top[:, None]), tl.exp2(m - top)
+        total, m = total * rescale + tl.sum(weights, 1), top
+        acc = tl.dot(weights.to(v.dtype), v, acc * rescale[:, None])
+    return acc, m, total
+
+
+@triton.jit(do_not_specialize=["S"])
+def by_hand(Q, K, V, Out, Lse, stride, S, c, M: tl.constexpr, N: tl.constexpr, D: tl.constexpr):
+    """Causal FlashAttention as one writes it in Triton, with no guard of any kind."""
+    head, first = tl.program_id(1).to(tl.int64) * S, tl.program_id(0) * M
+    rows = first + tl.arange(0, M)
+    at = (head + rows[:, None]) * stride + tl.arange(0, D)[None, :]
+    q, K, V = tl.load(Q + at, rows[:, None] < S, 0), K + head * stride, V + head * stride
+    acc, total = tl.zeros((M, D), tl.float32), tl.zeros((M,), tl.float32)
+    m, stop = tl.full((M,), -1e30, tl.float32), tl.minimum(S, first + M)
+    acc, m, total = _sweep(acc, m, total, q, K, V, stride, rows, 0, first, S, c, N, D, False)
+    acc, m, total = _sweep(acc, m, total, q, K, V, stride, rows, first, stop, S, c, N, D, True)
+    tl.store(Out + at, acc / total[:, None], rows[:, None] < S)
+    tl.store(Lse + head + rows, m + tl.log2(total), rows < S)
+
+
+def launch_by_hand(capability, dtype, depth):
+    rows, keys, warps, stages = tiles.choose_tiles("forward", capability, dtype, depth, False)
+    x = meta(LENGTH, depth, dtype=getattr(torch, dtype))
+    arguments = [x, x, x, x, meta(LENGTH), depth, LENGTH, 0.1, rows, keys, depth]
+    return launch.Launch(by_hand, (1, 1), arguments, {"num_warps": warps, "num_stages": stages})
+
+
+def report(capability, dtype, depth, case):
+    if case == "by-hand":
+        return [describe(capability, launch_by_hand(capability, dtype, depth))]
+    first = launches(capability, dtype, depth, case)
+    found = [describe(capability, start) for start in first]
+    known = {id(compiled(capability, start)) for start in first}
+    for length in (65, 1001, 4096):
+        again = launches(capability, dtype, depth, case, length)
+        for described, start in zip(found, again, strict=True):
+            is_new = id(compiled(capability, start)) not in known
+            described["recompiled"] = described.get("recompiled", False) or is_new
+    return found
+
+
+if __name__ == "__main__":
+    words = sys.argv[1:]
+    for capability, dtype, depth, case in zip(*[iter(words)] * 4, strict=True):
+        print(json.dumps(report(int(capability), dtype, int(depth), case)), flush=True)
