@@ -69,12 +69,17 @@ def compiled(capability, start):
     return start.kernel.warmup(*start.arguments, grid=start.grid, **start.options)
 
 
+def stored_bytes(modifiers):
+    """Summed over the stores to local memory, this is what ptxas calls "spill stores"."""
+    return 16 if ".128" in modifiers else 8 if ".64" in modifiers else 4
+
+
 def describe(capability, start):
     binary, tools = compiled(capability, start), triton.knobs.nvidia
     with tempfile.NamedTemporaryFile(suffix=".cubin") as cubin:
         cubin.write(binary.asm["cubin"])
         cubin.flush()
-        command = [tools.cuobjdump.path, "-res-usage", "-sass", cubin.name]
+        command = [tools.cuobjdump.path, "-sass", cubin.name]
         text = subprocess.run(command, capture_output=True, text=True, check=True).stdout
     lines = re.findall(r"/\*([0-9a-f]{4,})\*/\s+(?:@!?U?P\w+ )?(\w+)(.*?);", text)
     code = [(int(address, 16), name, rest) for address, name, rest in lines]
@@ -95,7 +100,7 @@ def describe(capability, start):
     return {
         "name": binary.name.removeprefix("xattn_"),
         "shared_bytes": binary.metadata.shared,
-        "spilled_bytes": int(re.search(r"STACK:(\d+)", text)[1]),
+        "spilled_bytes": sum(stored_bytes(rest) for _, name, rest in code if name == "STL"),
         "tensor_core": sorted({name for _, name, _ in code if name in products}),
         "atomics": count(("RED", "REDG", "ATOM", "ATOMG")),
         "loops": [{"instructions": count((), *x), "spills": count(local, *x)} for x in inner],
@@ -140,7 +145,8 @@ def launch_by_hand(capability, dtype, depth):
     rows, keys, warps, stages = tiles.choose_tiles("forward", capability, dtype, depth, False)
     x = meta(LENGTH, depth, dtype=getattr(torch, dtype))
     arguments = [x, x, x, x, meta(LENGTH), depth, LENGTH, 0.1, rows, keys, depth]
-    return launch.Launch(by_hand, (1, 1), arguments, {"num_warps": warps, "num_stages": stages})
+    options = {"num_warps": warps, "num_stages": stages, "enable_fp_fusion": True}
+    return launch.Launch(by_hand, (1, 1), arguments, options)
 
 
 def report(capability, dtype, depth, case):
