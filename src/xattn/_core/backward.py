@@ -121,6 +121,10 @@ def tile_gradients(
     for name, gradient, index in tape.pull_back(tile.values, d_scores):
         term = hide(gradient)
         if name == "product":
+            cap = call.spec.softcap
+            if cap is not None and q.pending_scale is not None:
+                # The cap could overflow a 16-bit factor, so it waits with the scale.
+                term, q = term * (1.0 / cap), q._replace(pending_scale=q.pending_scale * cap)
             if "k" in wanted:
                 terms["k"] = q.scaled(_sum_over_rows(term, finite(q.values), ops))
             if "q" in wanted or "scale" in wanted:
@@ -138,6 +142,8 @@ def query_gradients(
 ) -> Gradients:
     """The gradients of q and of a learnt scale, from ``dq``, that of their product."""
     terms = {}
+    if call.spec.softcap is not None and ops.operand_dtype != ops.dtype:
+        dq = dq * call.spec.softcap
     if "q" in wanted:
         terms["q"] = dq * query_scale(call, block, ops)
     if "scale" in wanted:
