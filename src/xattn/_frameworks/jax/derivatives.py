@@ -23,6 +23,7 @@ from xattn._frameworks.jax import passes
 from xattn._frameworks.jax.loops import DenseOps, StagedOps
 from xattn._frameworks.jax.symbolic import has_symbolic_size
 from xattn._kernels.base import Request
+from xattn._kernels.table import choose
 
 # (reversible, constants, x) -> y, where x and y are lists of arrays and y is linear in x
 Map = Callable[[bool, list[Array], list[Array]], list[Array]]
@@ -103,6 +104,8 @@ def _jacobian(request: Request, structure: Any, names: tuple[str, ...]) -> _Line
         (call, result), (d_out, d_log_sum) = jax.tree.unflatten(structure, constants), cotangents
         if reversible:
             ops = _differentiable_ops(call, request, reversible)
+            if not choose(call, request).gives_lse:
+                result = forward(call, ops)
             grads = backward(call, result, d_out, d_log_sum, names, ops)
         else:
             grads = passes.backward(call, request, result, d_out, d_log_sum, names)
