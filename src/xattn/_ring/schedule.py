@@ -264,7 +264,9 @@ def _visit(
         **keys.arrays,
     )
     seen = _reaches(call.spec, offset, q.shape[-2], count)
-    if pair.q_ids is not None and seen is not False:
+    # An eager branch would make the host wait for a GPU, where the kernel skips by segments itself.
+    can_branch = traced or ring.request.platform == "cpu"
+    if pair.q_ids is not None and seen is not False and can_branch:
         seen = seen & xp.any(key_visibility(pair, whole(pair), Span(0, count), ops)[0])
     return ring.when(seen, lambda sums: meet(pair, rows.arrays, *sums), sums)
 

@@ -16,6 +16,9 @@ from xattn._kernels.tiling import Tiles
 def to_host(x: Array) -> np.ndarray | None:
     if x.is_meta or traced() or is_wrapper(x):
         return None
+    # A CUDA graph replays no Python, so nothing may be decided by what it holds during capture.
+    if x.is_cuda and torch.cuda.is_current_stream_capturing():
+        return None
     return (x.float() if x.dtype == torch.bfloat16 else x).numpy(force=True)
 
 
