@@ -26,6 +26,7 @@ from kernel_table import call_features, kernel_for, option_features
 
 import xattn
 from xattn._compile.llvm import launch
+from xattn._compile.triton import tiles as triton_tiles
 from xattn._kernels import tiling
 from xattn.conformance._reference import reference_attention
 
@@ -57,6 +58,14 @@ def has_gpu(framework):
         return False
     module = importlib.import_module(framework)
     return module.cuda.is_available() if framework == "torch" else module.default_backend() == "gpu"
+
+
+def import_triton():
+    """Triton decides at its import whether to interpret. Other programs must not see the flag."""
+    if importlib.util.find_spec("triton") and not has_gpu("torch"):
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setenv("TRITON_INTERPRET", "1")
+            importlib.import_module("triton")
 
 
 def cases(options_by_name, names=None):
@@ -112,6 +121,9 @@ def tiles(queries, keys):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(tiling, "choose_tiles", choose_tiles)
         patch.setattr(launch, "TILING", launch.Tiling(queries, keys, stretch=2))
+        smallest = triton_tiles.Tiles(*map(triton_tiles.padded, (queries, keys)), 4, 2)
+        patch.setattr(triton_tiles, "choose_tiles", lambda *_: smallest)
+        patch.setattr(triton_tiles, "FEW_ROWS", queries)
         if "jax" in sys.modules:  # a program that was traced with other tiles must not be reused
             jit = functools.partial(_jit_with_tiles, (queries, keys))
             patch.setattr("xattn._frameworks.jax.execution._jit", jit)

@@ -37,6 +37,8 @@ pytest.register_assert_rewrite("backends")
 import backends  # noqa: E402
 from kernel_table import NAMED, kernel_for  # noqa: E402
 
+backends.import_triton()
+
 hypothesis.settings.register_profile(
     "seeded",
     derandomize=True,
@@ -99,6 +101,8 @@ def _in_matrix(test, params):
         return False
     if backend in backends.ON_GPU and not backends.has_gpu(backends.ON_GPU[backend]):
         return False
+    if (backend, implementation) == ("torch", "triton") and backends.has_gpu("torch"):
+        return False  # one process cannot both interpret and compile
     if implementation and backend and _is_repeat(test, backend, implementation):
         return False
     features = {feature for mark in test.iter_markers("uses") for feature in mark.args}
@@ -106,7 +110,7 @@ def _in_matrix(test, params):
 
 
 def _is_repeat(test, backend, implementation):
-    """On a CPU "auto" and "fused" are names for another kernel, so a test must ask for them."""
+    """On a CPU a test must ask for "auto" and "fused", which repeat a kernel, and slow "triton"."""
     named = any("implementation" in mark.kwargs for mark in test.iter_markers("only"))
     own = any("implementation" in _names(*mark.args) for mark in test.iter_markers("parametrize"))
     return implementation not in NAMED and backend not in backends.ON_GPU and not (named or own)
@@ -147,7 +151,10 @@ def dtype(request):
 
 
 @pytest.fixture
-def implementation(request):
+def implementation(request, monkeypatch):
+    if request.param == "triton" and not backends.has_gpu("torch"):
+        backends.need("triton")
+        monkeypatch.setenv("TRITON_INTERPRET", "1")
     return request.param
 
 

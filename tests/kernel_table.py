@@ -32,25 +32,27 @@ class Kernel(NamedTuple):
     ruled_out_by: set[str] = frozenset()  # features and dtypes
 
 
-_STRIPS = {"softcap", "alibi", "dropout", "sinks", "return_lse", "Dv!=D", "scale<=0"} | FUNCTIONS
+_SDPA = {"softcap", "alibi", "dropout", "sinks", "return_lse", "Dv!=D", "scale<=0"} | FUNCTIONS
 # With these SDPA would need a mask array, unless they happen to hide only a slice of the keys.
-_SDPA = _STRIPS | {"window", "kv_lengths", "segment_ids", "mask", "bias", "q_offset", "empty"}
-_ON_CUDA = {"float64", "D%8", "D>256"}
+_SDPA |= {"window", "kv_lengths", "segment_ids", "mask", "bias", "q_offset", "empty"}
+_TRITON = {"float64", "D>256"}
 _CUDNN = FEATURES - {"window", "scale<=0"} | {"float64", "float32"}
 
 # "auto" is the first row that takes a call, and "fused" the first that is not portable.
 PORTABLE = ("tiled", "dense")
 KERNELS = [
-    Kernel("sdpa", ("torch-cuda",), _SDPA | _ON_CUDA),
-    Kernel("sdpa-strips", ("torch-cuda",), _STRIPS | _ON_CUDA),
+    # "auto" gives SDPA long calls too, which `kernels/test_accelerator_rules.py` tests.
+    Kernel("triton", ("torch-cuda",), _TRITON),
+    Kernel("sdpa", ("torch-cuda",), _SDPA | _TRITON | {"D%8"}),
     Kernel("cudnn", ("jax-gpu",), _CUDNN),
     Kernel("llvm", ("numpy", "torch", "jax", "jax-jit")),
     Kernel("sdpa", ("torch",), _SDPA),
+    Kernel("triton", ("torch",), _TRITON),  # under its interpreter
     Kernel("tiled"),
     Kernel("dense"),
 ]
 NAMED = ("tiled", "dense", "llvm", "sdpa", "cudnn")
-IMPLEMENTATIONS = (*NAMED, "fused", "auto")
+IMPLEMENTATIONS = (*NAMED, "triton", "fused", "auto")
 
 
 def kernel_for(backend, dtype, implementation, features=()):
