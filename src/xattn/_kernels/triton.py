@@ -1,6 +1,7 @@
 """The core, compiled into CUDA kernels for PyTorch."""
 
 import importlib.util
+import os
 from collections.abc import Collection
 from functools import cache
 from types import SimpleNamespace
@@ -43,11 +44,13 @@ def _gpu_problem() -> str | None:
 
 
 def _interpreter_problem() -> str | None:
+    if os.environ.get("TRITON_INTERPRET") != "1":
+        return "it runs on a GPU, or on a CPU under TRITON_INTERPRET=1"
     if problem := _install_problem():
         return problem
     from xattn._compile.triton.launch import INTERPRETED
 
-    return None if INTERPRETED else "on a CPU it needs TRITON_INTERPRET=1, set before Python starts"
+    return None if INTERPRETED else "TRITON_INTERPRET=1 was set after Triton was imported"
 
 
 class Triton(Kernel):

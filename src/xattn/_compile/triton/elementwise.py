@@ -60,7 +60,7 @@ _TANH = f"""
 def tanh(x):
     t = x * x
     series = tl.fma(tl.fma(tl.fma(t, 62 / 2835, -17 / 315), t, 2 / 15), t, -1 / 3)
-    far = tl.fma(1 / (tl.exp2(x * {2 * LOG2_E}) + 1), -2.0, 1.0)
+    far = tl.fma(reciprocal(tl.exp2(x * {2 * LOG2_E}) + 1), -2.0, 1.0)
     return tl.where(t < 1 / 16, tl.fma(x * t, series, x), far)
 """
 
@@ -75,6 +75,10 @@ def dot(x, y, total):
 @triton.jit
 def to_bfloat16(x):
     return x.to(tl.bfloat16)
+
+@triton.jit
+def reciprocal(x):
+    return tl.inline_asm_elementwise("rcp.approx.ftz.f32 $0, $1;", "=r,r", [x], x.dtype, True, 1)
 
 @triton.jit
 def pin(x):
@@ -92,6 +96,9 @@ def to_bfloat16(x):
     bits = x.to(tl.int32, bitcast=True)
     rounded = tl.where(x == x, (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16, 0x7FC0)
     return rounded.to(tl.int16).to(tl.bfloat16, bitcast=True)
+
+def reciprocal(x):
+    return 1 / x
 
 def pin(x):
     return x

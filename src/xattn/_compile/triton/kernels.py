@@ -245,8 +245,9 @@ def _walk(
             s.value(node)
 
     def some(flags: str) -> str:
-        inside = s.inside(_PAIRS)
-        return f"(tl.max(({f'{flags} & {inside}' if inside else flags}).to(tl.int32)) != 0)"
+        if inside := s.inside(_PAIRS):
+            flags = f"{flags} & {inside}"
+        return f"(tl.max(tl.max(({flags}).to(tl.int32), 1), 0) != 0)"
 
     def full_tiles(first: str, last: str) -> None:
         with s.block(f"for full in range({first}, {last})"):

@@ -28,6 +28,9 @@ Emitter = Callable[[Source, Program], None]
 INTERPRETED = not isinstance(triton.language.sum, triton.JITFunction)
 _INTERPRETER = threading.Lock()  # it keeps its place in the grid in a global
 _traced = cache(trace)
+# A product that is fused into a subtraction does not cancel its own rounded value, and with large
+# numbers the difference overflows an exponential.
+_UNFUSED = {"enable_fp_fusion": False}
 
 
 class Launch(NamedTuple):
@@ -66,36 +69,38 @@ def _start(launches: Iterator[Launch]) -> None:
 def plan(
     signature: Signature, spec: Spec, arrays: dict[str, Array], card: Card
 ) -> Iterator[Launch]:
-    """The pass's kernels, in order. Each output is written whole, unless it is added to by pair."""
+    """The pass's kernels, in order. They write each output whole, but add to one of pairs."""
     program, q = _traced(signature), arrays["q"]
     (*leading, groups, queries, depth), (keys, width) = q.shape, arrays["v"].shape[-2:]
     items, rows = prod(leading), groups * queries
     values: dict[str, Any] = {f"size_{axis}": size for axis, size in enumerate(leading)}
     values |= {"queries": queries, "keys": keys}
-    values |= {
-        x.detail: getattr(spec, x.detail) for x in program.parameters if x.detail not in values
-    }
+    for name in (x.detail for x in program.parameters if x.detail not in values):
+        values[name] = getattr(spec, name)
 
     positive = [x.detail for x in program.parameters if x.dtype != "int32" and values[x.detail] > 0]
-    variant = Variant(signature, q.ndim, groups, depth, width, (), tuple(positive))
-    contiguous = []
-    for ref in program.refs:
-        x = values[ref.name] = _readable(arrays[ref.name], ref, variant)
-        if ref.axes[1] in (DEPTH, WIDTH) or (ref.axes[1] and _has_adjacent_keys(x, keys)):
-            contiguous.append(ref.name)
-    variant = variant._replace(contiguous=tuple(contiguous))
+    variant = Variant(signature, q.ndim, groups, depth, width, tuple(positive))
+    inputs, outputs = program.refs[: len(signature.inputs)], program.refs[len(signature.inputs) :]
+    values |= {ref.name: _readable(arrays[ref.name], ref, variant) for ref in inputs}
+    values |= {ref.name: arrays[ref.name] for ref in outputs}
+    pairs = [ref for ref in program.refs if ref.axes == (ROWS, KEYS)]
+    variant = variant._replace(
+        contiguous=tuple([x.name for x in program.refs if _is_contiguous(values[x.name], x, keys)]),
+        one_row=tuple(
+            [x.name for x in pairs if x in inputs and values[x.name].shape[-3:-1] == (1, 1)]
+        ),
+    )
 
     def tiles_for(kind: str) -> Tiles:
-        dtype, pairs = signature.operand_dtype or signature.dtype, program.walk.holes is not None
-        chosen = tiles.choose_tiles(kind, card.capability, dtype, max(depth, width), pairs)
+        dtype, has_pairs = signature.operand_dtype or "float32", len(pairs) > len(variant.one_row)
+        chosen = tiles.choose_tiles(kind, card.capability, dtype, max(depth, width), has_pairs)
         values.update(row_tiles=-(-rows // chosen.rows), key_tiles=-(-keys // chosen.keys))
         return chosen
 
     def launch(emit: Emitter, chosen: Tiles, programs: int, splits: int = 1) -> Iterator[Launch]:
         if programs:
             kernel, arguments = _generate(emit, variant, chosen)
-            # A product fused into a subtraction would not cancel the same product rounded.
-            options = dict(num_warps=chosen.warps, num_stages=chosen.stages, enable_fp_fusion=False)
+            options = {"num_warps": chosen.warps, "num_stages": chosen.stages, **_UNFUSED}
             yield Launch(
                 kernel, (programs, splits), [_value(x, values) for x in arguments], options
             )
@@ -112,7 +117,6 @@ def plan(
         yield from launch(kernels.merge_splits, chosen, blocks)
         return
 
-    outputs = program.refs[len(signature.inputs) :]
     if not all(map(kernels.is_by_key, outputs)):
         chosen = tiles_for("rows" if program.merge is None else "forward")
         yield from launch(kernels.by_rows, chosen, items * values["row_tiles"])
@@ -125,12 +129,14 @@ def plan(
         yield from launch(kernels.by_keys, chosen, items * values["key_tiles"])
 
 
-def _has_adjacent_keys(x: Array, keys: int) -> bool:
+def _is_contiguous(x: Array, ref: Ref, keys: int) -> bool:
+    if ref.axes[1] != KEYS:
+        return ref.axes[1] is not None  # `_readable` sees to that
     return keys <= 1 or (x.shape[-1] > 1 and x.stride(-1) == 1)
 
 
 def _readable(x: Array, ref: Ref, variant: Variant) -> Array:
-    """``x``, or a copy if the vectors of its heads are scattered or do not lie as `Variant` says."""
+    """``x``, or a copy if its heads' vectors are scattered, or not aligned as `Variant` says."""
     if ref.dtype == "bool":
         return x.view(torch.uint8)
     x = x.resolve_neg()

@@ -25,8 +25,9 @@ class Variant(NamedTuple):
     groups: int
     depth: int
     width: int
-    contiguous: tuple[str, ...]  # the arrays whose last stride is 1
     positive: tuple[str, ...]  # the parameters that are above 0
+    contiguous: tuple[str, ...] = ()  # the arrays whose last stride is 1
+    one_row: tuple[str, ...] = ()  # the inputs of rows by keys whose rows are all the same
 
     def unit(self, ref: Ref) -> int:
         """What an array's other strides are multiples of, so that its loads can be wide."""
@@ -184,6 +185,9 @@ class Source:
         return " + ".join(start) + (f" + ({' + '.join(offsets)})" if offsets else "")
 
     def _load(self, ref: Ref, dtype: str) -> str:
+        if ref.name in self.variant.one_row and ROWS in ref.axes:
+            row = self.along(self._load(ref._replace(axes=(None, KEYS)), dtype), KEYS, ref.axes)
+            return f"tl.broadcast_to({row}, {self.shape(ref.axes)})"
         inside = self.inside(ref.axes)
         loaded = f"tl.load({self._address(ref)}{f', {inside}, 0' if inside else ''})"
         return convert(loaded, "uint8" if ref.dtype == "bool" else ref.dtype, dtype)
@@ -235,7 +239,7 @@ class Source:
         """``total + node``. A product is summed straight into ``total``."""
         if node.op != "matmul":
             return f"{total} + {self.value(node)}"
-        rows, columns = self.ordered(node.axes)
+        rows = self.ordered(node.axes)[0]
         x, y = node.args if rows in node.args[0].axes else node.args[::-1]
         return f"dot({self._factor(x, rows)}, {self._factor(y, node.detail)}, {total})"
 
