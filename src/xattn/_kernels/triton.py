@@ -78,11 +78,14 @@ class Triton(Kernel):
     def avoid_reason(self, call: Call, request: Request) -> str | None:
         import torch
 
-        bias = call.bias
-        if bias is None or not torch.are_deterministic_algorithms_enabled():
+        if not torch.are_deterministic_algorithms_enabled():
             return None
-        is_shared = bias.shape != (*call.q.shape[:-1], call.k.shape[-2])
-        return "it sums a broadcast bias's gradient in no fixed order" if is_shared else None
+        bias, pairs = call.bias, (*call.q.shape[:-1], call.k.shape[-2])
+        if call.floats is not None or (bias is not None and bias.shape != pairs):
+            return (
+                "it sums the gradient of a broadcast bias or a function's array in no fixed order"
+            )
+        return None
 
     def forward(self, call: Call, request: Request) -> Result:
         q, rows, work = call.q, call.q.shape[:-1], request.framework.xp.float32
@@ -100,20 +103,11 @@ class Triton(Kernel):
         d_log_sum: Array,
         wanted: Collection[str],
     ) -> Gradients:
-        q, work, grads = call.q, request.framework.xp.float32, {}
-        for name in wanted:
-            # Each item and each row has its own share of what they have in common.
-            shape = getattr(call, name).shape
-            if name in ("q", "k", "v"):
-                grads[name] = _new(call, (*q.shape[:-3], *shape[-3:]), work)
-            else:
-                grads[name] = q.new_zeros(
-                    shape if name == "bias" else (*q.shape[:-1], 1), dtype=work
-                )
+        q, grads = call.q, {name: _new_gradient(call, name) for name in wanted}
         saved = result._asdict() | {"d_out": d_out.to(q.dtype), "d_log_sum": d_log_sum}
         _run(call, request, saved, {f"d_{name}": x for name, x in grads.items()})
         ops = request.framework.execution.dense_ops(q)
-        return {name: ops.sum_like(x, getattr(call, name)) for name, x in grads.items()}
+        return {name: ops.sum_like(x, getattr(call, name)).float() for name, x in grads.items()}
 
 
 class WithoutTriton(Tiled):
@@ -130,6 +124,19 @@ def _new(call: Call, shape: Shape, dtype: Any) -> Array:
     from xattn._frameworks.torch.native import result_strides
 
     return call.q.new_empty_strided(shape, result_strides(shape, call.spec.layout), dtype=dtype)
+
+
+def _new_gradient(call: Call, name: str) -> Array:
+    """Items and rows get their own shares of what they have in common, which are summed later."""
+    import torch
+
+    q, shape = call.q, getattr(call, name).shape
+    if name in ("q", "k", "v"):
+        return _new(call, (*q.shape[:-3], *shape[-3:]), torch.float32)
+    if name == "floats":
+        # Millions of terms may meet in one number, one at a time: float32 would lose the later ones.
+        return q.new_zeros(shape, dtype=torch.float64)
+    return q.new_zeros(shape if name == "bias" else (*q.shape[:-1], 1), dtype=torch.float32)
 
 
 def _segment_bounds(call: Call) -> list[Array]:
@@ -166,6 +173,8 @@ def _run(call: Call, request: Request, more: dict[str, Array], outputs: dict[str
         tuple([(name, native.dtype_name(x)) for name, x in inputs.items()]),
         tuple([(name, native.dtype_name(x)) for name, x in outputs.items()]),
         tuple([name for name in ("left", "right", "softcap") if getattr(spec, name) is None]),
+        spec.score_mod,
+        spec.mask_mod,
         operand_dtype=native.dtype_name(call.q),
         padded=True,
     )

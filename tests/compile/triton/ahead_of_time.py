@@ -40,6 +40,10 @@ def options_of(case, length):
         "causal": {"causal": True},
         "decode": {"kv_lengths": meta(2, dtype=torch.int32)},
         "scored": scored,
+        "functions": {
+            "score_mod": xattn.mods.relative_bias(meta(32, HEADS)),
+            "mask_mod": xattn.mods.prefix_lm(meta(2, dtype=torch.int32)),
+        },
         "padded": {"causal": True, "mask": meta(2, 1, 1, length, dtype=torch.bool)},
         "documents": documents,
         "everything": scored | documents | pairs | {"sinks": meta(HEADS), "scale": meta()},

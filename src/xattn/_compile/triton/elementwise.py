@@ -8,23 +8,30 @@ FUNCTIONS = {
     "add": "{} + {}",
     "subtract": "{} - {}",
     "multiply": "{} * {}",
-    "divide": "{} / {}",
+    "divide": "tl.div_rn({}, {})",
+    "floor_divide": "floor_divide({}, {})",
     "negative": "-{}",
     "bitwise_and": "{} & {}",
     "bitwise_or": "{} | {}",
     "bitwise_xor": "{} ^ {}",
     "bitwise_invert": "~{}",
-    "bitwise_right_shift": "{} >> {}",
+    "bitwise_right_shift": "{} >> ({} & 31)",
+    "bitwise_left_shift": "{} << ({} & 31)",
     "less": "{} < {}",
     "less_equal": "{} <= {}",
     "equal": "{} == {}",
     "not_equal": "{} != {}",
     "where": "tl.where({}, {}, {})",
-    "maximum": "tl.maximum({}, {})",
+    "maximum": "tl.maximum({}, {}, tl.PropagateNan.ALL)",
+    "minimum": "tl.minimum({}, {}, tl.PropagateNan.ALL)",
     "abs": "tl.abs({})",
     "isfinite": 'tl.abs({}.to(tl.float32)) < float("inf")',
     "exp": f"tl.exp2({{}} * {LOG2_E})",
     "log": "tl.log({})",
+    "sqrt": "tl.sqrt_rn({})",
+    "floor": "tl.floor({})",
+    "sin": "tl.sin({})",
+    "cos": "tl.cos({})",
     "tanh": "tanh({})",
 }
 
@@ -64,10 +71,18 @@ def tanh(x):
     return tl.where(t < 1 / 16, tl.fma(x * t, series, x), far)
 """
 
+# Triton's own rounds towards zero.
+_FLOOR_DIVIDE = """
+def floor_divide(x, y):
+    y = tl.where(y == 0, 1, y)
+    return x // y - ((x % y != 0) & ((x ^ y) < 0)).to(tl.int32)
+"""
+
 # `pin` changes no bit. Without it Triton moves the work on a loaded factor into the layout of the
 # product, where every warp repeats it on the whole tile, and kilobytes of registers spill.
 ON_DEVICE = f"""
 @triton.jit{_TANH}
+@triton.jit{_FLOOR_DIVIDE}
 @triton.jit
 def dot(x, y, total):
     return tl.dot(x, y, total, input_precision="ieee")
@@ -88,7 +103,7 @@ def pin(x):
 
 # Triton's interpreter has no assembly. It multiplies bfloat16's bits as integers, and it truncates
 # to bfloat16 where a GPU rounds to even.
-INTERPRETED = f"""{_TANH}
+INTERPRETED = f"""{_TANH}{_FLOOR_DIVIDE}
 def dot(x, y, total):
     return tl.dot(x.to(tl.float32), y.to(tl.float32), total, input_precision="ieee")
 

@@ -2,10 +2,11 @@
 
 A pass that merges its states is `by_rows`, or `split_keys` and then `merge_splits`. A pass that
 adds is `by_rows` for what is indexed by row, and `prepare_rows` and then `by_keys` for what is
-indexed by key alone. Only a sum that is indexed by both needs atomics.
+indexed by key alone. Only a sum that is indexed by both, or by computed places, needs atomics.
 """
 
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack
 from functools import cache, reduce
 from typing import NamedTuple
 
@@ -108,10 +109,14 @@ class _Sums:
                     self.factors[full.ref] = factor
 
     def _own(self, step: Step) -> list[Write]:
-        return [write for write in step.writes if self.axis not in write.ref.axes]
+        return [
+            write
+            for write in step.writes
+            if write.places is None and self.axis not in write.ref.axes
+        ]
 
     def terms(self, step: Step) -> list[Node]:
-        return [x.args[0] if ref in self.factors else x for ref, x, _ in self._own(step)]
+        return [x.args[0] if ref in self.factors else x for ref, x, *_ in self._own(step)]
 
     def add(self, step: Step) -> None:
         for name, term in zip(self.names.values(), self.terms(step), strict=True):
@@ -139,14 +144,14 @@ def _fold_keys(s: Source, program: Program, tiles: _Range) -> dict[Ref, str]:
     sums = _Sums(s, program, KEYS)
 
     def by_pair(step: Step) -> list[Write]:
-        return [write for write in step.writes if write.ref.axes == _PAIRS]
+        return [write for write in step.writes if write.places or write.ref.axes == _PAIRS]
 
     def results(step: Step) -> list[Node]:
         return [*step.updates, *sums.terms(step), *(write.value for write in by_pair(step))]
 
     def visit(step: Step, tile: str) -> None:
         for write in by_pair(step):
-            s.add_atomically(write.ref, s.value(write.value))
+            s.add_atomically(write)
         sums.add(step)
         _update_states(s, program, step)
 
@@ -155,7 +160,7 @@ def _fold_keys(s: Source, program: Program, tiles: _Range) -> dict[Ref, str]:
 
 
 def _finish(s: Source, writes: Iterable[Write], totals: dict[Ref, str]) -> None:
-    for ref, value, _ in writes:
+    for ref, value, *_ in writes:
         totals[ref] = f"{totals[ref]} + {s.value(value)}" if ref in totals else s.value(value)
     for ref, total in totals.items():
         s.store(ref, s.let(total, "total"), s.variant.signature.dtype)
@@ -182,12 +187,31 @@ def _reach(s: Source, program: Program) -> _Range:
         found = f"tl.{extreme}(tl.where({inside}, {column}, {_MOST if extreme == 'min' else 0}))"
         return s.let(f"tl.minimum(tl.maximum({found}, 0), {s.length(KEYS)})", "reach")
 
-    return _Range(
-        over_rows("min", "maximum", walk.starts),
-        over_rows("max", "minimum", walk.stops),
-        over_rows("max", "maximum", walk.starts),
-        over_rows("min", "minimum", walk.stops + walk.full_stops),
-    )
+    start, stop = over_rows("min", "maximum", walk.starts), over_rows("max", "minimum", walk.stops)
+    if walk.bounds is not None:
+        for end in (start, stop):
+            _trim(s, walk.bounds[1], start, stop, end)
+    low = over_rows("max", "maximum", walk.starts)
+    return _Range(start, stop, low, over_rows("min", "minimum", walk.stops + walk.full_stops))
+
+
+def _some_row(s: Source, column: Node, start: str, stop: str, negated: bool = False) -> str:
+    """Whether one of the walk's bounds is set in some row, for the keys ``[start, stop)``."""
+    s.known["probe", "first"], s.known["probe", "last"] = start, f"{stop} - 1"
+    flags = "~" * negated + s.value(column)
+    if inside := s.place(ROWS).inside:
+        flags = f"{flags} & {inside}"
+    return s.let(f"tl.max(({flags}).to(tl.int32), 0) != 0", "some")
+
+
+def _trim(s: Source, possibly: Node, start: str, stop: str, end: str) -> None:
+    """Move ``end`` in, past the keys that no row can see, by ever shorter steps."""
+    step = s.let(f"{stop} - {start}", "step")
+    with s.block(f"while {step} > 0"):
+        moved = s.let(f"{start} + {step}" if end is start else f"{stop} - {step}", "moved")
+        seen = _some_row(s, possibly, *((start, moved) if end is start else (moved, stop)))
+        s.line(f"{end} = tl.where({seen}, {end}, {moved})")
+        s.line(f"{step} = tl.minimum(tl.where({seen}, {step} >> 1, {step}), {stop} - {start})")
 
 
 def _in_tiles(s: Source, reach: _Range) -> _Range:
@@ -254,16 +278,28 @@ def _walk(
             s.go_to(axis, "full", whole=True)
             visit(program.full, "full")
 
+    def these_keys() -> tuple[str, str]:
+        first = s.place(KEYS).first
+        return first, f"tl.minimum({first} + {s.tiles.keys}, {s.length(KEYS)})"
+
+    def has_holes() -> str:
+        found = [] if walk.holes is None else [some(s.spread(walk.holes, _PAIRS))]
+        if walk.bounds is not None:
+            found.append(_some_row(s, walk.bounds[0], *these_keys(), negated=True))
+        return " | ".join(found)
+
     def edge_tile(tile: str) -> None:
         s.go_to(axis, tile)
-        hidden = walk.hidden or walk.holes
-        if hidden is None:
-            return visit(program.edge, tile)
-        with s.block(f"if {some('~' + s.spread(hidden, _PAIRS))}"):
+        with ExitStack() as unless_empty:
+            if walk.bounds is not None:
+                possible = _some_row(s, walk.bounds[1], *these_keys())
+                unless_empty.enter_context(s.block(f"if {possible}"))
+            if hidden := walk.hidden or walk.holes:
+                unless_empty.enter_context(s.block(f"if {some('~' + s.spread(hidden, _PAIRS))}"))
             visit(program.edge, tile)
 
     hoist(program.full)
-    if walk.holes is None:
+    if walk.holes is None and walk.bounds is None:
         full_tiles(low, high)
         hoist(program.edge)
         with s.block(f"for edge in tl.range({start}, {stop} - ({high} - {low}), num_stages=1)"):
@@ -276,7 +312,7 @@ def _walk(
         end, more = s.let(tile, "end"), s.let(f"({low} <= {tile}) & ({tile} < {high})", "more")
         with s.block(f"while {more}"):
             s.go_to(axis, end, whole=True)
-            is_full = s.let(f"~{some(s.spread(walk.holes, _PAIRS))}", "is_full")
+            is_full = s.let(f"~({has_holes()})", "is_full")
             s.line(f"{end} += {is_full}.to(tl.int32)")
             s.line(f"{more} = {is_full} & ({end} < {high})")
         full_tiles(tile, end)

@@ -76,7 +76,7 @@ def plan(
     values: dict[str, Any] = {f"size_{axis}": size for axis, size in enumerate(leading)}
     values |= {"queries": queries, "keys": keys}
     for name in (x.detail for x in program.parameters if x.detail not in values):
-        values[name] = getattr(spec, name)
+        values[name] = spec.number(name)
 
     positive = [x.detail for x in program.parameters if x.dtype != "int32" and values[x.detail] > 0]
     variant = Variant(signature, q.ndim, groups, depth, width, tuple(positive))

@@ -10,7 +10,7 @@ from contextlib import contextmanager
 from itertools import count
 from typing import Any, NamedTuple
 
-from xattn._compile.ir import DEPTH, KEYS, ROWS, WIDTH, Node, Ref
+from xattn._compile.ir import DEPTH, KEYS, ROWS, WIDTH, Node, Ref, Write
 from xattn._compile.trace import Signature
 from xattn._compile.triton import elementwise
 from xattn._compile.triton.elementwise import LOG2_E, convert
@@ -104,8 +104,9 @@ class Source:
     # Arguments
 
     def number(self, name: str, dtype: str = "int32") -> str:
-        self.arguments[name], self.annotations[name] = Argument(name), f": tl.{dtype}"
-        return name
+        word = name.replace(".", "_")
+        self.arguments[word], self.annotations[word] = Argument(name), f": tl.{dtype}"
+        return word
 
     def pointer(self, name: str, aligned: bool = True) -> str:
         self.arguments[f"{name}_at"] = Argument(name)
@@ -196,9 +197,16 @@ class Source:
         x = convert(x, dtype, ref.dtype)
         self.line(f"tl.store({self._address(ref)}, {x}, {self.inside(ref.axes)})")
 
-    def add_atomically(self, ref: Ref, x: str) -> None:
-        inside = self.inside(ref.axes)
-        self.line(f'tl.atomic_add({self._address(ref)}, {x}, {inside}, sem="relaxed")')
+    def _at(self, ref: Ref, places: Node, axes: Iterable[str]) -> str:
+        return f"{self._address(ref)} + {self.spread(places, axes)} * {self._stride(ref, -1)}"
+
+    def add_atomically(self, write: Write) -> None:
+        ref, node, _, places = write
+        at = self._address(ref) if places is None else self._at(ref, places, node.axes)
+        x = self.value(node)
+        wanted = " & ".join(filter(None, [f"({x} != 0)", self.inside(node.axes)]))
+        x = convert(x, node.dtype, ref.dtype)
+        self.line(f'tl.atomic_add({at}, {x}, {wanted}, sem="relaxed")')
 
     # Values
 
@@ -221,6 +229,10 @@ class Source:
             return f"({first} + {within})" + f" // {self.variant.groups}" * (ROWS in node.axes)
         if node.op == "load":
             return self._load(node.detail, node.dtype)
+        if node.op == "gather":
+            return f"tl.load({self._at(node.detail, node.args[0], node.axes)})"
+        if node.op == "probe":
+            return self.known["probe", node.detail]
         if node.op == "matmul":
             return self.plus(elementwise.constant(0.0, node.dtype, self.shape(node.axes)), node)
         if node.op in elementwise.REDUCTIONS:
