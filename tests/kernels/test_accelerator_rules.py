@@ -1,4 +1,4 @@
-"""What runs on a GPU, as far as it can be tested without one.
+"""What PyTorch runs on a GPU, as far as it can be tested without one.
 
 Meta tensors take the accelerator's route and have no values, so a read on the host would raise.
 """
@@ -7,7 +7,7 @@ from collections import Counter
 
 import numpy as np
 import pytest
-from backends import assert_close, need, normal, tiles
+from backends import assert_close, need, normal
 
 import xattn
 from xattn.conformance._reference import reference_attention
@@ -22,15 +22,21 @@ def meta(torch, *shape, dtype="bfloat16"):
     return torch.empty(shape, device="meta", dtype=getattr(torch, dtype))
 
 
+@pytest.fixture(autouse=True)
+def recent_gpu(monkeypatch):
+    need("triton")
+    monkeypatch.setattr("xattn._kernels.triton.has_recent_gpus", lambda: True)
+
+
 @pytest.fixture
 def sdpa_calls(torch, monkeypatch):
     from xattn._kernels import sdpa_calls as kernels
 
     calls, real = [], kernels.scaled_dot_product_attention
 
-    def spy(q, k, v, mask, **options):
-        calls.append({"q": q.shape, "k": k.shape, "mask": mask, **options})
-        return real(q, k, v, mask, **options)
+    def spy(q, k, v, **options):
+        calls.append({"arrays": (q, k, v), **options})
+        return real(q, k, v, **options)
 
     monkeypatch.setattr(kernels, "scaled_dot_product_attention", spy)
     return calls
@@ -41,42 +47,119 @@ def test_plain_causal_is_one_unmasked_sdpa_call(torch, sdpa_calls):
     out = xattn.attention(q, k, k, causal=True)
     assert (out.shape, out.device, out.dtype) == (q.shape, q.device, q.dtype)
     (call,) = sdpa_calls
-    assert call["is_causal"] and call["enable_gqa"] and call["mask"] is None
+    assert call["is_causal"] and call["enable_gqa"] and "attn_mask" not in call
 
 
-def test_decoding_reads_only_the_filled_keys_once_for_each_group(torch, sdpa_calls):
+def test_sdpa_by_name_reads_only_the_filled_keys_once_for_each_group(torch, sdpa_calls):
     q, k = meta(torch, 1, 32, 1, 128), meta(torch, 1, 8, 8192, 128)
-    xattn.attention(q, k, k, causal=True, kv_lengths=100, q_offset=99)
+    xattn.attention(q, k, k, causal=True, kv_lengths=100, q_offset=99, implementation="sdpa")
+    ((q, k, _),) = (call["arrays"] for call in sdpa_calls)
+    assert (q.shape, k.shape) == ((1, 8, 4, 128), (1, 8, 100, 128))
+
+
+def test_grouped_float32_reaches_sdpa_with_no_head_stride_of_zero(torch, sdpa_calls):
+    q, k = (meta(torch, 1, heads, 161, 64, dtype="float32") for heads in (8, 1))
+    xattn.attention(q, k, k, causal=True)
     (call,) = sdpa_calls
-    assert (call["q"], call["k"], call["mask"]) == ((1, 8, 4, 128), (1, 8, 100, 128), None)
+    assert not call["enable_gqa"] and all(0 not in x.stride() for x in call["arrays"])
 
 
-def test_a_window_is_a_few_wide_calls_that_skip_most_pairs(torch, sdpa_calls):
-    q = meta(torch, 1, 16, 16384, 128)
-    xattn.attention(q, q, q, causal=True, window=(1023, 0))
-    assert 1 < len(sdpa_calls) <= 32
-    assert sum(call["q"][2] * call["k"][2] for call in sdpa_calls) < 16384**2 / 8
+@pytest.mark.parametrize(("width", "start"), [(72, 1), (67, 0)], ids=["offset", "row-stride"])
+def test_sdpa_gets_aligned_rows(torch, sdpa_calls, width, start):
+    x = meta(torch, 2, 4, 256, width)[..., start : start + 64]
+    xattn.attention(x, x, x)
+    (call,) = sdpa_calls
+    assert all(n % 8 == 0 for x in call["arrays"] for n in (x.storage_offset(), *x.stride()[:-1]))
 
 
+@pytest.mark.parametrize("implementation", ["auto", "fused"])
 @pytest.mark.parametrize(
-    ("cause", "dtype", "depth", "options"),
+    ("depth", "options"),
     [
-        ("softcap", "bfloat16", 64, {"softcap": 30.0}),
-        ("alibi", "bfloat16", 64, {"alibi": [0.5, 0.25]}),
-        ("sinks", "bfloat16", 64, {"sinks": [0.5, 0.25]}),
-        ("dropout", "bfloat16", 64, {"dropout": 0.1, "seed": 0}),
-        ("return_lse", "bfloat16", 64, {"return_lse": True}),
-        ("float64", "float64", 64, {}),
-        ("multiple of 8", "float16", 20, {}),
+        (64, {"softcap": 30.0}),
+        (64, {"alibi": [0.5, 0.25]}),
+        (64, {"sinks": [0.5, 0.25]}),
+        (64, {"dropout": 0.1, "seed": 0}),
+        (64, {"return_lse": True}),
+        (64, {"window": (100, 0)}),
+        (64, {"mask": np.ones((257, 257), bool)}),
+        (64, {"bias": np.ones(257)}),
+        (64, {"kv_lengths": 200}),
+        (64, {"segment_ids": np.arange(257) // 99}),
+        (20, {}),
+        (256, {}),
     ],
+    ids=lambda x: "-".join(x) if isinstance(x, dict) else str(x),
 )
-def test_what_sdpa_cannot_do_is_refused_or_tiled(torch, sdpa_calls, cause, dtype, depth, options):
+def test_all_but_whole_plain_calls_go_to_triton(torch, implementation, depth, options):
+    q = meta(torch, 1, 2, 257, depth)
+    assert xattn.explain(q, q, q, implementation=implementation, **options).kernel == "triton"
+
+
+@pytest.mark.parametrize(("dtype", "depth"), [("float64", 64), ("float16", 264)])
+def test_what_triton_cannot_do_is_tiled(torch, dtype, depth):
     q = meta(torch, 1, 2, 256, depth, dtype=dtype)
-    with pytest.raises(ValueError, match=cause):
-        xattn.attention(q, q, q, implementation="fused", **options)
-    result = xattn.attention(q, q, q, **options)
-    assert (result[0] if isinstance(result, tuple) else result).device == q.device
+    assert xattn.explain(q, q, q).kernel == "tiled"
+    with pytest.raises(ValueError, match=r"triton: .*(float64|256)"):
+        xattn.explain(q, q, q, implementation="fused")
+
+
+def test_fused_still_takes_a_mask_where_there_is_no_triton(torch, monkeypatch):
+    monkeypatch.setattr("xattn._kernels.triton._install_problem", lambda: "Triton is not installed")
+    q = meta(torch, 1, 2, 256, 64)
+    found = xattn.explain(q, q, q, window=(9, 0), implementation="fused")
+    assert (found.kernel, found.skipped["triton"]) == ("tiled", "Triton is not installed")
+
+
+def test_deterministic_mode_avoids_atomic_sums(torch, monkeypatch):
+    monkeypatch.setattr(torch, "are_deterministic_algorithms_enabled", lambda: True)
+    q = meta(torch, 2, 2, 256, 64)
+    biases = meta(torch, 2, 256, 256), meta(torch, 2, 2, 256, 256)
+    assert [xattn.explain(q, q, q, bias=x).kernel for x in biases] == ["tiled", "triton"]
+
+
+def test_the_cpu_gets_triton_only_by_name_and_under_the_interpreter(torch, monkeypatch):
+    q = torch.ones(1, 2, 4, 8)
+    with pytest.raises(ValueError, match="TRITON_INTERPRET=1"):
+        xattn.attention(q, q, q, implementation="triton")
+    monkeypatch.setenv("TRITON_INTERPRET", "1")
+    monkeypatch.setattr("xattn._kernels.llvm.host_problem", lambda: "llvmlite is missing")
+    assert xattn.explain(q, q, q).kernel == "tiled"
+
+
+def test_the_steps_of_a_cache_give_sdpa_no_shape_to_plan_for(torch, sdpa_calls):
+    q, k = meta(torch, 1, 8, 1, 64), meta(torch, 1, 2, 1, 64)
+    cache = xattn.KVCache.empty(k, k, capacity=100)
+    for _ in range(100):
+        cache = cache.append(k, k)
+        assert cache.attend(q).shape == q.shape
     assert not sdpa_calls
+
+
+@pytest.fixture
+def operations(torch):
+    """The name of each operation that runs within the test, with the size of its result."""
+    from torch.utils._python_dispatch import TorchDispatchMode
+
+    ran = []
+
+    class Record(TorchDispatchMode):
+        def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+            result = op(*args, **(kwargs or {}))
+            is_new = torch.is_tensor(result) and not op.is_view
+            ran.append((op.overloadpacket.__name__, result.nbytes if is_new else 0))
+            return result
+
+    with Record():
+        yield ran
+
+
+def test_a_mask_is_not_copied_for_each_key_head(torch, operations):
+    q, k = (meta(torch, 1, n, 32769, 128, dtype="float32").requires_grad_() for n in (32, 8))
+    mask = meta(torch, 32769, 32769, dtype="bool")
+    operations.clear()
+    xattn.attention(q, k, k, mask=mask).sum().backward()
+    assert max(size for _, size in operations) == q.nbytes
 
 
 @pytest.mark.parametrize("implementation", ["auto", "tiled", "dense"])
@@ -95,132 +178,83 @@ def test_every_rule_and_gradient_stays_on_the_device(torch, implementation):
     assert (dq.device, dq.dtype, dq.shape) == (q.device, q.dtype, q.shape)
 
 
-def test_tiles_are_sized_for_the_device(torch):
-    from torch.utils._python_dispatch import TorchDispatchMode
-
-    ran = Counter()
-
-    class Count(TorchDispatchMode):
-        def __torch_dispatch__(self, op, types, args=(), kwargs=None):
-            ran[op.overloadpacket.__name__] += 1
-            return op(*args, **(kwargs or {}))
-
+def test_tiles_are_sized_for_the_device(torch, operations):
     q = meta(torch, 1, 16, 4096, 128)
-    with Count():
-        xattn.attention(q, q, q, causal=True, softcap=50.0)
-    assert 2 < ran["bmm"] <= 16
+    xattn.attention(q, q, q, causal=True, softcap=50.0, implementation="tiled")
+    assert 2 < Counter(name for name, _ in operations)["bmm"] <= 16
 
 
-@pytest.mark.parametrize("implementation", ["auto", "tiled"])
-def test_host_reads_do_not_grow_with_the_tiles(torch, monkeypatch, implementation):
+@pytest.fixture
+def host_reads(torch, monkeypatch):
     from xattn._frameworks.torch import ops
 
     reads = []
     monkeypatch.setattr(ops, "to_host", reads.append)
+    monkeypatch.setattr("xattn._frameworks.torch.to_host", reads.append)
+    return reads
+
+
+@pytest.mark.parametrize(("implementation", "expected"), [("auto", 0), ("tiled", 2)])
+def test_host_reads_do_not_grow_with_the_tiles(torch, host_reads, implementation, expected):
     for length in (4096, 32768):
-        reads.clear()
+        host_reads.clear()
         q, ids = meta(torch, 2, 4, length, 64), meta(torch, 2, length, dtype="int64")
         xattn.attention(q, q, q, causal=True, implementation=implementation)
-        assert not reads
+        assert not host_reads
         options = {"segment_ids": ids, "kv_lengths": meta(torch, 2, dtype="int64")}
         xattn.attention(q, q, q, causal=True, implementation=implementation, **options)
-        assert len(reads) == 2  # the lengths, and one survey of the segments
+        assert len(host_reads) == expected  # the lengths, and the segments
 
 
-@pytest.mark.parametrize("rows", [3, 150])
-@pytest.mark.parametrize(
-    "options",
-    [
-        {},
-        {"causal": True},
-        {"causal": True, "q_offset": 0},
-        {"causal": True, "q_offset": -2},
-        {"window": (5, 2)},
-        {"kv_lengths": [0, 90], "q_offset": [7, 20], "causal": True},
-        {"mask": np.random.default_rng(0).random((4, 1, 160)) < 0.3},
-        {"mask": np.random.default_rng(0).random((2, 1, 1, 160)) < 0.3, "causal": True},
-    ],
-    ids=lambda options: "-".join(options),
-)
-def test_the_route_through_public_sdpa_gives_the_right_numbers(
-    torch, monkeypatch, sdpa_calls, rows, options
-):
-    """The CPU's tensors are sent the way that a GPU's go."""
-    from xattn._kernels.sdpa import SdpaStrips
+def test_the_ring_gives_its_pairs_to_triton_and_reads_no_segment(torch, host_reads, monkeypatch):
+    from xattn._api.checks.call import prepare
+    from xattn._api.layout import arrange
+    from xattn._compile.triton import launch
+    from xattn._ring import schedule
 
-    monkeypatch.setattr(SdpaStrips, "unsupported_reason", lambda *_: None)
-    arrays = normal((2, 4, rows, 8), (2, 2, 160, 8), (2, 2, 160, 8), (2, 4, rows, 8))
-    *inputs, d_out = (torch.tensor(x, dtype=torch.float32, requires_grad=True) for x in arrays)
-    with tiles(130, 16):
-        out = xattn.attention(*inputs, implementation="fused", **options)
-        grads = torch.autograd.grad(out, inputs, d_out)
-    expected = reference_attention(*inputs, **options)[0]
-    assert sdpa_calls
-    wanted = expected, *torch.autograd.grad(expected, inputs, d_out.double())
-    for got, want in zip((out, *grads), wanted, strict=True):
-        assert_close(got.detach().numpy(), want.detach().numpy(), "float32")
+    class Alone(schedule.Ring):
+        def rank(self):
+            return 0
+
+    passes = []
+    monkeypatch.setattr(launch, "run", lambda *arguments: passes.append(arguments))
+    q, ids = meta(torch, 2, 4, 512, 64), meta(torch, 2, 512, dtype="int64")
+    request, sizes, given = prepare(dict.fromkeys("qkv", q), causal=True, segment_ids=ids)
+    schedule.forward(Alone(request, 1, "zigzag"), arrange(given, sizes, request.framework))
+    assert len(passes) == 3 and not host_reads
 
 
-@pytest.fixture
-def jax_with_cudnn(monkeypatch):
-    """JAX as on a GPU machine, with XLA's attention standing in for cuDNN's."""
-    jax = need("jax")
-    if jax.default_backend() != "cpu":
-        pytest.skip("the real kernel is tested in the matrix")
-    from xattn._kernels import cudnn
+class OnCuda:
+    """What `xattn._frameworks.torch.ops` asks of a tensor before it touches the device."""
 
-    calls, real = [], jax.nn.dot_product_attention
+    is_cuda, is_meta, is_cpu, device, _python_dispatch = True, False, False, "cuda", False
 
-    def stand_in(*arrays, implementation, **options):
-        calls.append(implementation)
-        return real(*(x.astype("float32") for x in arrays), **options).astype(arrays[0].dtype)
-
-    jax.clear_caches()
-    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
-    monkeypatch.setattr(cudnn, "_has_kernel", lambda: True)
-    monkeypatch.setattr(jax.nn, "dot_product_attention", stand_in)
-    yield jax, calls
-    jax.clear_caches()
+    def __init__(self, dtype):
+        self.dtype = dtype
 
 
-@pytest.mark.parametrize("implementation", ["cudnn", "fused", "auto"])
-@pytest.mark.parametrize("options", [{}, {"causal": True}, {"causal": True, "window": (3, 0)}])
-def test_jax_hands_cudnn_the_right_call(jax_with_cudnn, implementation, options):
-    jax, calls = jax_with_cudnn
-    arrays = [x.astype(np.float16) for x in normal((2, 4, 20, 8), (1, 2, 20, 8), (1, 2, 20, 8))]
+def test_tiles_read_nothing_while_a_cuda_graph_is_captured(torch, monkeypatch):
+    from xattn._frameworks.torch import ops
 
-    def attend(*arrays):
-        return xattn.attention(*arrays, implementation=implementation, **options)
-
-    out, pullback = jax.vjp(attend, *map(jax.numpy.asarray, arrays))
-    assert set(calls) == {"cudnn"}
-    assert_close(np.asarray(out), reference_attention(*arrays, **options)[0], "float16")
-    assert [g.shape for g in pullback(out)] == [x.shape for x in arrays]
+    monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: True)
+    monkeypatch.setattr(ops, "is_wrapper", lambda x: False)
+    assert ops.to_host(OnCuda(torch.int32)) is None
 
 
-@pytest.mark.parametrize(
-    ("cause", "dtype", "options"),
-    [
-        ("float32", "float32", {}),
-        ("q_offset", "float16", {"causal": True, "q_offset": 3}),
-        ("window", "float16", {"window": (2, 2)}),
-        ("kv_lengths", "float16", {"kv_lengths": 3}),
-        ("return_lse", "float16", {"return_lse": True}),
-    ],
-)
-def test_jax_keeps_from_cudnn_what_it_cannot_do(jax_with_cudnn, cause, dtype, options):
-    jax, calls = jax_with_cudnn
-    q = jax.numpy.ones((1, 2, 16, 8), dtype)
-    with pytest.raises(ValueError, match=cause):
-        xattn.attention(q, q, q, implementation="cudnn", **options)
-    assert (jax.tree.leaves(xattn.attention(q, q, q, **options))[0] == 1).all()
-    assert not calls
+@pytest.mark.parametrize("dtype", ["float32", "float16", "bfloat16"])
+def test_tiles_step_around_tf32_whatever_the_inputs_dtype(torch, monkeypatch, operations, dtype):
+    from xattn._frameworks.torch import ops
+
+    monkeypatch.setattr(ops, "_tf32_allowed", lambda: True)
+    x = meta(torch, 4, 4, dtype="float32")
+    ops.DenseOps(OnCuda(getattr(torch, dtype))).matmul(x, x)
+    assert ("mm", 4 * 4 * 8) in operations
 
 
-def test_jax_lowers_for_a_gpu_with_full_precision_and_large_tiles(jax_with_cudnn):
-    jax, _ = jax_with_cudnn
-    q = jax.ShapeDtypeStruct((1, 16, 8192, 128), "float32")
-    step = jax.jit(jax.grad(lambda q: xattn.attention(q, q, q, causal=True).sum()))
-    program = step.trace(q).lower(lowering_platforms=("cuda",)).as_text()
-    products = [line for line in program.splitlines() if "stablehlo.dot_general" in line]
-    assert products and all("HIGHEST" in line and "16x" in line for line in products)
+def test_the_core_calls_no_clip_which_makes_cupy_wait(monkeypatch):
+    xp = need("array_api_strict")
+    monkeypatch.delattr(xp, "clip")
+    arrays = normal(*[(2, 19, 8)] * 3)
+    options = {"window": (5, 2), "alibi": [0.5, 0.25], "softcap": 2.0, "kv_lengths": 17}
+    out = xattn.attention(*map(xp.asarray, arrays), **options)
+    assert_close(np.from_dlpack(out), reference_attention(*arrays, **options)[0], "float64")

@@ -147,7 +147,9 @@ def by_hand(Q, K, V, Out, Lse, stride, S, c, M: tl.constexpr, N: tl.constexpr, D
 
 
 def launch_by_hand(capability, dtype, depth):
-    rows, keys, warps, stages = tiles.choose_tiles("forward", capability, dtype, depth, False)
+    rows, keys, warps, stages = tiles.choose_tiles(
+        "forward", capability, dtype, depth, tiles.Work.PLAIN
+    )
     x = meta(LENGTH, depth, dtype=getattr(torch, dtype))
     arguments = [x, x, x, x, meta(LENGTH), depth, LENGTH, 0.1, rows, keys, depth]
     options = {"num_warps": warps, "num_stages": stages, "enable_fp_fusion": True}

@@ -6,13 +6,12 @@ indexed by key alone. Only a sum that is indexed by both, or by computed places,
 """
 
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack
 from functools import cache, reduce
 from typing import NamedTuple
 
 from xattn._compile.ir import KEYS, ROWS, Node, Program, Ref, Step, Write
 from xattn._compile.triton.elementwise import constant
-from xattn._compile.triton.source import Source
+from xattn._compile.triton.source import Source, changes
 
 _PAIRS = ROWS, KEYS
 _MOST = 2**31 - 1
@@ -105,7 +104,7 @@ class _Sums:
             # A factor that is the same in every step waits until the end.
             if full.value.op == edge.value.op == "multiply":
                 factor = full.value.args[1]
-                if factor is edge.value.args[1] and not _changes(factor, axis):
+                if factor is edge.value.args[1] and not changes(factor, axis):
                     self.factors[full.ref] = factor
 
     def _own(self, step: Step) -> list[Write]:
@@ -288,22 +287,44 @@ def _walk(
             found.append(_some_row(s, walk.bounds[0], *these_keys(), negated=True))
         return " | ".join(found)
 
-    def edge_tile(tile: str) -> None:
+    def is_seen() -> str:
+        hidden = walk.hidden or walk.holes
+        assert hidden is not None
+        if walk.bounds is None:
+            return s.let(some("~" + s.spread(hidden, _PAIRS)), "seen")
+        seen = _some_row(s, walk.bounds[1], *these_keys())
+        with s.block(f"if {seen}"):
+            s.line(f"{seen} = {some('~' + s.spread(hidden, _PAIRS))}")
+        return seen
+
+    def edge_at(n: str) -> str:
+        tile = s.let(f"tl.where({n} < {low}, {n}, {n} + ({high} - {low}))", "tile")
         s.go_to(axis, tile)
-        with ExitStack() as unless_empty:
-            if walk.bounds is not None:
-                possible = _some_row(s, walk.bounds[1], *these_keys())
-                unless_empty.enter_context(s.block(f"if {possible}"))
-            if hidden := walk.hidden or walk.holes:
-                unless_empty.enter_context(s.block(f"if {some('~' + s.spread(hidden, _PAIRS))}"))
-            visit(program.edge, tile)
+        return tile
+
+    def skip_empty(n: str, count: str) -> None:
+        more = s.let(f"{n} < {count}", "more")
+        with s.block(f"while {more}"):
+            edge_at(n)
+            is_empty = s.let(f"~{is_seen()}", "is_empty")
+            s.line(f"{n} += {is_empty}.to(tl.int32)")
+            s.line(f"{more} = {is_empty} & ({n} < {count})")
 
     hoist(program.full)
     if walk.holes is None and walk.bounds is None:
         full_tiles(low, high)
         hoist(program.edge)
-        with s.block(f"for edge in tl.range({start}, {stop} - ({high} - {low}), num_stages=1)"):
-            edge_tile(s.let(f"tl.where(edge < {low}, edge, edge + ({high} - {low}))", "tile"))
+        count = s.let(f"{stop} - ({high} - {low})", "count")
+        if walk.hidden is None:
+            with s.block(f"for edge in tl.range({start}, {count}, num_stages=1)"):
+                visit(program.edge, edge_at("edge"))
+            return
+        n = s.let(start, "edge")
+        skip_empty(n, count)
+        with s.block(f"while {n} < {count}"):
+            visit(program.edge, edge_at(n))
+            s.line(f"{n} += 1")
+            skip_empty(n, count)
         return
 
     # A run of tiles with no hole, then the tile that ended it, and so on.
@@ -317,14 +338,10 @@ def _walk(
             s.line(f"{more} = {is_full} & ({end} < {high})")
         full_tiles(tile, end)
         with s.block(f"if {end} < {stop}"):
-            edge_tile(end)
+            s.go_to(axis, end)
+            with s.block(f"if {is_seen()}"):
+                visit(program.edge, end)
         s.line(f"{tile} = {end} + 1")
-
-
-@cache
-def _changes(node: Node, axis: str) -> bool:
-    """Whether a value differs from step to step of a loop along ``axis``."""
-    return node.op == "state" or axis in node.axes or any(_changes(x, axis) for x in node.args)
 
 
 def _fixed_parts(results: Iterable[Node], axis: str) -> Iterator[Node]:
@@ -334,7 +351,7 @@ def _fixed_parts(results: Iterable[Node], axis: str) -> Iterator[Node]:
         node = pending.pop()
         if node not in seen:
             seen.add(node)
-            if _changes(node, axis):
+            if changes(node, axis):
                 pending += node.args
             else:
                 yield node

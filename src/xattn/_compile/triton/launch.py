@@ -91,9 +91,11 @@ def plan(
         ),
     )
 
+    dtype = signature.operand_dtype or signature.dtype
+    work = tiles.work_for_each_pair(program, len(pairs) > len(variant.one_row))
+
     def tiles_for(kind: str) -> Tiles:
-        dtype, has_pairs = signature.operand_dtype or "float32", len(pairs) > len(variant.one_row)
-        chosen = tiles.choose_tiles(kind, card.capability, dtype, max(depth, width), has_pairs)
+        chosen = tiles.choose_tiles(kind, card.capability, dtype, max(depth, width), work)
         values.update(row_tiles=-(-rows // chosen.rows), key_tiles=-(-keys // chosen.keys))
         return chosen
 

@@ -7,6 +7,7 @@ run over the queries and, within a query, over the heads of its group, which so 
 from collections import ChainMap
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from functools import cache
 from itertools import count
 from typing import Any, NamedTuple
 
@@ -49,6 +50,13 @@ class _Place(NamedTuple):
     first: str
     within: str  # 0, 1, 2...
     inside: str | None  # which of its indices exist; None if all do
+
+
+@cache
+def changes(node: Node, axis: str) -> bool:
+    """Whether a value differs from step to step of a loop along ``axis``."""
+    is_moving = node.op in ("state", "probe") or axis in node.axes
+    return is_moving or any(changes(x, axis) for x in node.args)
 
 
 class Source:

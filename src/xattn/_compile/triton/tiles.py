@@ -3,7 +3,11 @@
 None has been timed.
 """
 
+from enum import IntEnum
+from functools import cache
 from typing import NamedTuple
+
+from xattn._compile.ir import KEYS, ROWS, Node, Program, Step
 
 
 class Tiles(NamedTuple):
@@ -24,15 +28,15 @@ FEW_ROWS = 64
 
 def padded(size: int) -> int:
     """A tile's side along a head: a power of two, and at least what a product needs."""
-    return max(16, 1 << (size - 1).bit_length())
+    return max(_SMALLEST, 1 << (size - 1).bit_length())
 
 
 # By kind of kernel, for heads of up to 64, 128 and 256.
 _HOPPER = {
-    "forward": ((128, 64, 8, 3), (128, 64, 8, 3), (64, 32, 4, 2)),
+    "forward": ((128, 64, 8, 3), (128, 64, 8, 3), (64, 32, 8, 2)),
     "decode": ((16, 64, 4, 3), (16, 64, 4, 3), (16, 32, 4, 3)),
-    "rows": ((128, 64, 8, 3), (128, 64, 8, 2), (64, 32, 8, 2)),
-    "keys": ((64, 128, 8, 2), (32, 128, 8, 2), (32, 32, 8, 2)),
+    "rows": ((128, 64, 8, 3), (128, 64, 8, 2), (64, 16, 8, 2)),
+    "keys": ((64, 128, 8, 2), (32, 128, 8, 3), (32, 32, 8, 2)),
 }
 # These fit the 99 KiB of shared memory that every card since Ampere has.
 _OTHERS = {
@@ -43,20 +47,51 @@ _OTHERS = {
 }
 # Products in float32 use no tensor cores, and hold their factors in registers.
 _FLOAT32 = {
-    "forward": ((64, 32, 8, 2), (32, 32, 8, 2), (16, 16, 8, 2)),
+    "forward": ((64, 32, 8, 2), (32, 16, 8, 2), (16, 16, 8, 2)),
     "decode": ((16, 32, 4, 2), (16, 32, 8, 2), (16, 16, 8, 2)),
-    "rows": ((32, 32, 8, 2), (32, 16, 8, 2), (16, 16, 8, 1)),
-    "keys": ((32, 32, 8, 2), (16, 32, 8, 2), (16, 16, 8, 1)),
+    "rows": ((32, 32, 8, 2), (16, 16, 8, 2), (16, 16, 8, 1)),
+    "keys": ((16, 32, 8, 2), (16, 16, 8, 1), (16, 16, 8, 1)),
 }
+_SMALLEST = 16
+_PLAIN_STEPS = 8  # the elementwise steps for each pair that fit beside a backward pass's sums
 
 
-def choose_tiles(kind: str, capability: int, dtype: str, head_size: int, pairs: bool) -> Tiles:
-    """``pairs`` tells whether the kernel also loads tiles of rows by keys, such as a bias."""
+class Work(IntEnum):
+    """What a kernel does for each pair. The more it does, the smaller a tile its registers hold."""
+
+    PLAIN = 0
+    MORE = 1  # a longer formula, or a rule that is no interval
+    MEMORY = 2  # it reads or writes a number
+
+
+@cache
+def work_for_each_pair(program: Program, has_arrays_of_pairs: bool) -> Work:
+    full, edge = map(_pairs_of, (program.full, program.edge))
+    if has_arrays_of_pairs or any(x.op == "gather" for x in edge):
+        return Work.MEMORY
+    is_long = program.merge is None and sum(x.is_elementwise for x in full) > _PLAIN_STEPS
+    return Work.MORE if is_long or program.walk.hidden or program.walk.holes else Work.PLAIN
+
+
+def _pairs_of(step: Step) -> list[Node]:
+    """The step's values that have a number for each pair."""
+    pending, found = [*step.updates, *(write.value for write in step.writes)], set()
+    while pending:
+        if (node := pending.pop()) not in found:
+            found.add(node)
+            pending += node.args
+    return [node for node in found if node.axes == (ROWS, KEYS)]
+
+
+def choose_tiles(kind: str, capability: int, dtype: str, head_size: int, work: Work) -> Tiles:
     table = _FLOAT32 if dtype == "float32" else _HOPPER if capability == 90 else _OTHERS
-    tiles = Tiles(*table[kind][(head_size > 64) + (head_size > 128)])
-    if pairs:
-        tiles = tiles._replace(stages=min(tiles.stages, 2))
-    return tiles
+    rows, keys, warps, stages = table[kind][(head_size > 64) + (head_size > 128)]
+    # The side that the loop moves along shrinks first, since the other decides what is read twice.
+    outer, inner = (keys, rows) if kind == "keys" else (rows, keys)
+    if work == Work.MEMORY:
+        outer, stages = min(outer, 64), min(stages, 2)
+    inner = max(inner >> work, _SMALLEST)
+    return Tiles(*((inner, outer) if kind == "keys" else (outer, inner)), warps, stages)
 
 
 def count_splits(card: Card, blocks: int, key_tiles: int) -> int:

@@ -1,0 +1,79 @@
+"""The kernels compile for cards that are not here, to code that should run well on them.
+
+A spill passes every test of results, so this is the only place where one shows.
+"""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from backends import need
+
+pytestmark = pytest.mark.slow
+
+SHARED_KIB = {80: 163, 89: 99, 90: 227}  # for one block
+TRAINING = ["by_rows", "by_rows", "prepare_rows", "by_keys"]
+
+
+@pytest.fixture
+def compile_for(tmp_path):
+    need("torch"), need("triton")
+
+    def run(capability, dtype, depth, *cases):
+        """For each case, a description of each of its kernels."""
+        words = [str(x) for case in cases for x in (capability, dtype, depth, case)]
+        command = [sys.executable, Path(__file__).with_name("ahead_of_time.py"), *words]
+        variables = os.environ | {"TRITON_CACHE_DIR": str(tmp_path)}
+        result = subprocess.run(command, capture_output=True, text=True, env=variables, check=False)
+        assert result.returncode == 0, result.stderr
+        return [json.loads(line) for line in result.stdout.splitlines()]
+
+    return run
+
+
+def assert_sound(kernels, capability, dtype):
+    for kernel in kernels:
+        assert not kernel["recompiled"], "another length compiled anew"
+        assert kernel["shared_bytes"] <= SHARED_KIB[capability] * 1024
+        assert kernel["spilled_bytes"] < 1024
+        if kernel["name"] in ("prepare_rows", "merge_splits"):
+            continue
+        assert kernel["loops"]
+        assert bool(kernel["tensor_core"]) == (dtype != "float32")  # which would be TF32
+        if capability == 90:
+            assert not any(loop["spills"] for loop in kernel["loops"]), kernel
+
+
+@pytest.mark.parametrize(("capability", "instruction"), [(80, "HMMA"), (90, "HGMMA")])
+def test_plain_causal_attention_is_as_lean_as_a_kernel_by_hand(compile_for, capability, instruction):
+    kernels, (by_hand,) = compile_for(capability, "bfloat16", 128, "causal", "by-hand")
+    assert [kernel["name"] for kernel in kernels] == TRAINING
+    assert_sound(kernels, capability, "bfloat16")
+    assert all(x["tensor_core"] in ([instruction], []) and not x["atomics"] for x in kernels)
+    ours, theirs = (kernel["loops"][0]["instructions"] for kernel in (kernels[0], by_hand))
+    assert ours <= 1.1 * theirs
+
+
+@pytest.mark.parametrize(
+    ("capability", "dtype", "depth", "case"),
+    [
+        (90, "bfloat16", 128, "scored"),
+        (90, "float16", 80, "documents"),
+        (89, "bfloat16", 128, "everything"),
+        (89, "float16", 256, "causal"),
+        (80, "bfloat16", 40, "functions"),
+        (80, "float32", 64, "causal"),
+        (89, "bfloat16", 128, "decode"),
+    ],
+)
+def test_options_dtypes_and_head_sizes_fit_the_cards(compile_for, capability, dtype, depth, case):
+    (kernels,) = compile_for(capability, dtype, depth, case)
+    names = ["split_keys", "merge_splits"] if case == "decode" else TRAINING
+    assert [kernel["name"] for kernel in kernels] == names
+    assert_sound(kernels, capability, dtype)
+    # Only the gradients of a bias and of a function's array are summed by atomics.
+    atomic = [n for n, kernel in enumerate(kernels) if kernel["atomics"]]
+    assert atomic == ([1] if case in ("everything", "functions") else [])
