@@ -22,6 +22,7 @@ class Work:
     window: int | None = None  # in tokens, the query's own included
     documents: int | None = None
     softcap: float | None = None
+    alibi: bool = False
     dropout: float = 0.0
     backward: bool = False
     device: str = "cpu"
@@ -41,6 +42,9 @@ class Work:
         shares = np.random.default_rng(0).uniform(0.5, 1.5, self.documents).cumsum()
         return np.searchsorted(shares / shares[-1] * self.shape[2], np.arange(self.shape[2]))
 
+    def slopes(self) -> np.ndarray:
+        return np.exp2(-8 * np.arange(1, self.shape[1] + 1, dtype=np.float32) / self.shape[1])
+
     def padding_mask(self) -> np.ndarray:
         batch, _, length, _ = self.shape
         return (np.arange(length) >= np.arange(batch)[:, None] * length // (2 * batch))[
@@ -54,6 +58,7 @@ class Work:
             "window": self.window and (self.window - 1, 0),
             "segment_ids": self.documents and self.segment_ids(),
             "softcap": self.softcap,
+            **({"alibi": self.slopes()} if self.alibi else {}),
         }
 
     def first_keys(self) -> np.ndarray:
@@ -124,6 +129,9 @@ def xattn_torch(work: Work, implementation: str = "auto") -> Run:
     import torch
 
     options = work.options()
+    if work.device != "cpu":
+        arrays = {name: x for name, x in options.items() if isinstance(x, np.ndarray)}
+        options |= {name: torch.from_numpy(x).to(work.device) for name, x in arrays.items()}
     if work.padded:
         options["mask"] = torch.from_numpy(work.padding_mask()).to(work.device)
     return _on_torch(work, partial(xattn.attention, implementation=implementation, **options))
@@ -165,8 +173,10 @@ def flex(work: Work) -> Run:
     length, rule, cap = work.shape[2], _rule(work), work.softcap
     mask = create_block_mask(lambda b, h, i, j: rule(i, j), None, None, length, length, work.device)
     squash = (lambda s, b, h, i, j: cap * torch.tanh(s / cap)) if cap else None
+    slopes = torch.from_numpy(work.slopes()).to(work.device)
+    modify = (lambda s, b, h, i, j: s - slopes[h] * (i - j)) if work.alibi else squash
     compiled = torch.compile(flex_attention, dynamic=False)
-    return _on_torch(work, partial(compiled, score_mod=squash, block_mask=mask))
+    return _on_torch(work, partial(compiled, score_mod=modify, block_mask=mask))
 
 
 # onnxruntime

@@ -24,7 +24,11 @@ import speed
 
 ROOT = Path(__file__).resolve().parent.parent
 CHECKING, TIMING = 280, 230  # seconds
-VARIABLES = {"HF_HUB_OFFLINE": "1", "XLA_PYTHON_CLIENT_PREALLOCATE": "false", "PYTHONUNBUFFERED": "1"}
+VARIABLES = {
+    "HF_HUB_OFFLINE": "1",
+    "XLA_PYTHON_CLIENT_PREALLOCATE": "false",
+    "PYTHONUNBUFFERED": "1",
+}
 
 
 class Outcome(NamedTuple):

@@ -29,6 +29,10 @@ from contenders import (
 from harness import Run, duration, mebibytes, print_header, print_row
 
 Contender = Callable[[Work], Run]
+COLUMNS = (
+    *("Backend", "Work", "Peer", "xattn", "Peer's time", "Ratio", "Target"),
+    *("Peak MiB, xattn / peer", "Share of matmul rate"),
+)
 
 
 class Case(NamedTuple):
@@ -94,17 +98,31 @@ def cpu_cases() -> list[Case]:
 
 
 def cuda_cases() -> list[Case]:
-    kernels = {"flash": "FLASH_ATTENTION", "efficient": "EFFICIENT_ATTENTION"}
-    kernels["cuDNN"] = "CUDNN_ATTENTION"
+    """A title's part before the comma names the group in which `gpu.py` runs the case."""
+    kernels = {"flash": "FLASH_ATTENTION", "cuDNN": "CUDNN_ATTENTION"}
+    best_sdpa = {f"SDPA, {n}": (partial(sdpa, kernel=k), 0.95) for n, k in kernels.items()}
+    compiled_flex = {"compiled FlexAttention": (flex, 1.0)}
+    groups = [
+        ("PyTorch", "causal", {}, best_sdpa),
+        ("PyTorch", "softcap", {"softcap": 50.0}, compiled_flex),
+        ("PyTorch", "ALiBi", {"alibi": True}, compiled_flex),
+        ("PyTorch", "window of 1024", {"window": 1024}, compiled_flex),
+        ("PyTorch", "7 documents", {"documents": 7}, compiled_flex),
+        (
+            "PyTorch",
+            "dropout",
+            {"dropout": 0.1},
+            {"SDPA, flash": (best_sdpa["SDPA, flash"][0], 0.8)},
+        ),
+        ("JAX", "causal", {}, {"jax.nn, cuDNN": (jax_nn, 0.95)}),
+    ]
     cases = []
-    for length in (1024, 2048, 4096, 8192, 16384):
-        work = Work((1, 16, length, 128), device="cuda", dtype="bfloat16")
-        target = 0.95 if length >= 4096 else None
-        peers = {f"SDPA, {n}": (partial(sdpa, kernel=k), target) for n, k in kernels.items()}
-        cases.append(Case("PyTorch", f"{length} tokens", work, peers))
-        cases.append(Case("JAX", f"{length} tokens", work, {"jax.nn, cuDNN": (jax_nn, 0.95)}))
-    peers = {"SDPA with a mask": (sdpa, 4), "compiled FlexAttention": (flex, None)}
-    return [*cases, Case("PyTorch", "window of 1024", replace(work, window=1024), peers)]
+    for backend, name, options, peers in groups:
+        for length, backward in ((4096, False), (4096, True), (16384, False), (16384, True)):
+            work = Work((1, 16, length, 128), device="cuda", dtype="bfloat16", backward=backward)
+            title = f"{name}, {length} tokens" + ", with backward" * backward
+            cases.append(Case(backend, title, replace(work, **options), peers))
+    return cases
 
 
 def matmul_rate(device: str) -> float:
@@ -190,8 +208,7 @@ def main() -> None:
         return
     rate = matmul_rate(args.device)
     print(f"{card}{harness.hardware()}. Matmul rate: {rate / 1e9:.0f} GFLOP/s.\n")
-    names = "Backend", "Work", "Peer", "xattn", "Peer's time", "Ratio", "Target"
-    print_header(*names, "Peak MiB, xattn / peer", "Share of matmul rate")
+    print_header(*COLUMNS)
     for case in cases:
         measure(case, args.seconds, rate)
 

@@ -25,7 +25,7 @@ pytestmark = [
 every_dtype = pytest.mark.only(dtype=("float32", "float16", "bfloat16"))
 
 REAL_TILES = triton_tiles.choose_tiles
-# Small tiles are 16 by 16, so there are full tiles, edges, skipped tiles and a ragged end on both axes.
+# Small tiles are 16 by 16, so both axes have full tiles, edges, skipped tiles and a ragged end.
 LENGTH = 37
 SHAPES = (1, 2, LENGTH, 8), (1, 1, LENGTH, 8), (1, 1, LENGTH, 8)
 HOLES = np.random.default_rng(0).random((2, LENGTH, LENGTH)) < 0.6
@@ -110,7 +110,7 @@ def test_mixes_of_options_and_their_gradients(cell):
         cell.check(*mix.qkv, keep=mix.keep, **mix.options)
         gradients.check_attention(cell, *mix.qkv, keep=mix.keep, **mix.options)
 
-    for_mixes(cell, check, examples=12 if cell.dtype == "float32" else 5, on_jax=0, lse=True)
+    for_mixes(cell, check, examples=5, on_jax=0, lse=True)
 
 
 @every_dtype

@@ -134,7 +134,7 @@ def _new_gradient(call: Call, name: str) -> Array:
     if name in ("q", "k", "v"):
         return _new(call, (*q.shape[:-3], *shape[-3:]), torch.float32)
     if name == "floats":
-        # Millions of terms may meet in one number, one at a time: float32 would lose the later ones.
+        # Millions of terms may meet in one number, one by one. In float32 the last would be lost.
         return q.new_zeros(shape, dtype=torch.float64)
     return q.new_zeros(shape if name == "bias" else (*q.shape[:-1], 1), dtype=torch.float32)
 

@@ -48,7 +48,9 @@ def assert_sound(kernels, capability, dtype):
 
 
 @pytest.mark.parametrize(("capability", "instruction"), [(80, "HMMA"), (90, "HGMMA")])
-def test_plain_causal_attention_is_as_lean_as_a_kernel_by_hand(compile_for, capability, instruction):
+def test_plain_causal_attention_is_as_lean_as_a_kernel_by_hand(
+    compile_for, capability, instruction
+):
     kernels, (by_hand,) = compile_for(capability, "bfloat16", 128, "causal", "by-hand")
     assert [kernel["name"] for kernel in kernels] == TRAINING
     assert_sound(kernels, capability, "bfloat16")
