@@ -54,6 +54,11 @@ def _lower(ctx: Any, *operands: Any, structure: Any, request: Request, wanted: A
     module = ctx.module_context
     platform = next((name for name in ctx.platforms or module.platforms if name != "cpu"), "cpu")
     request = request._replace(platform=platform, exporting=module.lowering_parameters.for_export)
+    context = module.axis_context
+    if platform != "cpu" and getattr(context, "device_assignment", ()) is None:
+        # cuDNN's wrapper wants the devices. JAX lists them only if it has met that wrapper before.
+        context = replace(context, device_assignment=tuple(jax.devices()[: context.num_devices]))
+        ctx = ctx.replace(module_context=module.replace(axis_context=context))
 
     def run(*operands: Array) -> list[Array]:
         call, *rest = jax.tree.unflatten(structure, operands)
