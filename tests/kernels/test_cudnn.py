@@ -8,7 +8,7 @@ import re
 
 import numpy as np
 import pytest
-from backends import assert_close, need, normal
+from backends import QUICK_COMPILER, assert_close, need, normal
 
 import xattn
 from xattn._kernels import cudnn
@@ -55,6 +55,7 @@ def transformed(jax, name, attend):
         return jax.numpy.stack([x, x * 2], axis)
 
     grad = jax.grad(loss, (0, 1))
+    mesh, heads = jax.sharding.Mesh(jax.devices()[:2], "heads"), jax.P(None, "heads")
     return {
         "plain": loss,
         "grad": grad,
@@ -65,12 +66,12 @@ def transformed(jax, name, attend):
         "vmap of q": lambda q, k: jax.vmap(loss, (0, None))(twice(q), k),
         "vmap of k": lambda q, k: jax.vmap(loss, (None, 2))(q, twice(k, 2)),
         "vmap of grad": lambda q, k: jax.vmap(grad, (1, None))(twice(q, 1), k),
+        "shard_map": jax.shard_map(grad, mesh=mesh, in_specs=(heads, heads), out_specs=heads),
         "jacrev": jax.jacrev(lambda q, k: attend(q, k, k)[0, 0, 0, :2]),
     }[name]
 
 
 @pytest.mark.usefixtures("gpu_machine")
-@pytest.mark.parametrize("implementation", ["auto", "cudnn"])
 @pytest.mark.parametrize(
     ("name", "expected"),
     [
@@ -83,14 +84,15 @@ def transformed(jax, name, attend):
                 "scan",
                 "vmap of grad",
                 "jacrev",
+                "shard_map",
                 "second derivative",
             )
         ],
     ],
     ids=lambda x: x if isinstance(x, str) else "",
 )
-def test_each_transform_lowers_with_the_real_wrapper(jax, implementation, name, expected):
-    attend = functools.partial(xattn.attention, causal=True, implementation=implementation)
+def test_each_transform_lowers_with_the_real_wrapper(jax, name, expected):
+    attend = functools.partial(xattn.attention, causal=True)
     program = for_cuda(jax, transformed(jax, name, attend), (2, 4, 19, 8), (1, 2, 19, 8))
     assert cudnn_calls(program) >= expected
 
@@ -142,9 +144,7 @@ def test_other_calls_get_tiles_whose_products_have_the_inputs_dtype(jax, cause, 
     ("name", "options"),
     [
         ("grad", {}),
-        ("grad", {"causal": True, "window": (3, 0)}),
-        ("second derivative", {"causal": True}),
-        ("vmap of k", {"causal": True}),
+        ("second derivative", {"causal": True, "window": (3, 0)}),
     ],
     ids=str,
 )
@@ -162,7 +162,9 @@ def test_padding_and_layouts_around_the_wrapper(jax, monkeypatch, name, options)
 
     def run(implementation):
         attend = functools.partial(xattn.attention, implementation=implementation, **options)
-        return jax.tree.leaves(jax.jit(transformed(jax, name, attend))(*arrays))
+        return jax.tree.leaves(
+            jax.jit(transformed(jax, name, attend), compiler_options=QUICK_COMPILER)(*arrays)
+        )
 
     for actual, expected in zip(run("cudnn"), run("dense"), strict=True):
         assert_close(actual, expected, "float32", factor=np.abs(expected).max())

@@ -35,14 +35,14 @@ def padded(size: int) -> int:
 _HOPPER = {
     "forward": ((128, 64, 8, 3), (128, 64, 8, 3), (64, 32, 8, 2)),
     "decode": ((16, 64, 4, 3), (16, 64, 4, 3), (16, 32, 4, 3)),
-    "rows": ((128, 64, 8, 3), (128, 64, 8, 2), (64, 16, 8, 2)),
+    "rows": ((128, 64, 8, 3), (128, 64, 8, 2), (32, 32, 8, 2)),
     "keys": ((64, 128, 8, 2), (32, 128, 8, 3), (32, 32, 8, 2)),
 }
 # These fit the 99 KiB of shared memory that every card since Ampere has.
 _OTHERS = {
-    "forward": ((128, 64, 8, 3), (128, 32, 8, 3), (64, 16, 4, 2)),
+    "forward": ((128, 64, 8, 3), (128, 32, 8, 3), (32, 32, 8, 2)),
     "decode": ((16, 64, 4, 3), (16, 64, 4, 2), (16, 32, 4, 2)),
-    "rows": ((128, 32, 8, 3), (64, 32, 4, 2), (32, 32, 8, 2)),
+    "rows": ((128, 32, 8, 3), (128, 32, 8, 2), (32, 32, 8, 2)),
     "keys": ((32, 128, 8, 2), (32, 64, 8, 2), (32, 32, 8, 2)),
 }
 # Products in float32 use no tensor cores, and hold their factors in registers.
@@ -89,7 +89,9 @@ def choose_tiles(kind: str, capability: int, dtype: str, head_size: int, work: W
     # The side that the loop moves along shrinks first, since the other decides what is read twice.
     outer, inner = (keys, rows) if kind == "keys" else (rows, keys)
     if work == Work.MEMORY:
-        outer, stages = min(outer, 64), min(stages, 2)
+        outer, stages = min(outer, 64 if capability == 90 else 32), min(stages, 2)
+    elif work == Work.MORE and kind == "keys" and capability != 90:
+        outer = max(outer // 2, min(outer, 32))
     inner = max(inner >> work, _SMALLEST)
     return Tiles(*((inner, outer) if kind == "keys" else (outer, inner)), warps, stages)
 
