@@ -211,6 +211,14 @@ def test_views_that_are_strided_misaligned_or_broadcast(cell):
     cell.assert_close(cell.backend.numpy(out), expected)
 
 
+def test_a_tensor_whose_memory_was_freed_is_refused(cell):
+    q, k, v = cell.backend.arrays(cell.normal(*SHAPES))
+    mask = cell.backend.array(HOLES[None]).clone()
+    mask.untyped_storage().resize_(0)
+    with pytest.raises((ValueError, RuntimeError), match=r"no memory|storage of size 0"):
+        xattn.attention(q, k, v, mask=mask, implementation="triton")
+
+
 @pytest.fixture
 def launches(cell, monkeypatch):
     from xattn._compile.triton import launch
