@@ -211,6 +211,16 @@ def test_views_that_are_strided_misaligned_or_broadcast(cell):
     cell.assert_close(cell.backend.numpy(out), expected)
 
 
+def test_packed_sequences(cell):
+    def function(q, k, v, implementation="dense", **options):
+        ends = [0, 20, 20, 25], [0, 33, 35, 37]
+        return (xattn.varlen_attention(q, k, v, *ends, **options, implementation=implementation),)
+
+    inputs = dict(zip("qkv", cell.normal((25, 2, 8), (37, 1, 8), (37, 1, 8)), strict=True))
+    options = {"causal": True, "alibi": [0.5, 0.25], "dropout": 0.2, "seed": 1}
+    gradients.check_autodiff(cell, function, function, inputs, **options)
+
+
 def test_a_tensor_whose_memory_was_freed_is_refused(cell):
     q, k, v = cell.backend.arrays(cell.normal(*SHAPES))
     mask = cell.backend.array(HOLES[None]).clone()

@@ -175,6 +175,7 @@ def _run(call: Call, request: Request, more: dict[str, Array], outputs: dict[str
         tuple([name for name in ("left", "right", "softcap") if getattr(spec, name) is None]),
         spec.score_mod,
         spec.mask_mod,
+        packed=call.is_packed(),
         operand_dtype=native.dtype_name(call.q),
         padded=True,
     )
