@@ -23,7 +23,7 @@ import harness
 import speed
 
 ROOT = Path(__file__).resolve().parent.parent
-CHECKING, TIMING = 280, 230  # seconds
+CHECKING, TIMING = 270, 220  # seconds. Stopping a step may take 5 more
 VARIABLES = {
     "HF_HUB_OFFLINE": "1",
     "XLA_PYTHON_CLIENT_PREALLOCATE": "false",
@@ -98,7 +98,8 @@ def time_group(group: str, device: str) -> int:
     cases = [case for case in speed.cuda_cases() if group_of(case) == group]
     for case in cases[:1] if device == "cpu" else cases:
         if device == "cpu":
-            case = case._replace(work=replace(case.work, shape=(1, 2, 256, 64), device="cpu"))
+            small = replace(case.work, shape=(1, 2, 256, 64), device="cpu")
+            case = case._replace(title=f"{group}, 256 tokens", work=small)
         for name, peer in case.peers.items():
             try:
                 speed.measure(case._replace(peers={name: peer}), 0, rate)
