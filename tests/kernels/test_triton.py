@@ -68,6 +68,8 @@ def test_no_leak_no_poison_and_no_hiding(cell, rule):
     rules = {name: x for name, x in options.items() if name not in ("dropout", "seed")}
     sees = reference_weights(0 * q, 0 * k, **rules) > 0
     out, dq, _, _ = cell.vjp(q, k, v, d_out, **options)
+    keep = keep_pattern(sees.shape, **options)
+    cell.assert_close(out, reference_attention(q, k, v, keep=keep, **options)[0])
     blind = ~sees[..., 17:19].any(axis=-1)
     assert blind.any() and not blind.all()
     for in_k, in_v in ((1e15, -3e38), (np.nan, 0), (0, np.nan), (-np.inf, np.inf)):
@@ -279,7 +281,7 @@ def test_hidden_tiles_are_skipped_in_both_passes(cell, monkeypatch, options, vis
     products, dot = [], InterpreterBuilder.create_dot
     monkeypatch.setattr(InterpreterBuilder, "create_dot", lambda *x: products.append(0) or dot(*x))
     items = 2 if "kv_lengths" in options else 1
-    cell.vjp(*cell.normal(*[(items, 1, 64, 8)] * 4), **options)
+    gradients.check_vjp(cell, *cell.normal(*[(items, 1, 64, 8)] * 3), **options)
     assert len(products) == items * visited * (2 + 3 + 4)  # forward; dq; dk and dv
 
 

@@ -71,7 +71,7 @@ class Source:
         self.known: ChainMap[Any, Any] = ChainMap()
         self.lines: list[str] = []
         self.item: list[str] = []  # an index for each axis before the groups
-        self._names = count()
+        self._names, self._depth = count(), 1
         for axis, size in ((DEPTH, variant.depth), (WIDTH, variant.width)):
             self.sizes[axis] = padded(size)
             within = self.let(f"tl.arange(0, {padded(size)})", axis)
@@ -81,7 +81,7 @@ class Source:
     # Text
 
     def line(self, text: str) -> None:
-        self.lines.append("    " * len(self.known.maps) + text)
+        self.lines.append("    " * self._depth + text)
 
     def fresh(self, stem: str) -> str:
         return f"{stem}_{next(self._names)}"
@@ -93,11 +93,19 @@ class Source:
         return name
 
     @contextmanager
-    def block(self, header: str) -> Iterator[None]:
-        self.line(f"{header}:")
+    def scope(self) -> Iterator[None]:
+        """The places and values that are found within are forgotten afterwards."""
         self.known = self.known.new_child()
         yield
         self.known = self.known.parents
+
+    @contextmanager
+    def block(self, header: str) -> Iterator[None]:
+        self.line(f"{header}:")
+        self._depth += 1
+        with self.scope():
+            yield
+        self._depth -= 1
 
     def text(self, name: str) -> str:
         # Left to itself, Triton compiles anew for integers that are 1 or a multiple of 16.
@@ -147,6 +155,7 @@ class Source:
 
     def go_to(self, axis: str, tile: str, *, whole: bool = False) -> None:
         """For the rest of this scope. A ``whole`` tile does not overhang."""
+        assert axis not in self.known, "values of the tile before would be taken for this one's"
         first = self.let(f"{tile} * {self.sizes[axis]}", "first")
         within = self.let(f"tl.arange(0, {self.sizes[axis]})", axis)
         inside = None if whole else self.let(f"{within} < {self.length(axis)} - {first}", "inside")

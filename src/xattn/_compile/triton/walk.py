@@ -165,7 +165,8 @@ def walk_tiles(
         n = s.let(start, "edge")
         skip_empty(n, count)
         with s.block(f"while {n} < {count}"):
-            visit(program.edge, edge_at(n))
+            with s.scope():
+                visit(program.edge, edge_at(n))
             s.line(f"{n} += 1")
             skip_empty(n, count)
         return
