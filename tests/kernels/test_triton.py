@@ -3,6 +3,7 @@
 The interpreter takes milliseconds for each tile, so these run the matrix's checks on small arrays.
 """
 
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -281,7 +282,8 @@ def test_hidden_tiles_are_skipped_in_both_passes(cell, monkeypatch, options, vis
     products, dot = [], InterpreterBuilder.create_dot
     monkeypatch.setattr(InterpreterBuilder, "create_dot", lambda *x: products.append(0) or dot(*x))
     items = 2 if "kv_lengths" in options else 1
-    gradients.check_vjp(cell, *cell.normal(*[(items, 1, 64, 8)] * 3), **options)
+    arrays, dense = cell.normal(*[(items, 1, 64, 8)] * 4), replace(cell, implementation="dense")
+    cell.assert_close(cell.vjp(*arrays, **options), dense.vjp(*arrays, **options))
     assert len(products) == items * visited * (2 + 3 + 4)  # forward; dq; dk and dv
 
 
