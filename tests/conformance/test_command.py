@@ -124,7 +124,7 @@ def test_each_kernel_runs_once_with_every_feature(command):
     }
     for report in document["reports"]:
         assert features <= {r["check"] for r in report["results"] if r["status"] == "pass"}
-    assert "kernels that cannot run there (sdpa, cudnn)" in document["not_checked"]
+    assert "kernels that cannot run there (triton, sdpa, cudnn)" in document["not_checked"]
 
 
 def test_a_kernel_that_drops_an_option_fails(command, monkeypatch):
