@@ -101,8 +101,8 @@ def attention(
         layout: ``"bshd"`` puts length before heads in q, k, v and the output.
         return_lse: Also return the log of each row's denominator, ``(..., Hq, L)``.
         implementation: ``"auto"`` takes the fastest kernel that can run the call, and `explain`
-            names it. ``"llvm"``, ``"sdpa"``, ``"cudnn"``, ``"tiled"`` and ``"dense"`` name one, and
-            ``"fused"`` is ``"auto"`` without ``"tiled"``.
+            names it. ``"llvm"``, ``"triton"``, ``"sdpa"``, ``"cudnn"``, ``"tiled"`` and ``"dense"``
+            name one, and ``"fused"`` is ``"auto"`` without ``"tiled"``.
 
     Returns:
         ``out`` ``(..., Hq, L, Dv)`` with q's array type, device and dtype, or ``(out, lse)``.

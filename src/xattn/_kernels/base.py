@@ -23,7 +23,6 @@ class Kernel:
     name: str
     # The framework differentiates `forward` by itself. Otherwise it is given `backward`.
     is_differentiable = False
-    is_native = False  # it works on memory, so no tracer can follow it
     gives_lse = True  # otherwise `Result.row_max` and `Result.log_sum` mean nothing
 
     def unsupported_reason(self, call: Call, request: Request) -> str | None:

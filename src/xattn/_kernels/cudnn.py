@@ -21,7 +21,6 @@ class Cudnn(Kernel):
     """JAX's wrapper has one reverse derivative and few batching rules, so no transform sees it."""
 
     name = "cudnn"
-    is_native = True
     gives_lse = False
 
     def unsupported_reason(self, call: Call, request: Request) -> str | None:

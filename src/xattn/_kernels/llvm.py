@@ -34,7 +34,6 @@ def _lacks_float16() -> bool:
 
 class Llvm(Kernel):
     name = "llvm"
-    is_native = True
 
     def unsupported_reason(self, call: Call, request: Request) -> str | None:
         framework, constant = request.framework, request.framework.execution.constant

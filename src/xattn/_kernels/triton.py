@@ -55,7 +55,6 @@ def _interpreter_problem() -> str | None:
 
 class Triton(Kernel):
     name = "triton"
-    is_native = True
 
     def unsupported_reason(self, call: Call, request: Request) -> str | None:
         framework, platform = request.framework, request.platform
