@@ -2,6 +2,7 @@
 
 from typing import Any, Literal, Unpack, overload
 
+from xattn._api import repeats
 from xattn._api.checks.call import prepare
 from xattn._api.checks.shapes import Sizes
 from xattn._api.layout import arrange, from_call, present
@@ -107,6 +108,13 @@ def attention(
     Returns:
         ``out`` ``(..., Hq, L, Dv)`` with q's array type, device and dtype, or ``(out, lse)``.
     """
+    seen = repeats.sight(
+        (q, k, v, mask, bias), window,
+        (causal, q_offset, kv_lengths, segment_ids, scale, softcap, alibi, sinks, score_mod,
+         mask_mod, dropout, seed, layout, return_lse, implementation),
+    )  # fmt: skip
+    if seen and (plan := repeats.plans.get(seen.key)):
+        return plan.run(seen)
     request, sizes, given = prepare(
         {"q": q, "k": k, "v": v},
         causal=causal, window=window, q_offset=q_offset, kv_lengths=kv_lengths,
@@ -114,6 +122,8 @@ def attention(
         sinks=sinks, dropout=dropout, seed=seed, layout=layout, return_lse=return_lse,
         implementation=implementation, score_mod=score_mod, mask_mod=mask_mod,
     )  # fmt: skip
+    if seen and (plan := repeats.make_plan(seen, request, sizes, given)):
+        return plan.run(seen)
     return attend(request, sizes, given)
 
 

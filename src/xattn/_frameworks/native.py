@@ -1,7 +1,7 @@
 """`Native`: how one library gives a compiled kernel its memory and threads."""
 
 from array import array
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import numpy as np
@@ -33,6 +33,13 @@ class Native:
     def unsupported_reason(self, call: Call) -> str | None:
         return None
 
+    def describe(self, arrays: tuple[Any, ...]) -> tuple[Hashable, list[int]] | None:
+        """All that checks can learn of the arrays but their values, and each one's address.
+
+        None unless each is absent, or plain memory that no tracer or gradient follows.
+        """
+        return None
+
     def dtype_name(self, x: Array) -> str:
         raise NotImplementedError
 
@@ -55,6 +62,9 @@ class EagerNative(Native):
         """Each array's address, and its shape and strides; 0 and None for one that is None."""
         raise NotImplementedError
 
+    def address(self, x: Array) -> int:
+        return self.locate([x])[0][0]
+
     def allocate(self, shape: Shape, dtype: str, layout: str, zeroed: bool) -> Array:
         raise NotImplementedError
 
@@ -76,14 +86,24 @@ class EagerNative(Native):
         return list(results)
 
     def run(self, launch: Launch) -> list[Array]:
-        layout, adds, work = launch.spec.layout, launch.adds, launch.kernel.work
+        layout, adds = launch.spec.layout, launch.adds
         outputs = [x and self.allocate(*x, layout, adds) for x in launch.outputs]
         arrays = launch.inputs + outputs
-        addresses, layouts = self.locate(arrays)
+        self.run_at(launch, *self.locate(arrays), arrays)
+        return outputs
+
+    def run_at(
+        self,
+        launch: Launch,
+        addresses: list[int],
+        layouts: tuple[Layout | None, ...],
+        arrays: list[Any],
+    ) -> None:
+        """``arrays`` keeps the memory alive."""
         job = make_job(
             launch, layouts, self.thread_limit(), self.grain, in_bytes=self.strides_in_bytes
         )
-        header, words = job.header, job.words(addresses)
+        header, words, work = job.header, job.words(addresses), launch.kernel.work
         if header.workspace_bytes:
             arrays.append(workspace := np.zeros(header.workspace_bytes // 8, np.int64))
             words[_WORKSPACE] = workspace.ctypes.data
@@ -95,4 +115,3 @@ class EagerNative(Native):
             work(words.buffer_info()[0])
         if words[_TASKS_DONE] < header.tasks:
             raise MemoryError("xattn could not allocate its scratch memory")
-        return outputs

@@ -52,12 +52,8 @@ class Llvm(Kernel):
         return framework.native.unsupported_reason(call)
 
     def forward(self, call: Call, request: Request) -> Result:
-        native: Any = request.framework.native
-        given, (*rows, _) = native.dtype_name(call.q), call.q.shape
-        work = _work_dtype(given)
-        out = (*rows, call.v.shape[-1]), work if request.for_backward else given
-        column = ((*rows, 1), work) if request.need_lse or request.for_backward else None
-        return Result(*_run(call, native, (), Result._fields, [out, column, column]))
+        outputs = forward_outputs(call, request)
+        return Result(*_run(call, request.framework.native, (), Result._fields, outputs))
 
     def backward(
         self,
@@ -93,9 +89,27 @@ def _work_dtype(dtype: str) -> str:
     return "float64" if dtype == "float64" else "float32"
 
 
+def forward_outputs(call: Call, request: Request) -> list[Any]:
+    """The shape and dtype of each field of the `Result`, or None for one that is not needed."""
+    native: Any = request.framework.native
+    given, (*rows, _) = native.dtype_name(call.q), call.q.shape
+    work = _work_dtype(given)
+    out = (*rows, call.v.shape[-1]), work if request.for_backward else given
+    column = ((*rows, 1), work) if request.need_lse or request.for_backward else None
+    return [out, column, column]
+
+
 def _run(
     call: Call, native: Any, saved: tuple[Array, ...], names: tuple[str, ...], outputs: Any
 ) -> Any:
+    signature, inputs = bind(call, native, saved, names, outputs)
+    return native.run(Launch(jit.compiled(signature, target.host()), call.spec, inputs, outputs))
+
+
+def bind(
+    call: Call, native: Any, saved: tuple[Array, ...], names: tuple[str, ...], outputs: Any
+) -> tuple[Signature, list[Array]]:
+    """Which kernel a pass needs, and the arrays that it takes."""
     spec, bounds = call.spec, [None] * len(SEGMENT_BOUNDS)
     if call.q_ids is not None:
         ids = call.q_ids[..., 0], call.k_ids[..., 0, :]
@@ -104,8 +118,7 @@ def _run(
     dtypes = tuple([None if x is None else name_of(x) for x in arrays])
     variant = spec.score_mod, spec.mask_mod, call.is_packed()
     signature, places = _signature(dtypes, names, outputs[0][1], spec.softcap is None, *variant)
-    kernel = jit.compiled(signature, target.host())
-    return native.run(Launch(kernel, call.spec, [arrays[n] for n in places], outputs))
+    return signature, [arrays[n] for n in places]
 
 
 @cache

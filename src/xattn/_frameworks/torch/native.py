@@ -3,7 +3,7 @@
 import ctypes
 import os
 from array import array
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from functools import cache
 from typing import Any
 
@@ -13,7 +13,7 @@ from xattn._compile.llvm.launch import Layout
 from xattn._core.call import Array, Call, Shape
 from xattn._frameworks.cores import is_forked_child, usable_cores
 from xattn._frameworks.native import EagerNative, dense_strides, memory_order
-from xattn._frameworks.torch.modes import is_wrapper, traced
+from xattn._frameworks.torch.modes import intercepted, is_wrapper, traced, transformed
 from xattn._text import describe
 
 _NAMES = "float64", "float32", "float16", "bfloat16", "int64", "int32", "bool"
@@ -46,6 +46,28 @@ class TorchNative(EagerNative):
             if x is not None and type(x) is not torch.Tensor and not traced() and is_wrapper(x):
                 return f"it cannot read the memory of a {type(x).__name__}"
         return None
+
+    def describe(self, arrays: tuple[Any, ...]) -> tuple[Hashable, list[int]] | None:
+        if traced() or transformed() or intercepted():
+            return None
+        facts, addresses, recording = [], [], torch.is_grad_enabled()
+        for x in arrays:
+            if x is None:
+                facts.append(x)
+                addresses.append(0)
+                continue
+            if type(x) is not torch.Tensor or not x.is_cpu or (recording and x.requires_grad):
+                return None
+            if x.is_nested or x.layout is not torch.strided or x.is_neg():
+                return None
+            if not torch._C._has_storage(x) or not (address := x.data_ptr()):
+                return None
+            facts.append((x.dtype, x.shape, x.stride()))
+            addresses.append(address)
+        return tuple(facts), addresses
+
+    def address(self, x: Array) -> int:
+        return x.data_ptr()
 
     def dtype_name(self, x: Array) -> str:
         return _NAME_OF[x.dtype]
