@@ -25,7 +25,7 @@ _MOST_PLANS = 256
 
 
 class Sighting(NamedTuple):
-    key: Hashable  # everything that the checks read
+    key: tuple[Any, ...]  # everything that the checks read
     addresses: list[int]  # of `_ARRAYS`, and 0 for one that is absent
     arrays: tuple[Array, ...]
 

@@ -50,7 +50,8 @@ class TorchNative(EagerNative):
     def describe(self, arrays: tuple[Any, ...]) -> tuple[Hashable, list[int]] | None:
         if traced() or transformed() or intercepted():
             return None
-        facts, addresses, recording = [], [], torch.is_grad_enabled()
+        facts: list[Hashable] = []
+        addresses, recording = [], torch.is_grad_enabled()
         for x in arrays:
             if x is None:
                 facts.append(x)
