@@ -66,6 +66,7 @@ def test_plain_causal_attention_is_as_lean_as_a_kernel_by_hand(
         (90, "float16", 80, "documents"),
         (89, "bfloat16", 128, "everything"),
         (89, "float16", 256, "causal"),
+        (90, "bfloat16", 256, "padded"),
         (80, "bfloat16", 40, "functions"),
         (80, "float32", 64, "causal"),
         (89, "bfloat16", 128, "decode"),

@@ -92,6 +92,8 @@ def choose_tiles(kind: str, capability: int, dtype: str, head_size: int, work: W
         outer, stages = min(outer, 64 if capability == 90 else 32), min(stages, 2)
     elif work == Work.MORE and kind == "keys" and capability != 90:
         outer = max(outer // 2, min(outer, 32))
+    if work and head_size > 128 and kind in ("rows", "keys"):
+        outer = _SMALLEST
     inner = max(inner >> work, _SMALLEST)
     return Tiles(*((inner, outer) if kind == "keys" else (outer, inner)), warps, stages)
 
