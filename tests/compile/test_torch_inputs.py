@@ -76,3 +76,11 @@ def test_jit_trace_keeps_nothing_of_the_example(length):
         traced = torch.jit.trace(attend, (*tensors(24)[:3], torch.tensor([24, 24])))
     later = *tensors(length, seed=1)[:3], torch.tensor([3, length])
     assert_close(traced(*later), attend(*later), "float32")
+
+
+def test_a_view_of_freed_storage_is_refused():
+    q, k = torch.ones(3, 8), torch.ones(2, 5, 8)[1]
+    xattn.attention(q, k, k)
+    k.untyped_storage().resize_(0)
+    with pytest.raises((ValueError, RuntimeError), match=r"no memory|storage of size 0"):
+        xattn.attention(q, k, k)

@@ -339,3 +339,25 @@ def test_a_step_is_captured_in_a_cuda_graph_and_replayed_with_other_lengths(cell
     graph.replay()
     expected, _ = reference_attention(*arrays, kv_lengths=[290, 77], mask=np.arange(300) != 2)
     cell.assert_close(cell.backend.numpy(out), expected)
+
+
+@pytest.mark.parametrize("rule", [{"causal": True}, {"window": (9, 2)}])
+def test_decoding_items_of_different_lengths(cell, rule):
+    lengths = np.array([33, 5])
+    arrays = cell.normal((2, 2, 1, 8), (2, 1, LENGTH, 8), (2, 1, LENGTH, 8))
+    cell.check(*arrays, kv_lengths=lengths, q_offset=lengths - 1, **rule)
+
+
+@pytest.mark.only(dtype="float16")
+def test_a_whole_tile_of_scores_may_be_minus_infinity(cell):
+    q, k, v = cell.normal((1, 1, 2, 8), (1, 1, 96, 8), (1, 1, 96, 8))
+    q, k[..., :64, 0] = abs(q) + 1, -np.inf
+    out = xattn.attention(*cell.backend.arrays((q, k, v), "float16"), implementation="triton")
+    expected, _ = reference_attention(q, k[..., 64:, :], v[..., 64:, :])
+    cell.assert_close(cell.backend.numpy(out), expected)
+
+
+def test_no_query_heads_give_the_keys_no_gradient(cell):
+    q, k, v = cell.normal((1, 0, 3, 8), (1, 2, 9, 8), (1, 2, 9, 8))
+    _, _, dk, dv = cell.vjp(q, k, v, q)
+    assert dk.shape == k.shape and not dk.any() and not dv.any()

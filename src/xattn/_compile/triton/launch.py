@@ -6,6 +6,7 @@ import sys
 import threading
 import types
 import warnings
+from collections import deque
 from collections.abc import Callable, Iterator
 from functools import cache
 from math import prod
@@ -54,6 +55,7 @@ def run(signature: Signature, spec: Spec, arrays: dict[str, Array]) -> None:
     device = arrays["q"].device
     launches = plan(signature, spec, arrays, card_of(device))
     if device.type == "meta":
+        deque(launches, maxlen=0)  # planned in full, so that a call fails here if it would on a GPU
         return
     if INTERPRETED:
         with _INTERPRETER, np.errstate(all="ignore"), warnings.catch_warnings(action="ignore"):
@@ -80,7 +82,7 @@ def plan(
         values[name] = spec.number(name)
 
     positive = [x.detail for x in program.parameters if x.dtype != "int32" and values[x.detail] > 0]
-    variant = Variant(signature, q.ndim, groups, depth, width, tuple(positive))
+    variant = Variant(signature, q.ndim, max(groups, 1), depth, width, tuple(positive))
     inputs, outputs = program.refs[: len(signature.inputs)], program.refs[len(signature.inputs) :]
     values |= {ref.name: _readable(arrays[ref.name], ref, variant) for ref in inputs}
     values |= {ref.name: arrays[ref.name] for ref in outputs}
@@ -111,7 +113,7 @@ def plan(
     if program.merge is not None and 0 < items * rows <= items * tiles.FEW_ROWS:
         chosen = tiles_for("decode")
         blocks = items * values["row_tiles"]
-        reach = min(keys, values["length"])
+        reach = keys if spec.length is None else min(keys, spec.length)
         splits = values["splits"] = tiles.count_splits(card, blocks, -(-reach // chosen.keys))
         for n, state in enumerate(program.states):
             size = chosen.rows * (tiles.padded(width) if WIDTH in state.axes else 1)
@@ -140,7 +142,7 @@ def _is_contiguous(x: Array, ref: Ref, keys: int) -> bool:
 
 def _readable(x: Array, ref: Ref, variant: Variant) -> Array:
     """``x``, or a copy if its heads' vectors are scattered, or not aligned as `Variant` says."""
-    if not x.data_ptr() and x.numel() and not x.is_meta:
+    if x.data_ptr() <= x.storage_offset() * x.element_size() and x.numel() and not x.is_meta:
         if not x._is_zerotensor():
             raise ValueError(f"a tensor has no memory, which may have been freed: {describe(x)}")
         x = torch.zeros(x.shape, dtype=x.dtype, device=x.device)

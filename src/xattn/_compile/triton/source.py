@@ -305,5 +305,6 @@ class Source:
         if m.axes != scaled_peak.axes:
             return None
         rest = self.let(f"({self.value(scaled_peak)} - {self.value(m)}) * {LOG2_E}")
+        peak = self.let(f"tl.where({peak} == float('-inf'), 0.0, {peak})")
         peak, rest = (self.along(column, m.axes[0], axes) for column in (peak, rest))
         return f"tl.exp2(tl.fma({self.value(x)} - {peak}, {self.value(c)} * {LOG2_E}, {rest}))"

@@ -33,6 +33,12 @@ def _openmp() -> Any:
     return parallel
 
 
+def _address(x: Array) -> int:
+    """0 if there is no memory. A view of freed storage points to its offset, and not to 0."""
+    address = x.data_ptr()
+    return address if address > x.storage_offset() * x.element_size() else 0
+
+
 def result_strides(shape: Shape, layout: str) -> Shape:
     return dense_strides(shape, memory_order(len(shape), layout))
 
@@ -61,7 +67,7 @@ class TorchNative(EagerNative):
                 return None
             if x.is_nested or x.layout is not torch.strided or x.is_neg():
                 return None
-            if not torch._C._has_storage(x) or not (address := x.data_ptr()):
+            if not torch._C._has_storage(x) or not (address := _address(x)):
                 return None
             facts.append((x.dtype, x.shape, x.stride()))
             addresses.append(address)
@@ -81,7 +87,7 @@ class TorchNative(EagerNative):
                 continue
             if x.is_neg():  # a view whose memory holds the opposite numbers
                 x = arrays[n] = x.resolve_neg()
-            addresses[n], layouts[n] = x.data_ptr(), (x.shape, x.stride())
+            addresses[n], layouts[n] = _address(x), (x.shape, x.stride())
             if not addresses[n] and x.numel() and not x._is_zerotensor():
                 raise ValueError(
                     f"a tensor has no memory, which may have been freed: {describe(x)}"
