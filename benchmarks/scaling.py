@@ -17,8 +17,7 @@ from harness import duration, mebibytes, print_header, print_row
 
 import xattn
 
-LENGTHS = [128, 129, 255, 256, 383, 512, 513, 1000, 1024, 1025, 2047, 2048, 3001, 4096, 4097]
-LENGTHS += [8191, 8192, 12289, 16384]
+LENGTHS = [128, 129, 512, 1000, 2047, 4097, 8192, 16384]
 PEERS = {"NumPy": dense_numpy, "PyTorch": sdpa, "JAX": jax_nn}
 PEER_NAMES = {"NumPy": "dense formula", "PyTorch": "SDPA", "JAX": "jax.nn"}
 QUADRATIC_LIMIT = 4097  # the dense peers need 2 GiB here

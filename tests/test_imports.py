@@ -55,6 +55,7 @@ def test_numpy_users_load_no_framework():
 
 
 @pytest.mark.parametrize(("used", "other"), [("torch", "jax"), ("jax.numpy", "torch")])
+@pytest.mark.slow
 def test_one_framework_does_not_load_the_other(used, other):
     need(used)
     assert (

@@ -126,6 +126,7 @@ def test_lengths_out_of_range_where_they_can_be_read(backend, qkv):
 
 
 @pytest.mark.only(backend=("jax-jit", "torch-cuda"))
+@pytest.mark.slow
 def test_lengths_are_clamped_where_they_cannot_be_read(backend, qkv):
     def attend(lengths):
         return backend.numpy(backend.call(xattn.attention, *qkv, kv_lengths=backend.array(lengths)))

@@ -120,6 +120,7 @@ def test_a_padded_append_may_be_wider_than_the_capacity(backend):
 
 
 @pytest.mark.only(backend=UNJITTED)
+@pytest.mark.slow
 def test_cross_attention_with_options_over_the_capacity(backend):
     q, k, bias = normal((2, 2, 7, 4), (2, 2, 3, 4), (7, 5))
     options = {

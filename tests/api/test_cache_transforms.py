@@ -79,6 +79,7 @@ def test_jit_compiles_once_and_can_donate(jax):
     assert cache.lengths.devices() == arrays[0].devices()
 
 
+@pytest.mark.slow
 def test_scan_continues_an_eager_prefill(jax):
     q, k, v = map(jax.numpy.asarray, normal(*SHAPES))
     cache = KVCache.empty(k, v, capacity=8).append(k[:, :, :2], v[:, :, :2])
@@ -105,6 +106,7 @@ def test_a_sharded_cache_stays_sharded(jax):
 
 
 @pytest.mark.parametrize("wrt", [(0, 1, 2), (0,)], ids=["qkv", "q"])
+@pytest.mark.slow
 def test_jax_gradients(jax, wrt):
     arrays = list(map(jax.numpy.asarray, normal(*SHAPES)))
     gradients = (jax.grad(f, wrt)(*arrays) for f in (in_two_steps, in_one_call))
@@ -112,6 +114,7 @@ def test_jax_gradients(jax, wrt):
         assert_close(actual, expected, "float32")
 
 
+@pytest.mark.slow
 def test_overflow_under_jit_gives_nan_and_overwrites_nothing(jax):
     assert_overflow_is_nan(jax.jit(step), jax.numpy.asarray)
 

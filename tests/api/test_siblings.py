@@ -82,6 +82,7 @@ def test_self_attention_splits_and_joins_heads(backend, batch, kv_heads):
 
 
 @pytest.mark.only(backend=("numpy", "torch"))
+@pytest.mark.slow
 def test_unseeded_self_attention_returns_the_weights_that_it_used(backend):
     x, *ws = backend.arrays(normal((9, 4), *[(4, 4)] * 3))
     y, weights = xattn.self_attention(x, *ws, causal=True, dropout=0.5, return_weights=True)

@@ -53,6 +53,7 @@ def assert_state_kept(backend, before):
 @pytest.mark.only(backend=("strict", *TORCH), dtype=("float32", "float64"))
 @pytest.mark.parametrize("case", cases(OPTIONS))
 @pytest.mark.uses("return_lse")
+@pytest.mark.slow
 def test_inputs_are_never_written(cell, small_tiles, case):
     """NumPy's arrays are read-only in every test, and JAX's cannot be written."""
     q, k, v, d_out = cell.normal(*[(2, 4, 19, 8)] * 4)

@@ -65,6 +65,7 @@ def packed(q, k, v, **options):
 @pytest.mark.only(dtype="float32", implementation=("tiled", "dense", "llvm"))
 @pytest.mark.on_jax(backend="jax-jit", implementation=("tiled", "llvm"))
 @pytest.mark.parametrize("case", CASES)
+@pytest.mark.slow
 def test_each_sequence_gets_its_own_call(cell, small_tiles, quick_compiler, case):
     *qkv, d_out = cell.normal(*SHAPES, (22, 4, 5))
     expected, expected_lse, *_ = one_by_one(*qkv, d_out, **CASES[case])
@@ -121,6 +122,7 @@ def test_a_mask_spans_the_packed_axes():
 
 @pytest.mark.only(backend=("numpy", "jax"))
 @pytest.mark.parametrize("options", [{}, {"mask_mod": stripes}], ids=len)
+@pytest.mark.slow
 def test_the_tiles_are_linear_in_the_sequences(backend, small_tiles, monkeypatch, options):
     visits, original = [], forward.tile_scores
 

@@ -85,18 +85,21 @@ def put_a_pipe(file):
         pytest.param(put_a_pipe, marks=posix),
     ],
 )
+@pytest.mark.slow
 def test_a_bad_file_is_replaced(file, spoil):
     spoil(file)
     assert (compilations(), compilations()) == (1, 0)
 
 
 @posix
+@pytest.mark.slow
 def test_a_file_of_another_user_is_not_run(file, monkeypatch):
     monkeypatch.setattr(os, "geteuid", lambda: file.stat().st_uid + 1)
     assert compilations() == 1
 
 
 @posix
+@pytest.mark.slow
 def test_an_open_umask_still_gives_private_files(folder):
     before = os.umask(0)
     try:
@@ -106,18 +109,21 @@ def test_an_open_umask_still_gives_private_files(folder):
     assert [path.stat().st_mode & 0o077 for path in (folder, *folder.iterdir())] == [0, 0]
 
 
+@pytest.mark.slow
 def test_code_for_another_cpu_is_not_run(file, monkeypatch):
     other = target.host()._replace(cpu="generic")
     monkeypatch.setattr(target, "host", lambda: other)
     assert compilations() == 1
 
 
+@pytest.mark.slow
 def test_a_file_where_the_folder_should_be(folder):
     folder.parent.write_text("mine")
     assert compilations() == 1
     assert folder.parent.read_text() == "mine"
 
 
+@pytest.mark.slow
 def test_a_folder_where_the_file_should_be(file):
     file.unlink()
     file.mkdir()
@@ -133,6 +139,7 @@ def on_a_full_disk():
 
 
 @posix
+@pytest.mark.slow
 def test_a_write_that_fails_leaves_nothing(folder):
     assert in_new_process(on_a_full_disk) == "1"
     assert list(folder.iterdir()) == []

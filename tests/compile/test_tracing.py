@@ -17,6 +17,7 @@ def compiled(monkeypatch):
     return jit._compiled
 
 
+@pytest.mark.slow
 def test_a_change_to_the_core_changes_the_kernel(compiled, monkeypatch):
     def doubled(*args, tile_scores=forward.tile_scores):
         found = tile_scores(*args)
@@ -78,12 +79,14 @@ def keys_visited(compiled, monkeypatch):
     return count
 
 
+@pytest.mark.slow
 def test_decoding_costs_the_window_whatever_the_other_lengths(keys_visited):
     lengths = np.linspace(200, 8000, 16).astype(int)
     options = {"window": (127, 0), "kv_lengths": lengths, "q_offset": lengths - 1}
     assert (keys_visited((16, 2, 1), 8000, **options) == 128).all()
 
 
+@pytest.mark.slow
 def test_packed_documents_cost_in_proportion_to_their_number(keys_visited):
     short, long = (
         keys_visited((1, n), n, causal=True, segment_ids=np.arange(n) // 64)
@@ -92,6 +95,7 @@ def test_packed_documents_cost_in_proportion_to_their_number(keys_visited):
     assert 32 < short.mean() == long.mean() <= 128
 
 
+@pytest.mark.slow
 def test_tiles_that_a_mask_hides_are_skipped(keys_visited):
     mask = np.arange(2048) // 512 == 2
     assert (keys_visited((1, 100), 2048, mask=mask) == 512).all()

@@ -61,6 +61,7 @@ def test_nothing_is_copied_round_the_call(step, layout):
 
 
 @each_step
+@pytest.mark.slow
 def test_an_exported_program_holds_no_native_code(step):
     arrays = inputs()
     function = jax.jit(partial(step))
@@ -73,6 +74,7 @@ def test_an_exported_program_holds_no_native_code(step):
 
 
 @each_step
+@pytest.mark.slow
 def test_under_shard_map(step):
     mesh = jax.sharding.Mesh(np.reshape(jax.devices("cpu")[:4], (2, 2)), ("batch", "heads"))
     spec, local = P("batch", "heads"), partial(step, implementation="llvm")
@@ -84,6 +86,7 @@ def test_under_shard_map(step):
 
 
 @pytest.mark.parametrize("queries", [1, 700])
+@pytest.mark.slow
 def test_more_tasks_than_xla_has_threads(monkeypatch, queries):
     monkeypatch.setattr("xattn._frameworks.jax.native.usable_cores", lambda: 16)
     q, k = (queries, 64), (9001 if queries == 1 else queries, 64)

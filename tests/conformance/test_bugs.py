@@ -32,6 +32,7 @@ def sizes_for(name):
 
 
 @pytest.mark.parametrize("name", BUGS)
+@pytest.mark.slow
 def test_a_bug_changes_a_result_and_is_caught_and_named(name):
     bug = BUGS[name]
     need(bug.backend)
@@ -94,6 +95,7 @@ def test_a_few_percent_shows_even_in_bfloat16(fn):
     first_failure(widened(fn), dtypes="bfloat16", max_length=300)
 
 
+@pytest.mark.slow
 def test_a_fault_past_length_2048_is_found():
     failure = first_failure(
         functions.online(2048, rescale="none"), heads=1, head_dim=16, max_length=2060

@@ -27,6 +27,7 @@ def checks(results):
     return {result.check for result in results}
 
 
+@pytest.mark.slow
 def test_conventions_are_reported():
     assert quick(functools.partial(xattn.attention, causal=True), strict=True).conventions == {
         "a query with no keys": "gives zeros",
@@ -51,6 +52,7 @@ def test_conventions_are_reported():
     assert report.conventions.items() >= (expected | {"window": "(5, 0)"}).items()
 
 
+@pytest.mark.slow
 def test_hidden_nan_is_a_warning_unless_strict():
     report = quick(correct)
     assert report.passed and [w.cause for w in report.warnings] == ["hidden-nan"]
@@ -68,12 +70,14 @@ def test_hidden_nan_is_a_warning_unless_strict():
         (square_only, "float32", "output-dtype"),
     ],
 )
+@pytest.mark.slow
 def test_less_precision_than_the_best_is_a_warning(fn, dtype, cause):
     report = quick(fn, dtypes=dtype, heads=1)
     assert report.passed and cause in [warning.cause for warning in report.warnings]
     assert cause not in [w.cause for w in quick(widened(correct), dtypes=dtype, heads=1).warnings]
 
 
+@pytest.mark.slow
 def test_rounding_that_varies_between_calls_is_a_warning_and_leaks_are_still_found():
     jitter = itertools.cycle([np.float32(1), np.float32(1 + 2**-22)])
     report = quick(lambda q, k, v: correct(q, k, v) * next(jitter))
@@ -82,6 +86,7 @@ def test_rounding_that_varies_between_calls_is_a_warning_and_leaks_are_still_fou
     assert not leaky.passed
 
 
+@pytest.mark.slow
 def test_a_form_on_which_the_function_raises_is_unsupported():
     def no_float16(q, k, v):
         assert q.dtype != np.float16, "no halves"
@@ -122,6 +127,7 @@ def test_fixed_sizes_can_be_declared():
         ("sd", lambda x: x[None, None], lambda x: x[0, 0]),
     ],
 )
+@pytest.mark.slow
 def test_other_layouts(layout, there, back):
     def laid_out(fn):
         return lambda *qkv: back(fn(*map(there, qkv)))
@@ -134,6 +140,7 @@ def test_other_layouts(layout, there, back):
     assert bug(*failure.example.inputs.values()).ndim == len(layout)
 
 
+@pytest.mark.slow
 def test_a_function_without_a_backward_pass():
     torch = need("torch")
     small = {"backend": "torch", "heads": 1, "head_dim": 8}
@@ -147,6 +154,7 @@ def test_a_function_without_a_backward_pass():
     assert report.passed and "gradients" not in checks(report.results)
 
 
+@pytest.mark.slow
 def test_a_seed_repeats_and_the_report_is_json():
     first, again, other = (quick(correct, seed=seed, heads=1).to_dict() for seed in (3, 3, 4))
     assert first == again and first["entropy"] != other["entropy"]

@@ -108,6 +108,7 @@ def test_a_broken_xattn_fails(command, monkeypatch, broken, message):
     assert status == 1 and message in out and cells(out, "numpy")[0][3] == "FAIL"
 
 
+@pytest.mark.slow
 def test_each_kernel_runs_once_with_every_feature(command):
     status, out, _ = command("--backend", "numpy", "--dtype", "float32", "--json")
     document = json.loads(out)
@@ -127,6 +128,7 @@ def test_each_kernel_runs_once_with_every_feature(command):
     assert "kernels that cannot run there (triton, sdpa, cudnn)" in document["not_checked"]
 
 
+@pytest.mark.slow
 def test_a_kernel_that_drops_an_option_fails(command, monkeypatch):
     def attention(*qkv, segment_ids=None, **options):
         return xattn.attention(*qkv, **options)
@@ -136,6 +138,7 @@ def test_a_kernel_that_drops_an_option_fails(command, monkeypatch):
     assert status == 1 and "fail: visibility with segment_ids" in out
 
 
+@pytest.mark.slow
 def test_features_require_and_allow_are_flags(command):
     flags = "mine.py:padded", "--features", "kv_lengths,lse", "--require", "decode,dv", *QUICK
     status, out, _ = command(*flags, "--save-input", "bad.npz")
@@ -155,6 +158,7 @@ def test_every_keyword_of_check_is_a_flag(capsys):
     assert {name.replace("_", "-").replace("dtypes", "dtype") for name in keywords} <= flags
 
 
+@pytest.mark.slow
 def test_the_last_line_and_the_json_say_what_was_not_checked(command):
     arguments = "mine.py:windowed", "--window", "3,0", *QUICK
     gaps = json.loads(command(*arguments, "--json")[1])["not_checked"]
@@ -220,6 +224,7 @@ def test_on_a_gpu(command, backend):
 
 
 @pytest.mark.parametrize("target", ["mine.py:swapped", "mine:swapped"])
+@pytest.mark.slow
 def test_a_function_passes_with_its_declarations(command, target):
     status, out, _ = command(target, "--layout", "bshd", "--window", "3,0", *QUICK)
     assert status == 0 and cells(out, "window") == [["window", "(3, 0)"]]

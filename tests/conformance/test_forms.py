@@ -85,6 +85,7 @@ def test_every_pair_of_forms_meets_in_both_passes(features, refused):
         assert not wanted - pairs, name
 
 
+@pytest.mark.slow
 def test_a_top_left_single_query_warns_even_when_it_is_consistent_or_declared():
     for declared in ({}, {"alignment": "top-left"}):
         report = quick(formula(top_left=True), **declared)
@@ -98,6 +99,7 @@ def test_top_left_chunks_beside_a_right_single_query_warn():
 
 
 @pytest.mark.parametrize("fill", [-1e6, -1e9, -1e12])
+@pytest.mark.slow
 def test_a_large_fill_warns_and_the_run_goes_on(fill):
     added = formula(weigh=lambda s, visible: softmax(s + hide(0 * s, visible, fill)))
     for fn in (filled(fill), added):
@@ -174,6 +176,7 @@ def test_queries_may_stand_in_either_place_beside_lengths(fn, found):
     assert report.conventions["L != S queries with kv_lengths"] == found
 
 
+@pytest.mark.slow
 def test_a_query_with_no_keys_warns_unless_it_gives_zeros():
     def plain(q, k, v, mask=True):
         return formula(weigh=lambda s, causal: softmax(hide(s, causal & mask)))(q, k, v)
@@ -192,6 +195,7 @@ def test_a_query_with_no_keys_warns_unless_it_gives_zeros():
         ("dv", "Dv != D", lambda q, k, v: v.shape[3] < q.shape[3]),
     ],
 )
+@pytest.mark.slow
 def test_an_unsupported_form_is_named_in_the_verdict_and_fails_if_required(name, form, when):
     report = quick(refusing(when), head_dim=None)
     assert report.passed and [r.check for r in report.unsupported] == [form]
@@ -202,6 +206,7 @@ def test_an_unsupported_form_is_named_in_the_verdict_and_fails_if_required(name,
     assert form not in quick(correct, require=[name]).not_checked
 
 
+@pytest.mark.slow
 def test_a_refused_pair_is_named_and_each_half_is_still_checked():
     fn = refusing(lambda q, k, v: single(q, k, v) and 1 < k.shape[1] < q.shape[1])
     report = quick(fn)
@@ -219,6 +224,7 @@ def undefined(gradient):
     raise NotImplementedError("there is no backward kernel")
 
 
+@pytest.mark.slow
 def test_only_a_derivative_that_is_not_defined_is_unsupported():
     torch = need("torch")
 
@@ -233,6 +239,7 @@ def test_only_a_derivative_that_is_not_defined_is_unsupported():
         assert not quick(fn, backend="torch", heads=1, require="gradients").passed
 
 
+@pytest.mark.slow
 def test_reentrant_checkpointing_is_differentiated():
     need("torch")
     from torch.utils.checkpoint import checkpoint
@@ -261,6 +268,7 @@ def test_jax_tells_a_missing_derivative_from_a_crash():
     assert causes(quick(crashing, **small).failures) == ["backward-raises"]
 
 
+@pytest.mark.slow
 def test_a_kernel_that_takes_only_one_query_is_checked():
     def decoding(fn):
         return refusing(lambda q, k, v: q.shape[2] > 1, fn=fn)

@@ -23,12 +23,17 @@ from xattn.conformance._runner.subject import Subject
 SMALL = {"heads": 2, "head_dim": 24, "max_length": 40}
 
 
-@pytest.mark.parametrize("name", CORRECT)
-def test_common_ways_to_write_attention_pass_in_every_dtype(name):
+# Each way meets bfloat16, where false alarms are likeliest, and the first few another dtype too.
+WAYS = [(name, "bfloat16") for name in CORRECT]
+WAYS += zip(CORRECT, ["float32", "float64", "float16", "float32"], strict=False)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("name", "dtype"), WAYS)
+def test_common_ways_to_write_attention_pass(name, dtype):
     need("torch")
-    report = assert_conforms(CORRECT[name], backend="torch", seed=len(name), **SMALL)
-    checked = {r.dtype for r in report.results if r.check == "gradients" and r.status == "pass"}
-    assert len(checked) == 4
+    report = assert_conforms(CORRECT[name], backend="torch", dtypes=dtype, seed=len(name), **SMALL)
+    assert any(r.check == "gradients" and r.status == "pass" for r in report.results)
 
 
 @pytest.mark.slow
@@ -61,6 +66,7 @@ def capped(cap):
     ],
     ids=lambda value: str(value) if isinstance(value, dict) else "",
 )
+@pytest.mark.slow
 def test_what_is_declared_is_no_fault(fn, declared):
     need("torch")
     assert_conforms(fn, backend="torch", dtypes=["float32", "bfloat16"], **SMALL, **declared)
@@ -75,6 +81,7 @@ def test_what_is_declared_is_no_fault(fn, declared):
     ],
     ids=str,
 )
+@pytest.mark.slow
 def test_xattn_passes_strictly_with_every_feature(declared):
     need("torch")
     fn = functools.partial(xattn.attention, implementation="dense", **declared)

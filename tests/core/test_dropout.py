@@ -135,6 +135,7 @@ def test_unseeded_pytorch_follows_its_global_generator(cell):
     assert (after(0) != after(1)).any()
 
 
+@pytest.mark.slow
 def test_unseeded_numpy_leaves_the_global_generator_alone():
     before = repr(np.random.get_state())
     xattn.attention(*normal(*[(5, 4)] * 3), dropout=0.5)

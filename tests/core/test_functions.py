@@ -30,6 +30,7 @@ pytestmark = [
 ]
 
 
+@pytest.mark.slow
 def test_results_and_gradients(cell):
     check(cell, cell.normal(*SHAPES), make_tables(), **FUNCTIONS)
 
@@ -98,6 +99,7 @@ def hide_by_score(score, b, h, q_idx, kv_idx, *, table):
 )
 @pytest.mark.only(backend=("numpy", "torch", "torch-cuda", "jax-jit", "jax-gpu"))
 @pytest.mark.on_jax(implementation="tiled")
+@pytest.mark.slow
 def test_hidden_keys_may_hold_nan_and_an_empty_row_is_zero(cell, options):
     (q, k, v), tables = cell.normal(*SHAPES), {"table": make_tables()["table"]}
     expected = expected_results([q, k, v], tables, cell.dtype, **options)

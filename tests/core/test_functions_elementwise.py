@@ -219,6 +219,7 @@ def test_casts_and_rounding_at_the_edges(cell):
 
 @pytest.mark.only(backend=("numpy", "torch", "torch-cuda"), dtype="float64")
 @pytest.mark.uses("score_mod", "return_lse")
+@pytest.mark.slow
 def test_floats_divide_as_python_divides_them(cell):
     def score_mod(score, b, h, q_idx, kv_idx):
         return score // 0.1 + score % -0.7

@@ -85,6 +85,7 @@ def random_mask(seed):
 
 
 @np.errstate(all="ignore")
+@pytest.mark.slow
 def test_intervals_hold_every_value_even_where_it_overflows():
     starts = np.array([0, 3, 8, 21, -2, -17, 2**15, 2**30 - 2, 2**31 - 5, -(2**31)], np.int32)
     low = {"q_idx": starts[:, None], "kv_idx": starts[None, :]}

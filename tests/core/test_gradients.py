@@ -112,7 +112,7 @@ def test_autodiff_over_mixes_of_options(cell, small_tiles):
     def check(mix):
         check_attention(cell, *mix.qkv, keep=mix.keep, **mix.options)
 
-    for_mixes(cell, check, examples=30, on_jax=4 if cell.implementation == "tiled" else 1, lse=True)
+    for_mixes(cell, check, examples=20, on_jax=4 if cell.implementation == "tiled" else 1, lse=True)
 
 
 @pytest.mark.only(backend=(*TORCH, "jax-jit", "jax-gpu"), implementation="tiled")

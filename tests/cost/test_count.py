@@ -59,6 +59,7 @@ def test_crossover(options, expected):
 
 @settings(max_examples=200)
 @given(length=st.integers(0, 20), mask=masks)
+@pytest.mark.slow
 def test_pairs_are_those_of_the_mask(length, mask):
     i, j = np.indices((length, length))
     left, right = (length if side is None else side for side in mask["window"])

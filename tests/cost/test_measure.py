@@ -84,6 +84,7 @@ def test_both_crossovers_are_reported(machine, line, monkeypatch, capsys):
     assert "Counted crossover, same mask: 6143 tokens" in out
 
 
+@pytest.mark.slow
 def test_a_terminal_gets_a_progress_bar_and_json_stays_clean(monkeypatch, capsys, tmp_path):
     need("matplotlib")
     monkeypatch.setenv("FORCE_COLOR", "1")

@@ -106,6 +106,7 @@ def test_inside_scan_with_a_traced_offset(backend):
 
 
 @pytest.mark.parametrize("implementation", ["tiled", "dense"])
+@pytest.mark.slow
 def test_strict_promotion_and_leak_checks(backend, small_tiles, implementation):
     jax, (x,) = backend.module, backend.arrays(normal((2, 2, 19, 4)), "bfloat16")
     options = {"causal": True, "alibi": [0.5, 0.25], "sinks": [0.0, 1.0], "dropout": 0.1}

@@ -68,6 +68,7 @@ def test_without_a_batch_axis():
     compare(*floats((L, H, D), *[(S, H, D)] * 2), return_residual=True)
 
 
+@pytest.mark.slow
 def test_empty_rows_are_zeros_and_hidden_nan_has_no_effect():
     q, k, v = floats((B, L, H, D), *[(B, S, H, D)] * 2)
     lengths = np.int32([0, 4])

@@ -79,6 +79,7 @@ def test_dropout_scales_what_it_keeps_and_follows_the_generator():
     assert torch.equal(ours(q, q, v, dropout_p=1.0), theirs(q, q, v, dropout_p=1.0))
 
 
+@pytest.mark.slow
 def test_autocast_and_a_float32_mask():
     arrays = randn((2, 4, L, D), (2, 4, S, D), (2, 4, S, D), (L, S), dtype=torch.float32)
     with torch.autocast("cpu", torch.bfloat16):

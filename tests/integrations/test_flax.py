@@ -65,6 +65,7 @@ def test_linen_outputs_and_gradients_with_a_mask():
     assert_trees_close(actual, expected)
 
 
+@pytest.mark.slow
 def test_nnx_decoding():
     built_in, ours = nnx_pair(num_kv_heads=2)
     ours.init_cache(X.shape)
@@ -85,6 +86,7 @@ def test_linen_decoding_with_a_bound_window():
 
 
 @pytest.mark.filterwarnings("ignore:Using .Module.sow:DeprecationWarning")
+@pytest.mark.slow
 def test_both_kinds_of_layer_sow_the_weights():
     sown = []
     for layer in nnx_pair():
@@ -96,6 +98,7 @@ def test_both_kinds_of_layer_sow_the_weights():
     assert_trees_close(sown[1::2], sown[::2])
 
 
+@pytest.mark.slow
 def test_bias_batch_axes_and_dtype():
     q, bias = (jnp.asarray(x) for x in normal((2, 3, 5, 2, 8), (2, 3, 2, 5, 5), dtype="bfloat16"))
     actual = attention_fn(q, q, q, bias, dtype=jnp.bfloat16)

@@ -90,6 +90,7 @@ def test_a_vision_model():
 )
 @pytest.mark.parametrize("padding", [LEFT, torch.ones_like(LEFT)], ids=["left", "none"])
 @pytest.mark.parametrize("name", DECODERS[:5])
+@pytest.mark.slow
 def test_generation(name, padding, settings):
     chunked_mask = inspect.signature(transformers.masking_utils.create_chunked_causal_mask)
     static_chunks = name == "llama4" and "cache_implementation" in settings
@@ -159,6 +160,7 @@ def test_a_decoder_made_bidirectional():
     ("name", "reentrant"),
     [*((name, None) for name in [*REQUIRED, "doge"]), ("mistral", False), ("bert", True)],
 )
+@pytest.mark.slow
 def test_a_training_steps_gradients(name, reentrant):
     rates = ["dropout_rate", "hidden_dropout_prob", "attention_probs_dropout_prob"]
 
@@ -184,6 +186,7 @@ def test_dropout_acts_only_in_training_and_follows_the_global_seed():
     assert torch.equal(logits(0), logits(0)) and not torch.allclose(logits(0), logits(1))
 
 
+@pytest.mark.slow
 def test_autocast_and_bfloat16():
     eager, ours = build("mistral", initializer_range=0.05)
     expected = forward(eager, RIGHT).logits[:, :9]

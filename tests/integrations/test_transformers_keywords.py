@@ -65,6 +65,7 @@ def test_keywords_for_other_layers_are_ignored():
     torch.testing.assert_close(out, xattn.attention(Q, K, V))
 
 
+@pytest.mark.slow
 def test_only_block_indices_is_refused_of_all_that_the_installed_models_pass():
     passed = set()
     for path in Path(transformers.__file__).parent.glob("models/*/modeling_*.py"):

@@ -213,6 +213,7 @@ def test_a_compiled_model_has_one_graph(compile_, request, inputs):
     torch.testing.assert_close(actual[:, :9], expected[:, :9], atol=1e-4, rtol=1e-4)
 
 
+@pytest.mark.slow
 def test_a_mask_can_enter_a_compiled_layer(compile_):
     for use in (lambda m: m, lambda m: m * 1):
         additive, mask = masks()

@@ -66,6 +66,7 @@ def test_every_feature_has_a_call():
 @pytest.mark.parametrize(
     "case", [pytest.param(case, marks=pytest.mark.uses(*USED[case])) for case in CALLS]
 )
+@pytest.mark.slow
 def test_a_kernel_takes_its_calls(cell, case):
     (qkv, options), _ = CALLS[case]
     if case in SAME_AS:

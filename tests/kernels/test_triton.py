@@ -84,6 +84,7 @@ def test_no_leak_no_poison_and_no_hiding(cell, rule):
 
 
 @every_dtype
+@pytest.mark.slow
 def test_what_nobody_sees_changes_no_bit_of_any_gradient(cell):
     """Rows 0 and 1 see no key, and no row sees every third key."""
     q, k, v, d_out = cell.normal(*SHAPES, SHAPES[0])
@@ -125,6 +126,7 @@ def test_every_option_and_gradient_at_once(cell):
 
 
 @every_dtype
+@pytest.mark.slow
 def test_a_learnt_scale_of_either_sign(cell):
     def function(q, k, v, **options):
         return (xattn.attention(q, k, v, **options),)
@@ -179,6 +181,7 @@ def test_equal_scores_of_any_size_give_equal_weights(cell, level):
     cell.assert_close(dv, q)
 
 
+@pytest.mark.slow
 def test_the_lowest_bias_on_a_whole_row_leaves_it_uniform(cell):
     gradients.test_a_huge_bias_on_a_whole_row_does_not_inflate_its_gradient(cell, None)
 
@@ -189,6 +192,7 @@ def test_a_large_softcap_does_not_overflow_the_gradients(cell):
 
 
 @pytest.mark.only(dtype="bfloat16")
+@pytest.mark.slow
 def test_the_real_tiles(cell, monkeypatch):
     monkeypatch.setattr(triton_tiles, "choose_tiles", REAL_TILES)
     q, k, v = cell.normal((3, 150, 64), (1, 333, 64), (1, 333, 64))
@@ -214,6 +218,7 @@ def test_views_that_are_strided_misaligned_or_broadcast(cell):
     cell.assert_close(cell.backend.numpy(out), expected)
 
 
+@pytest.mark.slow
 def test_packed_sequences(cell):
     def function(q, k, v, implementation="dense", **options):
         ends = [0, 20, 20, 25], [0, 33, 35, 37]

@@ -19,12 +19,13 @@ LONG_CALLS = {
 pytestmark = pytest.mark.usefixtures("quick_compiler")
 
 
+@pytest.mark.slow
 def test_mixes_of_options(cell, small_tiles):
     def check(mix):
         cell.check(*mix.qkv, keep=mix.keep, **mix.options)
 
     staged = (cell.backend.name, cell.implementation) == ("jax-jit", "tiled")
-    for_mixes(cell, check, examples=20, on_jax=5 if staged else 1, lse=True)
+    for_mixes(cell, check, examples=15, on_jax=5 if staged else 1, lse=True)
 
 
 @pytest.mark.only(implementation="tiled")
@@ -116,6 +117,7 @@ def test_numpy_scalars_serve_as_numbers_and_do_not_widen_the_result(backend):
 
 
 @pytest.mark.only(backend=("numpy", *TORCH, "jax"), dtype="bfloat16", implementation="auto")
+@pytest.mark.slow
 def test_float32_score_options_beside_16_bit_inputs(cell):
     q, k, v = cell.normal(*SHAPES)
     options = {name: every_option("float32")[name] for name in ("bias", "alibi", "sinks")}

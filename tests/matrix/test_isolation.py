@@ -78,6 +78,7 @@ def test_no_leak_in_other_dtypes(cell, rule):
 
 @pytest.mark.only(backend=("jax-jit", "jax-gpu"), dtype="float32", implementation="tiled")
 @pytest.mark.parametrize("rule", RULES)
+@pytest.mark.slow
 def test_no_leak_in_staged_loops(cell, rule):
     assert_no_leak(cell, RULES[rule])
 
@@ -117,6 +118,7 @@ def test_no_poison_in_other_dtypes(cell):
     backend=("jax-jit", "jax-gpu"), dtype="float32", implementation=("tiled", "dense")
 )
 @pytest.mark.parametrize("rule", ["window", "mask", "scored"])
+@pytest.mark.slow
 def test_no_poison_in_staged_loops(cell, rule):
     assert_no_poison(cell, RULES[rule])
 
