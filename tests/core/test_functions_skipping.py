@@ -193,6 +193,31 @@ def test_hidden_tiles_are_skipped_forward_and_backward(cell, computed):
 
 
 @pytest.mark.slow
+@pytest.mark.only(backend="numpy", implementation="llvm")
+def test_blocks_of_any_size_cost_few_more_probes_than_there_are_tiles(cell, monkeypatch, tmp_path):
+    probes, probe = ctypes.c_int64(), kernel._Kernel._probe
+
+    def counting_probe(self, *args, **kwargs):
+        self.f.word(ctypes.addressof(probes)).cast("inttoptr", "ptr").atomic("add", 1)
+        return probe(self, *args, **kwargs)
+
+    def diagonal(b, h, q_idx, kv_idx, *, blocks, size):
+        return blocks[q_idx // size, kv_idx // size]
+
+    monkeypatch.setenv("XATTN_CACHE_DIR", str(tmp_path))
+    monkeypatch.setattr(jit, "_compiled", {})
+    monkeypatch.setattr(kernel._Kernel, "_probe", counting_probe)
+    (x,), count = cell.normal((1024, 4)), 1024 // 16
+    for size in (16, 23, 64):
+        probes.value, block = 0, np.arange(len(x)) // size
+        tables = {"blocks": np.eye(block[-1] + 1, dtype=bool), "size": np.array(size)}
+        with tiles(16, 16):
+            out = xattn.attention(x, x, x, mask_mod=bind(diagonal, tables), implementation="llvm")
+        cell.assert_close(out, xattn.attention(x, x, x, segment_ids=block, implementation="dense"))
+        assert 0 < probes.value <= 1.5 * count**2
+
+
+@pytest.mark.slow
 @pytest.mark.only(backend="numpy", implementation=("tiled", "llvm"))
 def test_numpy_peak_is_under_a_byte_a_score(cell):
     length = 2048

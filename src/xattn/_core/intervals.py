@@ -139,6 +139,7 @@ class _Rules:
         return tuple(self.evaluator.step("astype", kind, end) for end in a)  # from booleans
 
     def gather(self, kind: str, index: Interval) -> Interval:
-        is_one = index[0] == index[1]
-        x = self.evaluator.step("gather", kind, self.xp.where(is_one, index[0], 0))
-        return self._if(is_one, x, x)
+        """The two ends are all that is read, so this serves a tile that meets up to two blocks."""
+        xp, is_near = self.xp, index[1] - 1 <= index[0]
+        x, y = (self.evaluator.step("gather", kind, xp.where(is_near, end, 0)) for end in index)
+        return self._if(is_near, xp.minimum(x, y), xp.maximum(x, y))

@@ -196,16 +196,23 @@ class _Kernel:
             return reduce_all(self.tiles, *((surely, "all") if every else (possibly, "any")))[0]
 
     def _trim(self, start: Value, stop: Value, *, forwards: bool) -> Value:
-        """Move one end in, past the keys that no row can see, by ever shorter steps."""
-        f, ends, length = self.f, (Variable(start), Variable(stop)), Variable(stop - start)
+        """Move one end in, past the keys that no row can see, by ever shorter steps.
+
+        Long steps end on the grid of tiles, where a mask of blocks has its borders. Steps within
+        a tile are tried once each, so there are few more probes than tiles, whatever the mask.
+        """
+        f, size = self.f, self.header.tile_keys
+        ends, length = (Variable(start), Variable(stop)), Variable(stop - start)
         with f.repeat() as done:
             low, high = (end.get() for end in ends)
             step = length.get().min(high - low)
             f.leave(step <= 0, done)
-            moved = low + step if forwards else high - step
+            grid = (step < size).select(1, size)
+            moved = (low + step) // grid * grid if forwards else (high - step).round_up(grid)
             seen = self._probe(*((low, moved) if forwards else (moved, high)), every=False)
             ends[not forwards].set(seen.select(low if forwards else high, moved))
-            length.set(seen.select(step >> 1, step))
+            half = (step > size).select((step >> 1).max(size), step >> 1)
+            length.set((seen | (step < size)).select(half, step))
         return ends[not forwards].get()
 
     def _walk(self, reach: _Reach, first: Value, last: Value, every: Value, homes: Homes) -> None:

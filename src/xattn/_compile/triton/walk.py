@@ -49,13 +49,19 @@ def _some_row(s: Source, column: Node, start: str, stop: str, negated: bool = Fa
 
 
 def _trim(s: Source, possibly: Node, start: str, stop: str, end: str) -> None:
-    """Move ``end`` in, past the keys that no row can see, by ever shorter steps."""
-    step = s.let(f"{stop} - {start}", "step")
+    """Move ``end`` in, past the tiles that no row can see, by ever fewer tiles at a time."""
+    size = s.tiles.keys
+    left = f"tl.where({start} < {stop}, ({stop} - 1) // {size} + 1 - {start} // {size}, 0)"
+    step = s.let(left, "step")
     with s.block(f"while {step} > 0"):
-        moved = s.let(f"{start} + {step}" if end is start else f"{stop} - {step}", "moved")
+        if end is start:
+            moved = s.let(f"{start} // {size} * {size} + ({step} - 1) * {size}", "moved")
+            s.line(f"{moved} += tl.minimum({stop} - {moved}, {size})")
+        else:
+            moved = s.let(f"tl.maximum((({stop} - 1) // {size} + 1 - {step}) * {size}, {start})")
         seen = _some_row(s, possibly, *((start, moved) if end is start else (moved, stop)))
         s.line(f"{end} = tl.where({seen}, {end}, {moved})")
-        s.line(f"{step} = tl.minimum(tl.where({seen}, {step} >> 1, {step}), {stop} - {start})")
+        s.line(f"{step} = tl.minimum(tl.where({seen}, {step} >> 1, {step}), {left})")
 
 
 def in_tiles(s: Source, reach: Range) -> Range:
