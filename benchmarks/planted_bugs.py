@@ -41,15 +41,15 @@ def libraries(args):
         for dtype in args.dtypes:
             warnings, seconds = Counter(), []
             for seed in range(args.seeds):
-                start = time.process_time()
+                start = time.perf_counter()
                 report = check(fn, dtypes=dtype, seed=seed, **declared)
-                seconds.append(time.process_time() - start)
+                seconds.append(time.perf_counter() - start)
                 warnings.update(result.cause for result in report.warnings)
                 runs, alarms = runs + 1, alarms + (not report.passed)
                 for failure in report.failures:
                     print(f"ALARM {name}, {dtype}, seed {seed}: {failure.message}")
             print(
-                f"{name}, {dtype}: at most {max(seconds):.0f} s of CPU time a run; "
+                f"{name}, {dtype}: at most {max(seconds):.0f} s a run; "
                 f"warnings: {', '.join(warnings) or 'none'}",
                 flush=True,
             )

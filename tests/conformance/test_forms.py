@@ -2,6 +2,7 @@
 
 import functools
 import re
+import threading
 from itertools import combinations, product
 
 import numpy as np
@@ -18,8 +19,8 @@ import xattn
 from xattn._frameworks.loading import load
 from xattn.conformance import check
 from xattn.conformance._report import CAUSES
+from xattn.conformance._runner import plan
 from xattn.conformance._runner.forms import Forms
-from xattn.conformance._runner.plan import full_plan
 from xattn.conformance._runner.spec import FEATURES, Spec
 from xattn.conformance._runner.subject import Subject
 
@@ -53,13 +54,16 @@ def traits(shape):
     } | dict.fromkeys(shape.features, True)
 
 
-@pytest.mark.parametrize("refused", [set(), {"D = 256"}, {"D = 128", "gradients"}], ids=str)
+@pytest.mark.parametrize("refused", [set(), {"D = 256"}, {"D = 128", "gradients"}], ids=len)
 @pytest.mark.parametrize("features", [(), FEATURES], ids=["plain", "features"])
-def test_every_pair_of_forms_meets_in_both_passes(features, refused):
-    need("torch")
-    subject = Subject(correct, load("torch"), "float32", Spec(features=features))
+@pytest.mark.parametrize("framework", ["torch", "jax"])
+def test_every_pair_of_forms_meets_in_both_passes(framework, features, refused, monkeypatch):
+    need(framework)
+    monkeypatch.setattr(plan, "prepare_gradients", lambda *_: None)
+    spec = Spec(features=features)
+    subject = Subject(correct, load(framework), "float32", spec, has_gradients=True)
     forms, met = Forms(subject), {"accuracy": set(), "gradients": set()}
-    for step in full_plan(subject, forms):
+    for step in plan.full_plan(subject, forms):
         if refused and refused <= step.form:
             forms.refused.add(frozenset(refused))
             continue
@@ -77,6 +81,8 @@ def test_every_pair_of_forms_meets_in_both_passes(features, refused):
             "keys": ["short", "between", "far"],
             "view": [None, "strides", "sliced strides", "column-major strides", "mixed strides"],
         } | {feature: [True] for feature in features}
+        if framework == "jax":
+            values |= {"head_dim": values["head_dim"] - {40}, "view": [None]}
         wanted = {
             frozenset({(a, x), (b, y)})
             for a, b in combinations(values, 2)
@@ -269,6 +275,20 @@ def test_jax_tells_a_missing_derivative_from_a_crash():
 
 
 @pytest.mark.slow
+@pytest.mark.slow
+def test_jax_is_traced_on_the_callers_thread_and_a_late_backward_fault_is_found():
+    jax, threads = need("jax"), set()
+
+    @jax.jit
+    def attention(q, k, v):
+        threads.add(threading.current_thread())
+        return correct(q, jax.lax.stop_gradient(k) if q.shape[1] == 9 else k, v)
+
+    (failure,) = quick(attention, backend="jax").failures
+    assert (failure.cause, failure.form) == ("gradient", "many heads")
+    assert threads == {threading.current_thread()}
+
+
 def test_a_kernel_that_takes_only_one_query_is_checked():
     def decoding(fn):
         return refusing(lambda q, k, v: q.shape[2] > 1, fn=fn)

@@ -3,24 +3,19 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 import importlib
 import importlib.util
 import platform
 import re
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
+from xattn._frameworks.pullbacks import Differentiable, JaxPullback, Pullback, TorchPullback
 from xattn._text import describe_error
 
 BACKENDS = ("numpy", "torch", "jax")
 DTYPES = ("float64", "float32", "float16", "bfloat16")
-
-Arrays = list[Any]
-Differentiable = Callable[[Arrays, Any], Arrays]
-Pullback = Callable[[Arrays, Any, Arrays], Arrays]
 
 
 class UnavailableError(RuntimeError):
@@ -114,10 +109,6 @@ class LoadedFramework:
         """Wait until the device has computed `result`."""
 
     def differentiate(self, fn: Differentiable) -> Pullback:
-        """`pullback(inputs, constants, cotangents)`, for `fn(inputs, constants) -> outputs`.
-
-        It gives a gradient for each input, or None where there is none.
-        """
         raise NotImplementedError(f"{self.name} has no automatic differentiation")
 
 
@@ -164,31 +155,7 @@ class _Torch(LoadedFramework):
             self.module.cuda.synchronize(self.device)
 
     def differentiate(self, fn: Differentiable) -> Pullback:
-        return functools.partial(self._pullback, fn)
-
-    def _pullback(
-        self, fn: Differentiable, inputs: Arrays, constants: Any, cotangents: Arrays
-    ) -> Arrays:
-        autograd, leaves = self.module.autograd, [x.detach().requires_grad_() for x in inputs]
-
-        def forward() -> tuple[Arrays, Arrays]:
-            pairs = zip(fn(leaves, constants), cotangents, strict=True)
-            live = [(out, d_out.to(out.dtype)) for out, d_out in pairs if out.requires_grad]
-            return [out for out, _ in live], [d_out for _, d_out in live]
-
-        with self.module.enable_grad():
-            outs, d_outs = forward()
-            if not outs:
-                return [None] * len(leaves)
-            try:
-                return list(autograd.grad(outs, leaves, d_outs, allow_unused=True))
-            except RuntimeError as error:
-                if "use_reentrant" not in str(error):
-                    raise
-            # Reentrant checkpointing takes only `backward`. That is the second choice, because it
-            # also adds to the `.grad` of any parameter that `fn` holds.
-            autograd.backward(*forward())
-        return [x.grad for x in leaves]
+        return TorchPullback(self.module, fn)
 
 
 class _Jax(LoadedFramework):
@@ -237,17 +204,4 @@ class _Jax(LoadedFramework):
         self.module.block_until_ready(result)
 
     def differentiate(self, fn: Differentiable) -> Pullback:
-        def eager(inputs: Arrays, constants: Any, cotangents: Arrays) -> Arrays:
-            outs, vjp = self.module.vjp(lambda *arrays: fn(list(arrays), constants), *inputs)
-            return list(vjp([d.astype(out.dtype) for out, d in zip(outs, cotangents, strict=True)]))
-
-        jitted = self.module.jit(eager)
-
-        def pullback(inputs: Arrays, constants: Any, cotangents: Arrays) -> Arrays:
-            # One compilation is several times quicker than one for each operation. A function
-            # need not be traceable, though, so only what it does eagerly counts against it.
-            with contextlib.suppress(Exception):
-                return list(jitted(inputs, constants, cotangents))
-            return eager(inputs, constants, cotangents)
-
-        return pullback
+        return JaxPullback(self.module, fn)

@@ -46,6 +46,8 @@ def options_of(case, length):
         },
         "padded": {"causal": True, "mask": meta(2, 1, 1, length, dtype=torch.bool)},
         "documents": documents,
+        "softcap": {"causal": True, "softcap": 30.0},
+        "bias": {"bias": pairs["bias"]},
         "everything": scored | documents | pairs | {"sinks": meta(HEADS), "scale": meta()},
     }[case]
 

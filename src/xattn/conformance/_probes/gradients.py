@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from xattn._frameworks.pullbacks import Pullback
 from xattn._text import describe_error
 from xattn.conformance._probes.accuracy import agrees, describe
 from xattn.conformance._probes.expected import cached, expected_gradients
@@ -94,15 +95,19 @@ def compare_gradients(
             raise subject.failure("gradient", f"the gradient of {name} {fault}: {evidence}", recipe)
 
 
-def _differentiate(
-    subject: Subject, inputs: Inputs, d_out: np.ndarray, d_lse: np.ndarray | None
-) -> dict[str, np.ndarray]:
-    """The function's gradients by name, heads first. d_out is the same kind of view as q."""
-    framework, keywords = subject.framework, subject.keywords()
-    subject.last = (*inputs, d_out)
-    arrays = subject.arrays(subject.last)
+def prepare_gradients(subject: Subject, shape: Shape) -> None:
+    """Let the backward pass of this shape compile while other probes run."""
+    zeros = [np.zeros(size) for size in (shape.q, shape.k, shape.v, shape.out)]
+    pullback, arguments, _ = _bind(subject, subject.arrays(zeros), np.zeros(shape.q[:3]))
+    pullback.prepare(*arguments)
+
+
+def _bind(
+    subject: Subject, arrays: list[Any], d_lse: np.ndarray | None
+) -> tuple[Pullback, tuple[Any, Any, Any], list[str]]:
+    """For q, k, v and d_out: the pullback, its arguments, and the names of its gradients."""
+    framework, keywords, cotangents = subject.framework, subject.keywords(), arrays[3:]
     learnt = [name for name in ("bias", "sinks") if name in keywords]
-    cotangents = arrays[3:]
     if d_lse is not None and "return_lse" in keywords:
         cotangents.append(
             framework.array(without_missing_axes(d_lse, subject.spec.layout), subject.dtype)
@@ -120,9 +125,20 @@ def _differentiate(
     pullback = subject.pullbacks.setdefault(
         (*learnt, *scalars.items()), framework.differentiate(call)
     )
+    leaves = [*arrays[:3], *map(keywords.get, learnt)]
+    return pullback, (leaves, constants, cotangents), [*"qkv", *learnt]
+
+
+def _differentiate(
+    subject: Subject, inputs: Inputs, d_out: np.ndarray, d_lse: np.ndarray | None
+) -> dict[str, np.ndarray]:
+    """The function's gradients by name, heads first. d_out is the same kind of view as q."""
+    framework, subject.last = subject.framework, (*inputs, d_out)
+    arrays = subject.arrays(subject.last)
+    pullback, arguments, names = _bind(subject, arrays, d_lse)
     recipe = "standard-normal q, k, v and output gradient"
     try:
-        found = pullback([*arrays[:3], *map(keywords.get, learnt)], constants, cotangents)
+        found = pullback(*arguments)
         framework.synchronize(found)
     except OutputError:
         raise
@@ -142,7 +158,7 @@ def _differentiate(
             raise subject.failure("writes-input", message, recipe)
 
     gradients = {}
-    for name, gradient in zip([*"qkv", *learnt], found, strict=True):
+    for name, gradient in zip(names, found, strict=True):
         if gradient is None:
             gradients[name] = np.zeros((1, 1, 1, 1))
         elif name == "sinks":

@@ -86,7 +86,7 @@ class Forms:
         self.finished = False
 
         required = {REQUIRED[name] for name in spec.require}
-        # JAX compiles for each shape, so it gets one length and one D fewer. It has no views.
+        # JAX compiles for each shape, so it gets two lengths and one D fewer. It has no views.
         # A D of 40 is no power of two, and one of 20 is not even a multiple of 8.
         jax = subject.framework.name == "jax"
         queries = [CHUNK, SINGLE] if spec.length_multiple == 1 or SINGLE in required else [CHUNK]
@@ -96,7 +96,7 @@ class Forms:
             [GROUPED, ONE_KEY_HEAD] * (not spec.kv_heads),
             values + [WIDE_VALUES] * (not spec.head_dim),
             [f"D = {d}" for d in ((20, 128, 256) if jax else (20, 40, 128, 256))],
-            [*map(self.length, (299, LONG) if jax else (256, 299, LONG)), self.longest],
+            [*map(self.length, (299,) if jax else (256, 299, LONG)), self.longest],
             VIEWS * (not jax),
         ]
         base = self.shape(Form())

@@ -9,8 +9,8 @@ from itertools import product
 from xattn.conformance._probes.accuracy import accuracy, rescaling
 from xattn.conformance._probes.distribution import distribution, entropy
 from xattn.conformance._probes.dropout import dropout
-from xattn.conformance._probes.features import empty_rows, visibility
-from xattn.conformance._probes.gradients import gradients
+from xattn.conformance._probes.features import empty_rows, options_for, visibility
+from xattn.conformance._probes.gradients import gradients, prepare_gradients
 from xattn.conformance._probes.leaks import hidden_nan, leak
 from xattn.conformance._probes.magnitudes import magnitude, precision
 from xattn.conformance._probes.masks import alignment, mask
@@ -44,6 +44,7 @@ __all__ = ["ENTROPY_DEPTHS", "SHORT", "Step", "base_shape", "brief_plan", "full_
 Probe = Callable[[Subject, Shape], None]
 
 ENTROPY_DEPTHS = (16, 64, 256)
+_AHEAD = 2  # How many backward passes may be waiting for their compilation.
 
 # Each probe, with the highest cost of a call (`Forms.cost`) at which it runs unless another fails.
 _ANY = float("inf")
@@ -99,10 +100,21 @@ def full_plan(subject: Subject, forms: Forms, *, far: bool = True) -> Iterator[S
 
     Without `far` it leaves out the longest square call, which costs the most.
     """
-    spec = subject.spec
+    spec, waiting = subject.spec, dict[Form, Step]()
 
     def steps(*tags: str) -> Iterator[Step]:
-        return _steps(subject, forms, Form(tags))
+        for step in _steps(subject, forms, Form(tags)):
+            if step.probe is not gradients or not _compiles_ahead(subject):
+                yield step
+            elif step.form not in waiting and not forms.is_refused(step.form):
+                subject.options = options_for(subject, step.shape)
+                prepare_gradients(subject, step.shape)
+                waiting[step.form] = step
+        yield from catch_up(_AHEAD)
+
+    def catch_up(most: int = 0) -> Iterator[Step]:
+        while len(waiting) > most:
+            yield waiting.pop(next(iter(waiting)))
 
     yield from steps()
     # Plain chunks and single queries come first, since they settle where the queries stand.
@@ -128,6 +140,8 @@ def full_plan(subject: Subject, forms: Forms, *, far: bool = True) -> Iterator[S
         for form in covering(forms, backward=backward):
             yield from steps(*form.difference(FEATURES, BROADCASTS))
             yield from steps(*form)
+            yield from catch_up(0 if backward else _AHEAD)
+        yield from catch_up()
 
     # In the design, a broadcast may meet only axes that have size 1 in any case.
     for name, tag in product(("mask", "bias"), BROADCASTS):
@@ -139,6 +153,7 @@ def full_plan(subject: Subject, forms: Forms, *, far: bool = True) -> Iterator[S
         yield from steps(forms.length(LONG), *thin, *_taken(forms, *spec.features))
     if far:
         yield from steps(forms.longest, *thin)
+    yield from catch_up()
     if subject.framework.gpu:
         yield from _model_steps(subject, forms)
 
@@ -180,6 +195,11 @@ def _steps(subject: Subject, forms: Forms, form: Form, *, backward: bool = True)
 
 def _has_backward(subject: Subject) -> bool:
     return subject.framework.differentiable and subject.spec.gradients
+
+
+def _compiles_ahead(subject: Subject) -> bool:
+    """Whether a backward pass should compile beside the forward probes of the next forms."""
+    return subject.framework.name == "jax" and subject.has_gradients
 
 
 def _taken(forms: Forms, *tags: str) -> list[str]:
