@@ -122,10 +122,7 @@ def test_other_transforms_with_compile(cell, torch, name):
 
     compiler = functools.partial(torch.compile, fullgraph=True, backend="aot_eager")
     if name == "backward-twice":
-        # PyTorch 2.11 detaches the gradient of any compiled function that saves only its own
-        # intermediates, xattn or not, so there the error has other words.
-        cause = "does not require grad" if torch.__version__ < "2.12" else "double backward"
-        with pytest.raises(RuntimeError, match=cause):
+        with pytest.raises(RuntimeError, match="double backward"):
             run(compiler)
     else:
         torch.testing.assert_close(run(compiler), run(lambda function: function))

@@ -109,6 +109,13 @@ def _forward_types(*arguments: Any) -> tuple[Array, ...]:
     ),
 )
 def _backward(*arguments: Any) -> list[Array]:
+    # A backward pass runs in grad mode only for create_graph, and a node of a graph turns that off.
+    # So this is PyTorch 2.11, about to return a compiled gradient that is detached.
+    if torch.is_grad_enabled() and torch._C._current_graph_task_id() >= 0:
+        raise RuntimeError(
+            "torch.compile has no double backward, so create_graph=True would lose the second "
+            "derivative of attention. Take it outside torch.compile"
+        )
     call, request, *result, d_out, d_log_sum, names = unpack(arguments)
     kernel, wanted = kernel_with_backward(call, request), names.split()
     grads = kernel.backward(call, request, Result(*result), d_out, d_log_sum, wanted)
