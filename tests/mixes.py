@@ -1,6 +1,7 @@
 """Random calls that mix every option, shape and layout of the contract."""
 
 import dataclasses
+import os
 from random import Random
 
 import hypothesis
@@ -11,6 +12,7 @@ from hypothesis import strategies as st
 import xattn
 
 LENGTHS = (19, 13, 8, 5, 26, 2, 1, 19, 13, 0)
+EFFORT = int(os.environ.get("XATTN_TEST_EFFORT", "1"))  # multiplies the number of mixes
 
 
 @dataclasses.dataclass
@@ -41,10 +43,11 @@ def keep_pattern(scores, dropout=0.0, seed=None, q_offset=None, **_):
     return xattn.attention_weights(q, k, dropout=dropout, seed=seed, q_offset=q_offset) != 0
 
 
-def for_mixes(cell, check, examples, on_jax, lse=False):
+def for_mixes(cell, check, examples, on_jax, lse=False, lengths=None):
     """Call `check(mix)` on `examples` mixes that the cell's kernel must take.
 
     JAX, which compiles each, gets `on_jax` of them. With `lse`, about half ask for it.
+    `lengths` is a pair: the numbers of queries, and of keys, to choose from.
     """
     few = cell.backend.framework == "jax"
     name = f"{cell} {check.__qualname__}"
@@ -53,7 +56,7 @@ def for_mixes(cell, check, examples, on_jax, lse=False):
 
     def draw(random):
         for _ in range(10_000):
-            mix = draw_mix(random, cell.dtype)
+            mix = draw_mix(random, cell.dtype, lengths)
             if lse and len(mix.options) % 2:
                 mix.options["return_lse"] = True
             if cell.kernel(*mix.qkv, **mix.options):
@@ -62,7 +65,7 @@ def for_mixes(cell, check, examples, on_jax, lse=False):
         raise AssertionError(f"{cell} takes no mix")
 
     @hypothesis.seed(name)
-    @hypothesis.settings(max_examples=on_jax if few else examples)
+    @hypothesis.settings(max_examples=EFFORT * (on_jax if few else examples))
     @hypothesis.given(uniform if few else uniform | st.randoms())
     def run(random):
         mix = draw(random)
@@ -72,12 +75,14 @@ def for_mixes(cell, check, examples, on_jax, lse=False):
     run()
 
 
-def draw_mix(random, dtype):
+def draw_mix(random, dtype, lengths=None):
     one_head = random.randint(0, 7) == 7
     batch = () if one_head else random.choice([(2,), (), (3, 2), (1,)])
     q_heads, kv_heads = (1, 1) if one_head else random.choice([(2, 2), (4, 2), (3, 1), (1, 1)])
     queries = random.choice(LENGTHS)
     keys = random.choice([queries, random.choice(LENGTHS)])
+    if lengths:
+        queries, keys = map(random.choice, lengths)
     depth = random.choice([4, 1, 7, 16])
     options = {"layout": random.choice(["bhsd", "bshd"])}
 

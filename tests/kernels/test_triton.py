@@ -13,7 +13,7 @@ from backends import TORCH, cases, tiles
 from core import test_gradients as gradients
 from matrix import test_isolation as isolation
 from matrix import test_probes as probes
-from mixes import every_option, for_mixes, keep_pattern
+from mixes import EFFORT, every_option, for_mixes, keep_pattern
 
 import xattn
 from xattn._compile.triton import tiles as triton_tiles
@@ -117,6 +117,15 @@ def test_mixes_of_options_and_their_gradients(cell):
     for_mixes(cell, check, examples=5, on_jax=0, lse=True)
 
 
+@pytest.mark.only(dtype=("float32", "bfloat16"))
+@pytest.mark.slow
+def test_mixes_of_options_in_decoding(cell):
+    def check(mix):
+        cell.check(*mix.qkv, keep=mix.keep, **mix.options)
+
+    for_mixes(cell, check, examples=8, on_jax=0, lse=True, lengths=((1, 1, 2), (1, 16, 41, 133)))
+
+
 @every_dtype
 @pytest.mark.slow
 def test_every_option_and_gradient_at_once(cell):
@@ -163,6 +172,20 @@ def test_score_and_mask_functions_and_the_gradient_of_their_arrays(cell):
 
     inputs = dict(zip(("q", "k", "v", "table"), cell.normal(*SHAPES, (2, 9)), strict=True))
     gradients.check_autodiff(cell, function, function, inputs, prefix=np.array([17]))
+
+
+@pytest.mark.parametrize("seed", range(2 * EFFORT))
+@pytest.mark.slow
+def test_random_blocks_lose_no_pair_in_either_pass(cell, seed):
+    rng = np.random.default_rng(seed)
+    sizes, queries = rng.choice([5, 16, 23, 32], 2).tolist(), rng.choice([2, 20, 35])
+    blocks = rng.random((20, 20)) < 0.3
+    mask = blocks[np.arange(90 - queries, 90)[:, None] // sizes[0], np.arange(90) // sizes[1]]
+    arrays = cell.normal((1, queries, 8), (1, 90, 8), (1, 90, 8), (1, queries, 8))
+    found = cell.vjp(*arrays, mask_mod=xattn.mods.block_sparse(blocks, sizes))
+    expected = replace(cell, implementation="dense").vjp(*arrays, mask=mask)
+    for x, y in zip(found, expected, strict=True):
+        cell.assert_close(x, y)
 
 
 @pytest.mark.only(dtype="bfloat16")

@@ -128,6 +128,17 @@ def test_functions_see_the_whole_sequence_and_learn(world, order, options, kerne
     assert_functions_match(train, **options)
 
 
+@pytest.mark.parametrize(
+    ("order", "options"),
+    [("zigzag", EVERYTHING), ("contiguous", SINGLE["causal"])],
+    ids=ORDERS[::-1],
+)
+def test_the_interpreted_triton_kernels_match_one_device(world, order, options):
+    need("triton")
+    case = make_case(options, "float32")
+    assert_matches(train(world(2), case, order, implementation="triton"), case)
+
+
 def test_a_group_within_the_world(world):
     case = make_case(EVERYTHING)
     assert_matches(train(world(4), case, "zigzag", members=[0, 2, 3]), case)

@@ -5,6 +5,7 @@ import multiprocessing
 import os
 import socket
 import warnings
+from unittest import mock
 
 PATIENCE = 180  # seconds; reached only if a rank hangs
 
@@ -46,7 +47,8 @@ class World:
             ours, theirs = context.Pipe()
             args = theirs, rank, size, folder / "store"
             self.processes.append(context.Process(target=_serve, args=args, daemon=True))
-            self.processes[-1].start()
+            with mock.patch.dict(os.environ, TRITON_INTERPRET="1"):  # the server imports Triton
+                self.processes[-1].start()
             self.pipes.append(ours)
             theirs.close()
 
