@@ -160,9 +160,10 @@ def _segment_bounds(call: Call) -> list[Array]:
 
 def _run(call: Call, request: Request, more: dict[str, Array], outputs: dict[str, Array]) -> None:
     from xattn._compile.triton import launch
+    from xattn._frameworks.torch.native import in_memory
 
     inputs = dict(zip(ARRAYS, call[1:], strict=True)) | more
-    inputs = {name: x for name, x in inputs.items() if x is not None}
+    inputs = {name: in_memory(x) for name, x in inputs.items() if x is not None}
     if call.q_ids is not None:
         inputs.update(zip(SEGMENT_BOUNDS, _segment_bounds(call), strict=True))
     native: Any = request.framework.native

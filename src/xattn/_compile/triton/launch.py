@@ -22,7 +22,6 @@ from xattn._compile.triton import elementwise, kernels, tiles
 from xattn._compile.triton.source import Argument, Source, Variant
 from xattn._compile.triton.tiles import Card, Tiles
 from xattn._core.call import Array, Spec
-from xattn._text import describe
 
 Emitter = Callable[[Source, Program], None]
 
@@ -142,13 +141,8 @@ def _is_contiguous(x: Array, ref: Ref, keys: int) -> bool:
 
 def _readable(x: Array, ref: Ref, variant: Variant) -> Array:
     """``x``, or a copy if its heads' vectors are scattered, or not aligned as `Variant` says."""
-    if x.data_ptr() <= x.storage_offset() * x.element_size() and x.numel() and not x.is_meta:
-        if not x._is_zerotensor():
-            raise ValueError(f"a tensor has no memory, which may have been freed: {describe(x)}")
-        x = torch.zeros(x.shape, dtype=x.dtype, device=x.device)
     if ref.dtype == "bool":
         return x.view(torch.uint8)
-    x = x.resolve_neg()
     if ref.axes[1] not in (DEPTH, WIDTH):
         return x
     unit, (*strides, last) = variant.unit(ref), x.stride()

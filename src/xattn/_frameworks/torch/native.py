@@ -39,6 +39,15 @@ def _address(x: Array) -> int:
     return address if address > x.storage_offset() * x.element_size() else 0
 
 
+def in_memory(x: Array) -> Array:
+    """``x``, or a copy if its memory does not hold its numbers, as a negated view's does not."""
+    if _address(x) or not x.numel() or x.is_meta:
+        return x.resolve_neg()
+    if not x._is_zerotensor():
+        raise ValueError(f"a tensor has no memory, which may have been freed: {describe(x)}")
+    return torch.zeros(x.shape, dtype=x.dtype, device=x.device)
+
+
 def result_strides(shape: Shape, layout: str) -> Shape:
     return dense_strides(shape, memory_order(len(shape), layout))
 
@@ -85,13 +94,10 @@ class TorchNative(EagerNative):
         for n, x in enumerate(arrays):
             if x is None:
                 continue
-            if x.is_neg():  # a view whose memory holds the opposite numbers
-                x = arrays[n] = x.resolve_neg()
-            addresses[n], layouts[n] = _address(x), (x.shape, x.stride())
-            if not addresses[n] and x.numel() and not x._is_zerotensor():
-                raise ValueError(
-                    f"a tensor has no memory, which may have been freed: {describe(x)}"
-                )
+            if x.is_neg() or not (address := _address(x)):
+                x = arrays[n] = in_memory(x)
+                address = _address(x)
+            addresses[n], layouts[n] = address, (x.shape, x.stride())
         return addresses, tuple(layouts)
 
     def allocate(self, shape: Shape, dtype: str, layout: str, zeroed: bool) -> Array:
