@@ -16,11 +16,14 @@ import time
 import traceback
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
 import harness
 import speed
+from contenders import Work, flex, jax_nn, sdpa
+from speed import Case
 
 ROOT = Path(__file__).resolve().parent.parent
 CHECKING, TIMING = 270, 220  # seconds. Stopping a step may take 5 more
@@ -88,14 +91,42 @@ def checks(device: str) -> dict[str, list[str]]:
     }
 
 
-def group_of(case: speed.Case) -> str:
+def cuda_cases() -> list[Case]:
+    """A title's part before the comma names the group in whose process the case runs."""
+    kernels = {"flash": "FLASH_ATTENTION", "cuDNN": "CUDNN_ATTENTION"}
+    best_sdpa = {f"SDPA, {n}": (partial(sdpa, kernel=k), 0.95) for n, k in kernels.items()}
+    compiled_flex = {"compiled FlexAttention": (flex, 1.0)}
+    groups = [
+        ("PyTorch", "causal", {}, best_sdpa),
+        ("PyTorch", "softcap", {"softcap": 50.0}, compiled_flex),
+        ("PyTorch", "ALiBi", {"alibi": True}, compiled_flex),
+        ("PyTorch", "window of 1024", {"window": 1024}, compiled_flex),
+        ("PyTorch", "7 documents", {"documents": 7}, compiled_flex),
+        (
+            "PyTorch",
+            "dropout",
+            {"dropout": 0.1},
+            {"SDPA, flash": (best_sdpa["SDPA, flash"][0], 0.8)},
+        ),
+        ("JAX", "causal", {}, {"jax.nn, cuDNN": (jax_nn, 0.95)}),
+    ]
+    cases = []
+    for backend, name, options, peers in groups:
+        for length, backward in ((4096, False), (4096, True), (16384, False), (16384, True)):
+            work = Work((1, 16, length, 128), device="cuda", dtype="bfloat16", backward=backward)
+            title = f"{name}, {length} tokens" + ", with backward" * backward
+            cases.append(Case(backend, title, replace(work, **options), peers))
+    return cases
+
+
+def group_of(case: Case) -> str:
     return f"{case.backend} {case.title.partition(',')[0]}"
 
 
 def time_group(group: str, device: str) -> int:
     """Print the table's rows for one group of cases, and return how many could not be measured."""
     rate, failures = speed.matmul_rate(device), 0
-    cases = [case for case in speed.cuda_cases() if group_of(case) == group]
+    cases = [case for case in cuda_cases() if group_of(case) == group]
     for case in cases[:1] if device == "cpu" else cases:
         if device == "cpu":
             small = replace(case.work, shape=(1, 2, 256, 64), device="cpu")
@@ -124,7 +155,7 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("--device", choices=("cuda", "cpu"), default="cuda")
     parser.add_argument("--report", type=Path, default=Path("gpu-report.md"), help="a new file")
-    groups = list(dict.fromkeys(map(group_of, speed.cuda_cases())))
+    groups = list(dict.fromkeys(map(group_of, cuda_cases())))
     parser.add_argument("--time", choices=groups, help="just print these rows of the speed table")
     args = parser.parse_args()
 

@@ -1,6 +1,6 @@
 """xattn beside its peers: checks that they agree, then times them in turn.
 
-    python benchmarks/speed.py [--device cuda] [--only TEXT] [--seconds N] [--profile]
+    python benchmarks/speed.py [--only TEXT] [--seconds N] [--profile]
 
 It prints a Markdown table. A ratio is the peer's time over xattn's, so above 1 xattn is faster.
 """
@@ -97,34 +97,6 @@ def cpu_cases() -> list[Case]:
     ]
 
 
-def cuda_cases() -> list[Case]:
-    """A title's part before the comma names the group in which `gpu.py` runs the case."""
-    kernels = {"flash": "FLASH_ATTENTION", "cuDNN": "CUDNN_ATTENTION"}
-    best_sdpa = {f"SDPA, {n}": (partial(sdpa, kernel=k), 0.95) for n, k in kernels.items()}
-    compiled_flex = {"compiled FlexAttention": (flex, 1.0)}
-    groups = [
-        ("PyTorch", "causal", {}, best_sdpa),
-        ("PyTorch", "softcap", {"softcap": 50.0}, compiled_flex),
-        ("PyTorch", "ALiBi", {"alibi": True}, compiled_flex),
-        ("PyTorch", "window of 1024", {"window": 1024}, compiled_flex),
-        ("PyTorch", "7 documents", {"documents": 7}, compiled_flex),
-        (
-            "PyTorch",
-            "dropout",
-            {"dropout": 0.1},
-            {"SDPA, flash": (best_sdpa["SDPA, flash"][0], 0.8)},
-        ),
-        ("JAX", "causal", {}, {"jax.nn, cuDNN": (jax_nn, 0.95)}),
-    ]
-    cases = []
-    for backend, name, options, peers in groups:
-        for length, backward in ((4096, False), (4096, True), (16384, False), (16384, True)):
-            work = Work((1, 16, length, 128), device="cuda", dtype="bfloat16", backward=backward)
-            title = f"{name}, {length} tokens" + ", with backward" * backward
-            cases.append(Case(backend, title, replace(work, **options), peers))
-    return cases
-
-
 def matmul_rate(device: str) -> float:
     """FLOP/s of a large matrix product: the best of NumPy and PyTorch, or PyTorch's on a GPU."""
     import torch
@@ -179,23 +151,12 @@ def profile(case: Case) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
-    parser.add_argument("--device", choices=("cpu", "cuda"), default="cpu")
     parser.add_argument("--only", action="append", help='cases whose "backend title" has this text')
     parser.add_argument("--seconds", type=float, default=6, help="least time to spend on a case")
     parser.add_argument("--profile", action="store_true", help="profile xattn instead of timing")
     args = parser.parse_args()
 
-    card = ""
-    if args.device == "cuda":
-        import os
-
-        import torch
-
-        if not torch.cuda.is_available():
-            parser.error("--device cuda needs a GPU, and PyTorch finds none")
-        os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
-        card = f"{torch.cuda.get_device_name()}; "
-    cases = cpu_cases() if args.device == "cpu" else cuda_cases()
+    cases = cpu_cases()
     if args.only:
         wanted = [text.lower() for text in args.only]
         cases = [c for c in cases if any(t in f"{c.backend} {c.title}".lower() for t in wanted)]
@@ -206,8 +167,8 @@ def main() -> None:
         for case in cases:
             profile(case)
         return
-    rate = matmul_rate(args.device)
-    print(f"{card}{harness.hardware()}. Matmul rate: {rate / 1e9:.0f} GFLOP/s.\n")
+    rate = matmul_rate("cpu")
+    print(f"{harness.hardware()}. Matmul rate: {rate / 1e9:.0f} GFLOP/s.\n")
     print_header(*COLUMNS)
     for case in cases:
         measure(case, args.seconds, rate)
