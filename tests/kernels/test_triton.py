@@ -214,6 +214,20 @@ def test_a_large_softcap_does_not_overflow_the_gradients(cell):
     gradients.check_vjp(cell, *cell.normal(*SHAPES), causal=True, softcap=1e7)
 
 
+@pytest.mark.only(dtype=("float32", "bfloat16"))
+@pytest.mark.slow
+def test_wide_heads_are_multiplied_in_parts(cell, monkeypatch):
+    monkeypatch.setattr(triton_tiles, "choose_tiles", REAL_TILES)
+    q, k, v, d_out = cell.normal((2, 35, 136), (1, 40, 136), (1, 40, 70), (2, 35, 70))
+    options = {"causal": True, "softcap": 5.0, "mask": np.arange(40) != 33}
+    clean = cell.vjp(q, k, v, d_out, **options)
+    gradients.check_vjp(cell, q, k, v, **options)
+    k[:, 33, -1] = v[:, 33, -1] = np.nan
+    spoiled = cell.vjp(q, k, v, d_out, **options)
+    for x, y in zip(spoiled, clean, strict=True):
+        isolation.assert_unchanged(cell, x, y)
+
+
 @pytest.mark.only(dtype="bfloat16")
 @pytest.mark.slow
 def test_the_real_tiles(cell, monkeypatch):

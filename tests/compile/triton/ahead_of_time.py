@@ -102,7 +102,8 @@ def describe(capability, start):
         return sum(first <= at <= last and (not names or name in names) for at, name, _ in code)
 
     products, local = ("HMMA", "HGMMA"), ("LDL", "STL")
-    loops = [loop for loop in loops if count((*products, "FFMA"), *loop)]
+    # The loops over tiles: each takes an exponential, and a loop over a head's parts does not.
+    loops = [x for x in loops if count((*products, "FFMA"), *x) and count(("MUFU",), *x)]
     inner = [a for a in loops if not any(b != a and a[0] <= b[0] <= b[1] <= a[1] for b in loops)]
     return {
         "name": binary.name.removeprefix("xattn_"),

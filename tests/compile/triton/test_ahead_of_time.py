@@ -7,10 +7,12 @@ import json
 import os
 import subprocess
 import sys
+from itertools import product
 from pathlib import Path
 
 import pytest
 from backends import need
+from mixes import EFFORT
 
 pytestmark = pytest.mark.slow
 
@@ -26,7 +28,7 @@ def compile_for(tmp_path):
         """For each case, a description of each of its kernels."""
         words = [str(x) for case in cases for x in (capability, dtype, depth, case)]
         command = [sys.executable, Path(__file__).with_name("ahead_of_time.py"), *words]
-        variables = os.environ | {"TRITON_CACHE_DIR": str(tmp_path)}
+        variables = {"TRITON_CACHE_DIR": str(tmp_path), **os.environ}
         result = subprocess.run(command, capture_output=True, text=True, env=variables, check=False)
         assert result.returncode == 0, result.stderr
         return [json.loads(line) for line in result.stdout.splitlines()]
@@ -59,19 +61,21 @@ def test_plain_causal_attention_is_as_lean_as_a_kernel_by_hand(
     assert ours <= 1.1 * theirs
 
 
-@pytest.mark.parametrize(
-    ("capability", "dtype", "depth", "case"),
-    [
-        (90, "bfloat16", 128, "scored"),
-        (90, "float16", 80, "documents"),
-        (89, "bfloat16", 128, "everything"),
-        (89, "float16", 256, "causal"),
-        (90, "bfloat16", 256, "padded"),
-        (80, "bfloat16", 40, "functions"),
-        (80, "float32", 64, "causal"),
-        (89, "bfloat16", 128, "decode"),
-    ],
-)
+SAMPLE = [
+    (90, "bfloat16", 128, "scored"),
+    (90, "float16", 80, "functions"),
+    (89, "bfloat16", 128, "everything"),
+    (89, "float16", 256, "causal"),
+    (90, "bfloat16", 256, "documents"),
+    (80, "bfloat16", 40, "padded"),
+    (90, "float32", 256, "softcap"),
+    (89, "bfloat16", 128, "decode"),
+]
+CASES = ["causal", "decode", "softcap", "scored", "functions", "padded", "bias", "documents"]
+GRID = list(product(SHARED_KIB, ("bfloat16", "float32"), (64, 128, 256), [*CASES, "everything"]))
+
+
+@pytest.mark.parametrize(("capability", "dtype", "depth", "case"), GRID if EFFORT > 1 else SAMPLE)
 def test_options_dtypes_and_head_sizes_fit_the_cards(compile_for, capability, dtype, depth, case):
     (kernels,) = compile_for(capability, dtype, depth, case)
     names = ["split_keys", "merge_splits"] if case == "decode" else TRAINING
@@ -79,4 +83,4 @@ def test_options_dtypes_and_head_sizes_fit_the_cards(compile_for, capability, dt
     assert_sound(kernels, capability, dtype)
     # Only the gradients of a bias and of a function's array are summed by atomics.
     atomic = [n for n, kernel in enumerate(kernels) if kernel["atomics"]]
-    assert atomic == ([1] if case in ("everything", "functions") else [])
+    assert atomic == ([1] if case in ("everything", "functions", "bias") else [])

@@ -105,6 +105,7 @@ def plan(
         if programs:
             kernel, arguments = _generate(emit, variant, chosen)
             options = {"num_warps": chosen.warps, "num_stages": chosen.stages, **_UNFUSED}
+            options |= {"maxnreg": chosen.registers} if chosen.registers else {}
             yield Launch(
                 kernel, (programs, splits), [_value(x, values) for x in arguments], options
             )

@@ -30,9 +30,12 @@ class Variant(NamedTuple):
     contiguous: tuple[str, ...] = ()  # the arrays whose last stride is 1
     one_row: tuple[str, ...] = ()  # the inputs of rows by keys whose rows are all the same
 
+    def head_size(self, axis: str | None) -> int:
+        return {DEPTH: self.depth, WIDTH: self.width}.get(axis or "", 1)
+
     def unit(self, ref: Ref) -> int:
         """What an array's other strides are multiples of, so that its loads can be wide."""
-        size = {DEPTH: self.depth, WIDTH: self.width}.get(ref.axes[1] or "", 1)
+        size = self.head_size(ref.axes[1])
         return min(size & -size, 8) or 1
 
 
@@ -57,6 +60,12 @@ def changes(node: Node, axis: str) -> bool:
     """Whether a value differs from step to step of a loop along ``axis``."""
     is_moving = node.op in ("state", "probe") or axis in node.axes
     return is_moving or any(changes(x, axis) for x in node.args)
+
+
+def _has(key: Any, axis: str) -> bool:
+    """Whether an entry of `Source.known` is of a value with this axis."""
+    node = key[1] if isinstance(key, tuple) else key
+    return isinstance(node, Node) and axis in node.axes
 
 
 class Source:
@@ -268,6 +277,28 @@ class Source:
         """``total + node``. A product is summed straight into ``total``."""
         if node.op != "matmul":
             return f"{total} + {self.value(node)}"
+        size = self.variant.head_size(node.detail)
+        if size <= self.tiles.part:
+            return self._dot(total, node)
+        total = self.let(total, "product")
+        with self._each_part(node.detail, size):
+            self.line(f"{total} = {self._dot(total, node)}")
+        return total
+
+    @contextmanager
+    def _each_part(self, axis: str, size: int) -> Iterator[None]:
+        """A loop along a head, in which what has that axis is loaded anew, a part at a time."""
+        whole, first, part = self.sizes, self.fresh("part"), self.tiles.part
+        with self.block(f"for {first} in range(0, {size}, {part})"):
+            inner, self.sizes = self.known, self.sizes | {axis: part}
+            self.known = ChainMap({key: x for key, x in inner.items() if not _has(key, axis)})
+            within = self.let(f"tl.arange(0, {part})", axis)
+            inside = self.let(f"{within} < {size} - {first}") if size % part else None
+            self.known[axis] = _Place(first, within, inside)
+            yield
+            self.known, self.sizes = inner, whole
+
+    def _dot(self, total: str, node: Node) -> str:
         rows = self.ordered(node.axes)[0]
         x, y = node.args if rows in node.args[0].axes else node.args[::-1]
         return f"dot({self._factor(x, rows)}, {self._factor(y, node.detail)}, {total})"

@@ -15,6 +15,10 @@ class Tiles(NamedTuple):
     keys: int
     warps: int
     stages: int  # how many tiles of the inner loop are in shared memory at once
+    # How much of a head a product takes at once. A warp, or in float32 a thread, holds whole rows
+    # of a factor in its registers.
+    part: int = 256
+    registers: int | None = None  # for each thread; None leaves the choice to the assembler
 
 
 class Card(NamedTuple):
@@ -45,12 +49,12 @@ _OTHERS = {
     "rows": ((128, 32, 8, 3), (128, 32, 8, 2), (32, 32, 8, 2)),
     "keys": ((32, 128, 8, 2), (32, 64, 8, 2), (32, 32, 8, 2)),
 }
-# Products in float32 use no tensor cores, and hold their factors in registers.
+# Products in float32 use no tensor cores.
 _FLOAT32 = {
-    "forward": ((64, 32, 8, 2), (32, 16, 8, 2), (16, 16, 8, 2)),
+    "forward": ((64, 32, 8, 2), (64, 32, 8, 2), (32, 16, 8, 2)),
     "decode": ((16, 32, 4, 2), (16, 32, 8, 2), (16, 16, 8, 2)),
-    "rows": ((32, 32, 8, 2), (16, 16, 8, 2), (16, 16, 8, 1)),
-    "keys": ((16, 32, 8, 2), (16, 16, 8, 1), (16, 16, 8, 1)),
+    "rows": ((32, 32, 8, 2), (32, 32, 8, 2), (32, 32, 8, 2)),
+    "keys": ((16, 16, 8, 1), (16, 16, 8, 1), (16, 16, 8, 1)),
 }
 _SMALLEST = 16
 _PLAIN_STEPS = 8  # the elementwise steps for each pair that fit beside a backward pass's sums
@@ -88,14 +92,18 @@ def choose_tiles(kind: str, capability: int, dtype: str, head_size: int, work: W
     rows, keys, warps, stages = table[kind][(head_size > 64) + (head_size > 128)]
     # The side that the loop moves along shrinks first, since the other decides what is read twice.
     outer, inner = (keys, rows) if kind == "keys" else (rows, keys)
+    is_wide = head_size > 128
+    if work and dtype == "float32":
+        outer = min(outer, 32)
     if work == Work.MEMORY:
-        outer, stages = min(outer, 64 if capability == 90 else 32), min(stages, 2)
+        outer, stages = min(outer, 64 if capability == 90 and not is_wide else 32), min(stages, 2)
     elif work == Work.MORE and kind == "keys" and capability != 90:
         outer = max(outer // 2, min(outer, 32))
-    if work and head_size > 128 and kind in ("rows", "keys"):
-        outer = _SMALLEST
     inner = max(inner >> work, _SMALLEST)
-    return Tiles(*((inner, outer) if kind == "keys" else (outer, inner)), warps, stages)
+    tiles = Tiles(*((inner, outer) if kind == "keys" else (outer, inner)), warps, stages)
+    if dtype == "float32":  # left to itself, the assembler spills to fit two programs at once
+        return tiles._replace(part=32, registers=255)
+    return tiles._replace(part=64) if work and is_wide and kind in ("rows", "keys") else tiles
 
 
 def count_splits(card: Card, blocks: int, key_tiles: int) -> int:
