@@ -12,7 +12,8 @@ from xattn.conformance._probes.distribution import distribution, entropy
 from xattn.conformance._probes.leaks import leak
 from xattn.conformance._probes.masks import mask
 from xattn.conformance._probes.scale import scale
-from xattn.conformance._runner.plan import ENTROPY_DEPTHS, SHORT, Step, base_shape
+from xattn.conformance._runner.forms import SHORT, base_shape
+from xattn.conformance._runner.plan import ENTROPY_DEPTHS, Step
 from xattn.conformance._runner.run import run_steps
 from xattn.conformance._runner.spec import Spec
 from xattn.conformance._runner.subject import Subject

@@ -12,7 +12,6 @@ import numpy as np
 from xattn.conformance._check import name_of
 from xattn.conformance._models import results
 from xattn.conformance._report import CausalReport, Example, Result
-from xattn.conformance._runner.run import versions
 from xattn.conformance._runner.spec import require_integer
 
 
@@ -83,17 +82,10 @@ def check_causal(
     def report(message: str, cause: str | None = None, **leak: Any) -> CausalReport:
         status = "fail" if cause else "pass"
         result = Result("leak", dtype, status, message, cause, example=leak.get("example"))
-        where = framework.name, framework.device, framework.hardware
         gaps = [f"{length - 1 - max_cuts} cuts"] * (length - 1 > max_cuts)
         gaps.append(f"more than {length} positions")
-        return CausalReport(
-            name_of(model),
-            *where,
-            seed,
-            (result,),
-            versions=versions([framework]),
-            first_leak=leak.get("at"),
-            not_checked=tuple(gaps),
+        return results.make_report(
+            CausalReport, name_of(model), [framework], result, gaps, seed, first_leak=leak.get("at")
         )
 
     if np.isnan(baseline).any():

@@ -15,7 +15,6 @@ from xattn.conformance._check import name_of
 from xattn.conformance._models import results
 from xattn.conformance._probes.locate import first, only_at
 from xattn.conformance._report import CompareReport, Result
-from xattn.conformance._runner.run import versions
 
 Leaves = dict[str, tuple[str, np.ndarray]]  # By path: the dtype's name, and the values
 
@@ -53,9 +52,10 @@ def compare(
         raise ValueError("the functions returned no numbers, so there is nothing to compare")
 
     def report(result: Result, leaf: str | None = None, index: Any = None) -> CompareReport:
-        name = f"{name_of(a)} and {name_of(b)}"
-        where = " and ".join(backends), frameworks[0].device, frameworks[0].hardware
-        return CompareReport(name, *where, 0, (result,), {}, {}, versions(frameworks), leaf, index)
+        name, gaps = f"{name_of(a)} and {name_of(b)}", ["other inputs", "gradients"]
+        return results.make_report(
+            CompareReport, name, frameworks, result, gaps, leaf=leaf, index=index
+        )
 
     closest = Result("compare", next(iter((ours | theirs).values()))[0], "pass", "", None, 0, 0)
     for leaf in ours | theirs:

@@ -13,7 +13,6 @@ from xattn._text import describe_error
 from xattn.conformance._check import name_of
 from xattn.conformance._models import results
 from xattn.conformance._report import DecodingReport, Example, Result
-from xattn.conformance._runner.run import versions
 from xattn.conformance._runner.spec import require_integer
 
 
@@ -112,18 +111,9 @@ def check_decoding(
         example = Example(seed, how, values) if how else None
         status = "fail" if cause else "pass"
         result = Result("decoding", dtype, status, message, cause, largest, limit, example=example)
-        where = framework.name, framework.device, framework.hardware
-        gaps = (f"more than {length} positions",)
-        return DecodingReport(
-            name_of(step),
-            *where,
-            seed,
-            (result,),
-            {},
-            {},
-            versions([framework]),
-            at,
-            not_checked=gaps,
+        gaps = [f"more than {length} positions"]
+        return results.make_report(
+            DecodingReport, name_of(step), [framework], result, gaps, seed, first_mismatch=at
         )
 
     if np.isnan(wanted).any():

@@ -2,16 +2,35 @@
 
 from __future__ import annotations
 
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, TypeVar
 
 import array_api_compat as compat
 import numpy as np
 
 from xattn._frameworks.loading import LoadedFramework, load
+from xattn.conformance._report import Report, Result
+from xattn.conformance._runner.run import versions
 from xattn.conformance._runner.spec import require_integer
+
+ReportT = TypeVar("ReportT", bound=Report)
 
 # What rounding explains after the layers of a whole model, relative to the size of a row.
 TOLERANCES = {"float64": 1e-10, "float32": 1e-4, "float16": 2e-2, "bfloat16": 1e-1}
+
+
+def make_report(
+    kind: type[ReportT],
+    name: str,
+    frameworks: Sequence[LoadedFramework],
+    result: Result,
+    gaps: Sequence[str],
+    seed: int = 0,
+    **found: Any,
+) -> ReportT:
+    first, backend = frameworks[0], " and ".join(framework.name for framework in frameworks)
+    more = {"versions": versions(frameworks), "not_checked": tuple(gaps), **found}
+    return kind(name, backend, first.device, first.hardware, seed, (result,), **more)
 
 
 def framework_of(x: Any) -> LoadedFramework:

@@ -28,6 +28,12 @@ from xattn.conformance._runner.subject import (
 
 _RECIPE = "q = k = 0, and columns of the identity as v, so that the output is the weights"
 _MOST_CALLS = 24
+_TOP_LEFT = {
+    "top-left-query": "a single query is aligned top-left, at key 0: "
+    "decoding with a cache is wrong",
+    "top-left-chunks": "a single query stands at the last key, but a chunk of queries at the "
+    "first: a chunk after a prefill is wrong",
+}
 
 
 def mask(subject: Subject, shape: Shape) -> None:
@@ -81,19 +87,8 @@ def alignment(subject: Subject, shape: Shape) -> None:
     subject.conventions[topic] = found
     if single and "top-left" in (found, chunks):
         recover_from(subject, shape, np.zeros(shape.q), np.zeros(shape.k), 0)
-        cause, message = (
-            "top-left-query",
-            ("a single query is aligned top-left, at key 0: decoding with a cache is wrong"),
-        )
-        if found != "top-left":
-            cause, message = (
-                "top-left-chunks",
-                (
-                    "a single query stands at the last key, but a chunk of queries at the first: "
-                    "a chunk after a prefill is wrong"
-                ),
-            )
-        subject.warn("alignment", subject.failure(cause, message, _RECIPE))
+        cause = "top-left-query" if found == "top-left" else "top-left-chunks"
+        subject.warn("alignment", subject.failure(cause, _TOP_LEFT[cause], _RECIPE))
 
 
 def _note_window(subject: Subject, shape: Shape) -> None:

@@ -29,7 +29,6 @@ from xattn.conformance._runner.forms import (
     NARROW_VALUES,
     ONE_HEAD,
     ONE_KEY_HEAD,
-    SHORT,
     SINGLE,
     TALL,
     Form,
@@ -38,8 +37,6 @@ from xattn.conformance._runner.forms import (
 )
 from xattn.conformance._runner.spec import FEATURES, Shape
 from xattn.conformance._runner.subject import Subject
-
-__all__ = ["ENTROPY_DEPTHS", "SHORT", "Step", "base_shape", "brief_plan", "full_plan", "probes_for"]
 
 Probe = Callable[[Subject, Shape], None]
 
