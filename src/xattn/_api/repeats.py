@@ -8,12 +8,13 @@ from collections.abc import Hashable
 from typing import Any, NamedTuple
 
 from xattn._api.checks.shapes import Sizes
-from xattn._api.layout import arrange, from_call
+from xattn._api.layout import arrange
 from xattn._compile.llvm import jit, target
 from xattn._compile.llvm.launch import Launch, Layout
 from xattn._compile.trace import Signature
 from xattn._core.call import Array, Call, Result, Shape, Spec
 from xattn._frameworks.lookup import framework_of
+from xattn._frameworks.native import dense_strides, memory_order
 from xattn._kernels import llvm
 from xattn._kernels.base import Request
 from xattn._kernels.table import TABLE
@@ -81,9 +82,13 @@ def make_plan(seen: Sighting, request: Request, sizes: Sizes, given: Call) -> Pl
         return None
 
     shape, dtype = outputs[0]
-    example = native.allocate(shape, dtype, sizes.layout, False)
-    layouts = (*layouts, *native.locate([example, None, None])[1])
-    out = tuple(from_call(example, sizes, request.framework, sizes.layout).shape), dtype
+    strides = dense_strides(shape, memory_order(len(shape), sizes.layout))
+    heads, rows = sizes.kv_heads * sizes.groups, sizes.queries
+    middle = (
+        (rows,) if sizes.headless else (heads, rows) if sizes.layout == "bhsd" else (rows, heads)
+    )
+    layouts = (*layouts, (shape, strides), None, None)
+    out = (*sizes.batch, *middle, shape[-1]), dtype
     if len(plans) >= _MOST_PLANS:
         plans.clear()
     plan = plans[seen.key] = Plan(native, signature, call.spec, sources, layouts, out)
