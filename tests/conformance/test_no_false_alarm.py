@@ -13,6 +13,7 @@ import xattn
 from xattn._frameworks.loading import load
 from xattn.conformance import assert_conforms
 from xattn.conformance._probes.gradients import gradients
+from xattn.conformance._probes.magnitudes import precision
 from xattn.conformance._runner.forms import GRADIENTS, Form, Forms
 from xattn.conformance._runner.plan import Step, probes_for
 from xattn.conformance._runner.run import run_steps
@@ -112,6 +113,20 @@ def test_libraries_pass_with_their_features_on_many_seeds(name, dtype):
             results = run_steps(subject, steps, forms)
         assert not [r.message for r in results if r.status in ("fail", "unsupported")]
         assert {"gradients", "visibility", "accuracy"} <= {r.check for r in results}
+
+
+@pytest.mark.parametrize(
+    ("head_dim", "declared", "right"),
+    [(20, 50, True), (128, 50, True), (128, 40, False), (256, 60, False)],
+)
+def test_a_softcap_that_is_rounded_to_16_bits_is_told_from_a_wrong_one(head_dim, declared, right):
+    need("transformers")
+    fn, _ = LIBRARIES["Gemma 2"][1]()
+    subject = Subject(fn, load("torch"), "bfloat16", Spec(softcap=declared, head_dim=head_dim))
+    with np.errstate(all="ignore"):
+        results = run_steps(subject, [Step(precision, Forms(subject).shape(Form()))])
+    assert [r.cause for r in results if r.status == "fail"] == ([] if right else ["softcap"])
+    assert (subject.conventions["softcap"] == str(declared)) == right
 
 
 def _kernel():

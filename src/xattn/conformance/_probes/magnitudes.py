@@ -35,6 +35,8 @@ def precision(subject: Subject, shape: Shape) -> None:
     lost = np.abs(gaps / gaps[0] - 1) > 0.25
     declared = subject.spec.softcap
     cap = _fit_softcap(offsets, gap, gaps) if lost.any() else None
+    if declared and subject.is_16_bit and _levels_off_at(subject, shape, declared):
+        cap = declared
     subject.conventions["softcap"] = _roughly(cap) if cap else "none"
 
     (at,) = first(lost) if lost.any() else (-1,)
@@ -72,6 +74,18 @@ def precision(subject: Subject, shape: Shape) -> None:
             raise failure
         subject.scores_in_16_bits = True
         subject.warn("precision", failure)
+
+
+def _levels_off_at(subject: Subject, shape: Shape, cap: float) -> bool:
+    """Whether scores just under this cap and scores at it lie as far apart as they should.
+
+    Rounding to 16 bits bends the small gaps that `_fit_softcap` reads, but not this wide one.
+    """
+    scale = subject.spec.scale_for(shape.head_dim)
+    low = float(subject.round(cap * math.atanh(1 - min(3 / cap, 0.25)) / scale))
+    wanted = cap * (math.tanh(3 * low * scale / cap) - math.tanh(low * scale / cap))
+    found = typical_gap(subject, shape, 2 * low, 2 * low)
+    return abs(found - wanted) <= min(2 * EPS[subject.dtype] * cap, wanted / 3)
 
 
 def _roughly(number: float) -> str:
