@@ -22,6 +22,7 @@ import numpy as np
 from xattn._api.checks.options import check_flag, check_window, is_integer
 from xattn._api.types import AnyArray, ArrayLike, Integer, MaskMod, ScoreMod, Window
 from xattn._compile.user.symbols import Table
+from xattn._frameworks.lookup import framework_of
 from xattn._text import describe
 
 __all__ = [
@@ -145,6 +146,8 @@ def relative_bias(table: AnyArray, max_distance: int = 128, bidirectional: bool 
     earlier = np.where(distances < exact, distances, grown)
     later = earlier[1:] + count if bidirectional else earlier[1:] * 0
     buckets = np.concatenate([np.flip(earlier), later])
+    if framework := framework_of(table):
+        buckets = framework.keep_on_device(buckets, table)
     return partial(_relative_bias, table=table, buckets=buckets, reach=reach)
 
 

@@ -10,6 +10,7 @@ import pytest
 from backends import assert_close, need, normal
 
 import xattn
+from xattn._kernels.triton import _can_build
 from xattn.conformance._reference import reference_attention
 
 
@@ -26,6 +27,7 @@ def meta(torch, *shape, dtype="bfloat16"):
 def recent_gpu(monkeypatch):
     need("triton")
     monkeypatch.setattr("xattn._kernels.triton.has_recent_gpus", lambda: True)
+    monkeypatch.setattr("xattn._kernels.triton._can_build", lambda: True)
 
 
 @pytest.fixture
@@ -109,6 +111,30 @@ def test_fused_still_takes_a_mask_where_there_is_no_triton(torch, monkeypatch):
     q = meta(torch, 1, 2, 256, 64)
     found = xattn.explain(q, q, q, window=(9, 0), implementation="fused")
     assert (found.kernel, found.skipped["triton"]) == ("tiled", "Triton is not installed")
+
+
+def test_auto_goes_on_to_tiles_where_triton_cannot_build_its_launcher(torch, monkeypatch):
+    monkeypatch.setattr("xattn._kernels.triton._can_build", _can_build.__wrapped__)
+    monkeypatch.setenv("PATH", "")
+    monkeypatch.delenv("CC", raising=False)
+    found = xattn.explain(*[meta(torch, 1, 2, 256, 64)] * 3, softcap=9.0)
+    assert found.kernel == "tiled" and "C compiler" in found.skipped["triton"]
+
+
+def test_ready_made_functions_copy_nothing_from_the_host(torch):
+    from torch.utils._python_dispatch import TorchDispatchMode
+
+    class NoCopies(TorchDispatchMode):
+        def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+            result = op(*args, **(kwargs or {}))
+            assert not (op is torch.ops.aten._to_copy.default and args[0].is_cpu and result.is_meta)
+            return result
+
+    q, table = meta(torch, 1, 2, 256, 64), meta(torch, 32, 2)
+    first, second = (xattn.mods.relative_bias(table) for _ in range(2))
+    assert first.keywords["buckets"] is second.keywords["buckets"]
+    with NoCopies():
+        xattn.attention(q, q, q, score_mod=second, mask_mod=xattn.mods.prefix_lm(9))
 
 
 def test_deterministic_mode_avoids_atomic_sums(torch, monkeypatch):

@@ -16,6 +16,8 @@ from matrix import test_probes as probes
 from mixes import EFFORT, every_option, for_mixes, keep_pattern
 
 import xattn
+from xattn._compile.tracer import PRIMITIVES
+from xattn._compile.triton import elementwise
 from xattn._compile.triton import tiles as triton_tiles
 from xattn.conformance._reference import reference_attention, reference_weights
 
@@ -153,7 +155,11 @@ def wavy(score, b, h, q_idx, kv_idx, *, table):
     xp, gap = array_namespace(score), q_idx - kv_idx
     bucket = xp.minimum(gap // -3, (gap % 5) << 1) >> 1
     wave = xp.sin(score) * xp.cos(table[h, bucket]) / xp.sqrt(xp.floor(xp.abs(table[0, b])) + 2)
-    return xp.where(gap == 1, -xp.inf, xp.maximum(score, wave) + table[h, gap])
+    return xp.where(gap == 1, -xp.inf, xp.maximum(score, wave) + (gap / 4) % -1.5 + table[h, gap])
+
+
+def test_the_generator_has_every_function_that_the_tracer_can_record():
+    assert set(elementwise.FUNCTIONS) == set(PRIMITIVES) - {"astype"}
 
 
 def striped(b, h, q_idx, kv_idx, *, prefix):
@@ -234,6 +240,29 @@ def test_the_real_tiles(cell, monkeypatch):
     monkeypatch.setattr(triton_tiles, "choose_tiles", REAL_TILES)
     q, k, v = cell.normal((3, 150, 64), (1, 333, 64), (1, 333, 64))
     gradients.check_vjp(cell, q, k, v, window=(250, 0))
+
+
+@pytest.mark.only(backend=("torch-cuda", *["torch"] * (EFFORT > 1)), dtype="bfloat16")
+@pytest.mark.parametrize("depth", [32, 64, 128, 256])
+@pytest.mark.parametrize("rule", ["causal", "softcap", "documents", "mask"])
+def test_the_real_tiles_of_each_head_size(cell, monkeypatch, depth, rule):
+    """Only tiles of 64 rows and more reach Hopper's own tensor-core instructions."""
+    monkeypatch.setattr(triton_tiles, "choose_tiles", REAL_TILES)
+    options = {
+        "softcap": {"softcap": 5.0},
+        "documents": {"segment_ids": np.arange(270) // 200},
+        "mask": {"mask": np.add.outer(np.arange(270), np.arange(270)) % 7 < 6},
+    }
+    arrays = cell.normal(*[(1, 270, depth)] * 3)
+    gradients.check_vjp(cell, *arrays, causal=True, **options.get(rule, {}))
+
+
+@pytest.mark.only(dtype=("float32", "bfloat16"))
+def test_large_scores_that_the_passes_round_apart_give_weights_up_to_one(cell, monkeypatch):
+    monkeypatch.setattr(triton_tiles, "choose_tiles", REAL_TILES)
+    q, k, v = cell.normal((1, 33, 256), (1, 20, 256), (1, 20, 8))
+    dv = cell.vjp(q * 2**13, k * 2**13, v, np.ones((1, 33, 8)), mask=np.arange(20) != 3)[3]
+    assert 0 < dv.max() <= 33
 
 
 @pytest.mark.parametrize(("batch", "queries", "keys"), [(2, 0, 5), (1, 5, 0), (1, 1, 1), (0, 3, 3)])

@@ -104,6 +104,7 @@ class _TracedOps(Ops):
         self.parameters: dict[str, Node] = {}
         self.writes: list[Write] = []
         self.operand_dtype = signature.operand_dtype or signature.dtype
+        self.repeats_products = signature.operand_dtype is None  # a GPU's vary with the tile
         queries, keys = (
             self.parameter(name, "int32") if signature.padded else None
             for name in ("queries", "keys")

@@ -107,7 +107,10 @@ def tile_gradients(
         return x if tile.hidden is None else zero_nonfinite(x, ops)
 
     scores = tile.masked(ops) if ops.differentiable else tile.values
-    weights = hide(xp.exp((scores - rows.row_max) - rows.log_sum))
+    log_weights = (scores - rows.row_max) - rows.log_sum
+    if not ops.repeats_products:  # a large score that is rounded up would overflow its weight
+        log_weights = xp.minimum(log_weights, 0.0)
+    weights = hide(xp.exp(log_weights))
     kept, d_weights = (
         weights,
         grouped_matmul(d_rows, ops.transpose(finite(v) if ops.differentiable else v), ops),

@@ -48,6 +48,7 @@ class Block(NamedTuple):
 
 class Ops:
     differentiable = True  # the framework may differentiate straight through these operations
+    repeats_products = True  # both passes get the same bits from the same product
 
     def __init__(self, xp: Any, dtype: Any, device: Any) -> None:
         self.xp = xp

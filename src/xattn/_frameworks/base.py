@@ -116,6 +116,10 @@ class Framework:
         except (TypeError, ValueError) as error:
             raise ValueError(f"{name} must be a regular array; got {describe(value)}") from error
 
+    def keep_on_device(self, x: np.ndarray, like: Array) -> Array:
+        """One of xattn's own small tables, such that passing it to a call copies nothing."""
+        return x
+
     def to_device(self, x: Array, like: Array) -> Array:
         """What `accept` gave, as an array on the device of ``like``."""
         if isinstance(x, np.ndarray):

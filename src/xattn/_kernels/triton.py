@@ -2,8 +2,11 @@
 
 import importlib.util
 import os
+import shutil
+import sysconfig
 from collections.abc import Collection
 from functools import cache
+from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
@@ -35,12 +38,17 @@ def has_recent_gpus() -> bool:
     return torch.version.hip is None and all(major >= 8 for major, _ in capabilities)
 
 
+@cache
+def _can_build() -> bool:
+    header = Path(sysconfig.get_path("include", "posix_prefix"), "Python.h")
+    return bool(os.getenv("CC") or shutil.which("gcc") or shutil.which("clang")) and header.exists()
+
+
 def _gpu_problem() -> str | None:
-    return (
-        _install_problem()
-        if has_recent_gpus()
-        else "it needs an NVIDIA GPU of compute capability 8"
-    )
+    if not has_recent_gpus():
+        return "it needs an NVIDIA GPU of compute capability 8"
+    no_compiler = "Triton builds its launcher with a C compiler and Python.h, and one is missing"
+    return _install_problem() or (None if _can_build() else no_compiler)
 
 
 def _interpreter_problem() -> str | None:

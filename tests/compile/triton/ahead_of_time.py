@@ -12,6 +12,7 @@ import re
 import subprocess
 import sys
 import tempfile
+from functools import partial
 from types import SimpleNamespace
 
 os.environ["TRITON_INTERPRET"] = "0"
@@ -32,6 +33,11 @@ def meta(*shape, dtype=torch.float32):
     return torch.empty(shape, dtype=dtype, device="meta", requires_grad=dtype.is_floating_point)
 
 
+def by_score(score, b, h, q_idx, kv_idx, *, table):
+    xp = score.__array_namespace__()
+    return score + table[xp.astype(score % 9.0, xp.int32)]
+
+
 def options_of(case, length):
     scored = {"window": (300, 0), "softcap": 30.0, "alibi": meta(HEADS), "dropout": 0.1, "seed": 1}
     documents = {"causal": True, "segment_ids": meta(2, length, dtype=torch.int64)}
@@ -44,6 +50,7 @@ def options_of(case, length):
             "score_mod": xattn.mods.relative_bias(meta(32, HEADS)),
             "mask_mod": xattn.mods.prefix_lm(meta(2, dtype=torch.int32)),
         },
+        "lookup": {"score_mod": partial(by_score, table=meta(9))},
         "padded": {"causal": True, "mask": meta(2, 1, 1, length, dtype=torch.bool)},
         "documents": documents,
         "softcap": {"causal": True, "softcap": 30.0},
@@ -112,6 +119,10 @@ def describe(capability, start):
         "tensor_core": sorted({name for _, name, _ in code if name in products}),
         "atomics": count(("RED", "REDG", "ATOM", "ATOMG")),
         "loops": [{"instructions": count((), *x), "spills": count(local, *x)} for x in inner],
+        # Hopper's products are asynchronous, unless the assembler makes each wait for the last.
+        "serialized": sum("DEPBAR" in rest for _, name, rest in code if name == "WARPGROUP")
+        >= count(("HGMMA",))
+        > 0,
     }
 
 
@@ -150,7 +161,7 @@ def by_hand(Q, K, V, Out, Lse, stride, S, c, M: tl.constexpr, N: tl.constexpr, D
 
 
 def launch_by_hand(capability, dtype, depth):
-    rows, keys, warps, stages = tiles.choose_tiles(
+    rows, keys, warps, stages, *_ = tiles.choose_tiles(
         "forward", capability, dtype, depth, tiles.Work.PLAIN
     )
     x = meta(LENGTH, depth, dtype=getattr(torch, dtype))

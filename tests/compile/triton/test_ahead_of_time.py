@@ -43,7 +43,7 @@ def assert_sound(kernels, capability, dtype):
         assert kernel["spilled_bytes"] < 1024
         if kernel["name"] in ("prepare_rows", "merge_splits"):
             continue
-        assert kernel["loops"]
+        assert kernel["loops"] and not kernel["serialized"]
         assert bool(kernel["tensor_core"]) == (dtype != "float32")  # which would be TF32
         if capability == 90:
             assert not any(loop["spills"] for loop in kernel["loops"]), kernel
@@ -63,16 +63,17 @@ def test_plain_causal_attention_is_as_lean_as_a_kernel_by_hand(
 
 SAMPLE = [
     (90, "bfloat16", 128, "scored"),
-    (90, "float16", 80, "functions"),
+    (90, "float16", 80, "lookup"),
     (89, "bfloat16", 128, "everything"),
     (89, "float16", 256, "causal"),
     (90, "bfloat16", 256, "documents"),
-    (80, "bfloat16", 40, "padded"),
+    (80, "bfloat16", 40, "functions"),
     (90, "float32", 256, "softcap"),
     (89, "bfloat16", 128, "decode"),
 ]
 CASES = ["causal", "decode", "softcap", "scored", "functions", "padded", "bias", "documents"]
-GRID = list(product(SHARED_KIB, ("bfloat16", "float32"), (64, 128, 256), [*CASES, "everything"]))
+CASES += ["lookup", "everything"]
+GRID = list(product(SHARED_KIB, ("bfloat16", "float32"), (64, 128, 256), CASES))
 
 
 @pytest.mark.parametrize(("capability", "dtype", "depth", "case"), GRID if EFFORT > 1 else SAMPLE)
@@ -83,4 +84,4 @@ def test_options_dtypes_and_head_sizes_fit_the_cards(compile_for, capability, dt
     assert_sound(kernels, capability, dtype)
     # Only the gradients of a bias and of a function's array are summed by atomics.
     atomic = [n for n, kernel in enumerate(kernels) if kernel["atomics"]]
-    assert atomic == ([1] if case in ("everything", "functions", "bias") else [])
+    assert atomic == ([1] if case in ("everything", "functions", "bias", "lookup") else [])

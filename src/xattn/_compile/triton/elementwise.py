@@ -10,6 +10,7 @@ FUNCTIONS = {
     "multiply": "{} * {}",
     "divide": "tl.div_rn({}, {})",
     "floor_divide": "floor_divide({}, {})",
+    "fmod": "fmod({}, {})",
     "negative": "-{}",
     "bitwise_and": "{} & {}",
     "bitwise_or": "{} | {}",
@@ -81,6 +82,8 @@ def floor_divide(x, y):
 # `pin` changes no bit. Without it Triton moves the work on a loaded factor into the layout of the
 # product, where every warp repeats it on the whole tile, and kilobytes of registers spill.
 ON_DEVICE = f"""
+from triton.language.extra import libdevice
+
 @triton.jit{_TANH}
 @triton.jit{_FLOOR_DIVIDE}
 @triton.jit
@@ -92,6 +95,10 @@ def to_bfloat16(x):
     return x.to(tl.bfloat16)
 
 @triton.jit
+def fmod(x, y):
+    return libdevice.fmod(x, y)
+
+@triton.jit
 def reciprocal(x):
     return tl.inline_asm_elementwise("rcp.approx.ftz.f32 $0, $1;", "=r,r", [x], x.dtype, True, 1)
 
@@ -101,8 +108,8 @@ def pin(x):
     return tl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [x], x.dtype, False, pack)
 """
 
-# Triton's interpreter has no assembly. It multiplies bfloat16's bits as integers, and it truncates
-# to bfloat16 where a GPU rounds to even.
+# Triton's interpreter has no assembly and no libdevice. It multiplies bfloat16's bits as integers,
+# and it truncates to bfloat16 where a GPU rounds to even.
 INTERPRETED = f"""{_TANH}{_FLOOR_DIVIDE}
 def dot(x, y, total):
     return tl.dot(x.to(tl.float32), y.to(tl.float32), total, input_precision="ieee")
@@ -111,6 +118,9 @@ def to_bfloat16(x):
     bits = x.to(tl.int32, bitcast=True)
     rounded = tl.where(x == x, (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16, 0x7FC0)
     return rounded.to(tl.int16).to(tl.bfloat16, bitcast=True)
+
+def fmod(x, y):
+    return x % y
 
 def reciprocal(x):
     return 1 / x

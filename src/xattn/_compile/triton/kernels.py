@@ -125,6 +125,9 @@ class _Sums:
     def add(self, step: Step) -> None:
         for name, term in zip(self.names.values(), self.terms(step), strict=True):
             self.s.line(f"{name} = {self.s.plus(name, term)}")
+        if self.axis == ROWS and self.names:
+            # A product that is left running across steps makes Triton 3.6 serialize them all.
+            self.s.line(f"{name} = pin({name})")
 
     def totals(self) -> dict[Ref, str]:
         s = self.s

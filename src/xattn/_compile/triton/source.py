@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 from xattn._compile.ir import DEPTH, KEYS, ROWS, WIDTH, Node, Ref, Write
 from xattn._compile.trace import Signature
 from xattn._compile.triton import elementwise
-from xattn._compile.triton.elementwise import LOG2_E, convert
+from xattn._compile.triton.elementwise import LOG2_E, constant, convert
 from xattn._compile.triton.tiles import Tiles, padded
 
 
@@ -247,7 +247,7 @@ class Source:
 
     def _expression(self, node: Node) -> str:
         if node.op == "constant":
-            return elementwise.constant(node.detail, node.dtype, self.shape(node.axes))
+            return constant(node.detail, node.dtype, self.shape(node.axes))
         if node.op == "parameter":
             return f"tl.cast({self.number(node.detail, node.dtype)}, tl.{node.dtype})"
         if node.op == "index":
@@ -260,7 +260,7 @@ class Source:
         if node.op == "probe":
             return self.known["probe", node.detail]
         if node.op == "matmul":
-            return self.plus(elementwise.constant(0.0, node.dtype, self.shape(node.axes)), node)
+            return self.plus(constant(0.0, node.dtype, self.shape(node.axes)), node)
         if node.op in elementwise.REDUCTIONS:
             return self._reduction(node)
         if node.op == "astype":
@@ -269,9 +269,10 @@ class Source:
             return self.plus(self.value(node.args[0]), node.args[1])
         if node.op == "exp" and (shorter := self._exp_of_scaled(node.args[0])):
             return shorter
-        return elementwise.FUNCTIONS[node.op].format(
-            *(self.spread(x, node.axes) for x in node.args)
-        )
+        x = elementwise.FUNCTIONS[node.op].format(*(self.spread(x, node.axes) for x in node.args))
+        if node.dtype == "bool" and not node.axes:  # the interpreter would spread it as a number
+            return "tl.where({}, {}, {})".format(x, *(constant(n, "bool", []) for n in (1, 0)))
+        return x
 
     def plus(self, total: str, node: Node) -> str:
         """``total + node``. A product is summed straight into ``total``."""

@@ -57,7 +57,7 @@ _FLOAT32 = {
     "keys": ((16, 16, 8, 1), (16, 16, 8, 1), (16, 16, 8, 1)),
 }
 _SMALLEST = 16
-_PLAIN_STEPS = 8  # the elementwise steps for each pair that fit beside a backward pass's sums
+_PLAIN_STEPS = 9  # the elementwise steps for each pair that fit beside a backward pass's sums
 
 
 class Work(IntEnum):
@@ -66,12 +66,16 @@ class Work(IntEnum):
     PLAIN = 0
     MORE = 1  # a longer formula, or a rule that is no interval
     MEMORY = 2  # it reads or writes a number
+    LOOKUP = 3  # it reads at a place that depends on the score, so it cannot load ahead
 
 
 @cache
 def work_for_each_pair(program: Program, has_arrays_of_pairs: bool) -> Work:
     full, edge = map(_pairs_of, (program.full, program.edge))
-    if has_arrays_of_pairs or any(x.op == "gather" for x in edge):
+    gathers = [x for x in edge if x.op == "gather"]
+    if any(x.op == "matmul" for x in _inputs_of(gathers)):
+        return Work.LOOKUP
+    if has_arrays_of_pairs or gathers:
         return Work.MEMORY
     is_long = program.merge is None and sum(x.is_elementwise for x in full) > _PLAIN_STEPS
     return Work.MORE if is_long or program.walk.hidden or program.walk.holes else Work.PLAIN
@@ -79,12 +83,18 @@ def work_for_each_pair(program: Program, has_arrays_of_pairs: bool) -> Work:
 
 def _pairs_of(step: Step) -> list[Node]:
     """The step's values that have a number for each pair."""
-    pending, found = [*step.updates, *(write.value for write in step.writes)], set()
+    found = _inputs_of([*step.updates, *(write.value for write in step.writes)])
+    return [node for node in found if node.axes == (ROWS, KEYS)]
+
+
+def _inputs_of(nodes: list[Node]) -> set[Node]:
+    """The nodes, and all that they are computed from."""
+    pending, found = list(nodes), set()
     while pending:
         if (node := pending.pop()) not in found:
             found.add(node)
             pending += node.args
-    return [node for node in found if node.axes == (ROWS, KEYS)]
+    return found
 
 
 def choose_tiles(kind: str, capability: int, dtype: str, head_size: int, work: Work) -> Tiles:
@@ -95,8 +105,9 @@ def choose_tiles(kind: str, capability: int, dtype: str, head_size: int, work: W
     is_wide = head_size > 128
     if work and dtype == "float32":
         outer = min(outer, 32)
-    if work == Work.MEMORY:
-        outer, stages = min(outer, 64 if capability == 90 and not is_wide else 32), min(stages, 2)
+    if work >= Work.MEMORY:
+        outer = min(outer, 64 if capability == 90 and not is_wide else 32)
+        stages = min(stages, 1 if work == Work.LOOKUP else 2)
     elif work == Work.MORE and kind == "keys" and capability != 90:
         outer = max(outer // 2, min(outer, 32))
     inner = max(inner >> work, _SMALLEST)

@@ -1,5 +1,6 @@
 """PyTorch's tensors. Importing this registers the ``xattn::`` operators."""
 
+from functools import cache
 from math import prod
 from typing import Any
 
@@ -27,6 +28,12 @@ def _check_dense(name: str, x: Array) -> None:
         )
     if x.layout != torch.strided:
         raise TypeError(f"{name} has the layout {x.layout}; pass {name}.to_dense()")
+
+
+@cache  # never freed, since a CUDA graph may hold its address
+def _kept_on(device: Any, numbers: tuple[int, ...]) -> Array:
+    with torch.inference_mode(False):
+        return torch.tensor(numbers, dtype=torch.int32, device=device)
 
 
 class TorchFramework(Framework):
@@ -94,11 +101,18 @@ class TorchFramework(Framework):
             return torch.as_tensor(value, dtype=torch.float64) if x.is_floating_point() else x
         return super().accept(name, value)
 
+    def keep_on_device(self, x: np.ndarray, like: Array) -> Array:
+        if like.is_cpu or traced() or transformed():
+            return x
+        return _kept_on(like.device, tuple(x.tolist()))
+
     def to_device(self, x: Array, like: Array) -> Array:
         if isinstance(x, np.ndarray):
             # A copy, since PyTorch takes neither read-only arrays nor negative strides.
             widened = {"u": np.int64, "V": np.float32}.get(x.dtype.kind, x.dtype.newbyteorder("="))
             x = torch.from_numpy(np.array(x, dtype=widened, order="C"))
+            if x.numel() == 1 and not (like.is_cpu or traced()):  # a copy would wait for the GPU
+                return torch.full(x.shape, x.item(), dtype=x.dtype, device=like.device)
         return x if x.is_cpu and like.is_cpu else x.to(like.device)
 
     def int32(self, value: int, like: Array) -> Array:
