@@ -2,13 +2,19 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any
 
 import numpy as np
 from harness import Run, cores
 
 import xattn
+
+
+@lru_cache(maxsize=1)
+def _normal(*shapes: tuple[int, ...]) -> list[np.ndarray]:
+    rng = np.random.default_rng(0)
+    return [rng.standard_normal(shape, dtype=np.float32) for shape in shapes]
 
 
 @dataclass(frozen=True)
@@ -33,8 +39,7 @@ class Work:
         batch, heads, length, depth = self.shape
         q = batch, heads, 1 if self.decode else length, depth
         k = batch, self.kv_heads or heads, length, depth
-        rng = np.random.default_rng(0)
-        return [rng.standard_normal(shape, dtype=np.float32) for shape in (q, k, k, q)]
+        return [x.copy() for x in _normal(q, k, k, q)]
 
     def segment_ids(self) -> np.ndarray:
         """Documents of uneven lengths."""

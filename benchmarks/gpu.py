@@ -17,6 +17,8 @@ import traceback
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import partial
+from importlib.util import find_spec
+from itertools import product
 from pathlib import Path
 from typing import NamedTuple
 
@@ -26,7 +28,7 @@ from contenders import Work, flex, jax_nn, sdpa
 from speed import Case
 
 ROOT = Path(__file__).resolve().parent.parent
-CHECKING, TIMING = 270, 220  # seconds. Stopping a step may take 5 more
+CHECKING, IN_ALL = 270, 515  # seconds. Stopping a step may take 5 more
 VARIABLES = {
     "HF_HUB_OFFLINE": "1",
     "XLA_PYTHON_CLIENT_PREALLOCATE": "false",
@@ -83,18 +85,22 @@ def checks(device: str) -> dict[str, list[str]]:
             "Triton's tests": [*pytest, triton, "-k", "decoding"],
             "xattn check": [*check, "--backend", "numpy", "--implementation", "auto"],
         }
-    on_gpu = ["-k", "torch-cuda or jax-gpu", "-m", "not network"]
+    on_gpu = ["-k", "torch-cuda or jax-gpu", "-m", "not slow and not network"]
     return {
         "Triton's tests": [*pytest, triton],
-        "The other tests on the GPU": [*pytest, *on_gpu, "--ignore", triton],
+        "The other quick tests on the GPU": [*pytest, *on_gpu, "--ignore", triton],
         "xattn check": check,
     }
 
 
-def cuda_cases() -> list[Case]:
+def cuda_cases(device: str = "cuda") -> list[Case]:
     """A title's part before the comma names the group in whose process the case runs."""
     kernels = {"flash": "FLASH_ATTENTION", "cuDNN": "CUDNN_ATTENTION"}
-    best_sdpa = {f"SDPA, {n}": (partial(sdpa, kernel=k), 0.95) for n, k in kernels.items()}
+    on_gpu = device == "cuda"
+    best_sdpa = {
+        f"SDPA, {name}": (partial(sdpa, kernel=kernel if on_gpu else None), 0.95)
+        for name, kernel in kernels.items()
+    }
     compiled_flex = {"compiled FlexAttention": (flex, 1.0)}
     groups = [
         ("PyTorch", "causal", {}, best_sdpa),
@@ -112,8 +118,10 @@ def cuda_cases() -> list[Case]:
     ]
     cases = []
     for backend, name, options, peers in groups:
-        for length, backward in ((4096, False), (4096, True), (16384, False), (16384, True)):
-            work = Work((1, 16, length, 128), device="cuda", dtype="bfloat16", backward=backward)
+        # FlexAttention has no backward pass on a CPU.
+        passes = (False, True) if on_gpu or peers is not compiled_flex else (False,)
+        for length, backward in product((4096, 16384) if on_gpu else (128,), passes):
+            work = Work((1, 16, length, 128), device=device, dtype="bfloat16", backward=backward)
             title = f"{name}, {length} tokens" + ", with backward" * backward
             cases.append(Case(backend, title, replace(work, **options), peers))
     return cases
@@ -125,12 +133,9 @@ def group_of(case: Case) -> str:
 
 def time_group(group: str, device: str) -> int:
     """Print the table's rows for one group of cases, and return how many could not be measured."""
+    harness.PAUSE, harness.BURST = 0, 0.03  # no thread spins, and a GPU's times vary little
     rate, failures = speed.matmul_rate(device), 0
-    cases = [case for case in cuda_cases() if group_of(case) == group]
-    for case in cases[:1] if device == "cpu" else cases:
-        if device == "cpu":
-            small = replace(case.work, shape=(1, 2, 256, 64), device="cpu")
-            case = case._replace(title=f"{group}, 256 tokens", work=small)
+    for case in (case for case in cuda_cases(device) if group_of(case) == group):
         for name, peer in case.peers.items():
             try:
                 speed.measure(case._replace(peers={name: peer}), 0, rate)
@@ -166,23 +171,22 @@ def main() -> int:
         parser.error("PyTorch finds no GPU. To rehearse without one, pass --device cpu")
     if args.time:
         return int(time_group(args.time, args.device) > 0)
+    card = torch.cuda.get_device_name() if on_gpu else "A rehearsal with no GPU"
+    machine = f"{card}; {harness.hardware(filter(find_spec, ('torch', 'triton', 'jax')))}"
     try:
         args.report.touch(exist_ok=False)
     except OSError as error:
         parser.error(f"cannot start the report {args.report}: {error.strerror}")
-    card = torch.cuda.get_device_name() if on_gpu else "A rehearsal with no GPU"
-    machine = f"{card}; {harness.hardware(('torch', 'triton', 'jax'))}"
 
     timings = {
         f"Speed: {group}": [__file__, "--device", args.device, "--time", group] for group in groups
     }
     # A first run of the timings, beside the checks, leaves their kernels in the compilers' caches.
     warming = {f"Compiling for {title}": x for title, x in timings.items() if on_gpu}
-    steps = checks(args.device)
+    steps, end = checks(args.device), time.monotonic() + IN_ALL
     with ThreadPoolExecutor(len(steps) + len(warming)) as pool:
         started = [pool.submit(run, *step, CHECKING) for step in (steps | warming).items()]
     outcomes = [future.result() for future in started[: len(steps)]]
-    end = time.monotonic() + TIMING
     for n, step in enumerate(timings.items()):
         write_report(args.report, machine, outcomes)
         # A step may take up to twice its share of the time that is left.

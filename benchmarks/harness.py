@@ -14,6 +14,10 @@ from typing import Any, NamedTuple
 
 Run = Callable[[], Any]
 
+# In seconds. A framework's idle threads spin for a while, at the cost of whoever runs next.
+PAUSE = 0.12
+BURST = 0.1  # the least that a sample lasts
+
 
 class Timing(NamedTuple):
     median: float  # seconds
@@ -29,15 +33,14 @@ def interleave(runs: dict[str, Run], seconds: float, rounds: int = 7) -> dict[st
     for name, run in runs.items():
         bursts[name] = 1
         run()
-        while (once := _time(run, bursts[name])) * bursts[name] < 0.1:
-            bursts[name] = math.ceil(0.12 / once)
+        while (once := _time(run, bursts[name])) * bursts[name] < BURST:
+            bursts[name] = math.ceil(1.2 * BURST / once)
     samples: dict[str, list[float]] = {name: [] for name in runs}
     deadline = time.perf_counter() + seconds
     while rounds > 0 or time.perf_counter() < deadline:
         rounds -= 1
         for name, run in runs.items():
-            # A framework's idle threads spin for a while, at the cost of whoever runs next.
-            time.sleep(0.12)
+            time.sleep(PAUSE)
             samples[name].append(_time(run, bursts[name]))
     return {name: _summarise(times) for name, times in samples.items()}
 

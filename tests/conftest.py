@@ -36,6 +36,7 @@ pytest.register_assert_rewrite("backends")
 
 import backends  # noqa: E402
 from kernel_table import NAMED, kernel_for  # noqa: E402
+from mixes import EFFORT  # noqa: E402
 
 backends.import_triton()
 
@@ -111,6 +112,8 @@ def _in_matrix(test, params):
 
 def _is_repeat(test, backend, implementation):
     """On a CPU a test must ask for "auto" and "fused", which repeat a kernel, and slow "triton"."""
+    if implementation == "triton" and EFFORT > 1:
+        return False
     named = any("implementation" in mark.kwargs for mark in test.iter_markers("only"))
     own = any("implementation" in _names(*mark.args) for mark in test.iter_markers("parametrize"))
     return implementation not in NAMED and backend not in backends.ON_GPU and not (named or own)

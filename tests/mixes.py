@@ -12,7 +12,8 @@ from hypothesis import strategies as st
 import xattn
 
 LENGTHS = (19, 13, 8, 5, 26, 2, 1, 19, 13, 0)
-EFFORT = int(os.environ.get("XATTN_TEST_EFFORT", "1"))  # multiplies the number of mixes
+# Multiplies the number of mixes. Above 1, Triton is also interpreted and compiled on all cases.
+EFFORT = int(os.environ.get("XATTN_TEST_EFFORT", "1"))
 
 
 @dataclasses.dataclass

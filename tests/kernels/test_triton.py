@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 from array_api_compat import array_namespace
 from backends import TORCH, cases, tiles
+from core import test_functions_elementwise as functions
 from core import test_gradients as gradients
 from matrix import test_isolation as isolation
 from matrix import test_probes as probes
@@ -160,6 +161,21 @@ def wavy(score, b, h, q_idx, kv_idx, *, table):
 
 def test_the_generator_has_every_function_that_the_tracer_can_record():
     assert set(elementwise.FUNCTIONS) == set(PRIMITIVES) - {"astype"}
+
+
+@pytest.mark.parametrize(
+    "test",
+    [
+        functions.test_random_score_functions,
+        functions.test_integers_follow_python_and_wrap_as_int32,
+        functions.test_casts_and_rounding_at_the_edges,
+    ],
+    ids=["random", "integers", "casts"],
+)
+@pytest.mark.only(backend="torch")  # on a GPU the matrix runs them
+@pytest.mark.slow
+def test_expressions(cell, test):
+    test(cell)
 
 
 def striped(b, h, q_idx, kv_idx, *, prefix):

@@ -37,7 +37,7 @@ def padded(size: int) -> int:
 
 # By kind of kernel, for heads of up to 64, 128 and 256.
 _HOPPER = {
-    "forward": ((128, 64, 8, 3), (128, 64, 8, 3), (64, 32, 8, 2)),
+    "forward": ((128, 64, 8, 3), (128, 64, 8, 3), (128, 32, 8, 2)),
     "decode": ((16, 64, 4, 3), (16, 64, 4, 3), (16, 32, 4, 3)),
     "rows": ((128, 64, 8, 3), (128, 64, 8, 2), (32, 32, 8, 2)),
     "keys": ((64, 128, 8, 2), (32, 128, 8, 3), (32, 32, 8, 2)),
@@ -110,6 +110,8 @@ def choose_tiles(kind: str, capability: int, dtype: str, head_size: int, work: W
         stages = min(stages, 1 if work == Work.LOOKUP else 2)
     elif work == Work.MORE and kind == "keys" and capability != 90:
         outer = max(outer // 2, min(outer, 32))
+    if kind == "forward" and outer == 64 and dtype != "float32":
+        warps = 4  # each takes 16 rows, so more would repeat the scores
     inner = max(inner >> work, _SMALLEST)
     tiles = Tiles(*((inner, outer) if kind == "keys" else (outer, inner)), warps, stages)
     if dtype == "float32":  # left to itself, the assembler spills to fit two programs at once
