@@ -110,6 +110,8 @@ def choose_tiles(kind: str, capability: int, dtype: str, head_size: int, work: W
         stages = min(stages, 1 if work == Work.LOOKUP else 2)
     elif work == Work.MORE and kind == "keys" and capability != 90:
         outer = max(outer // 2, min(outer, 32))
+    if work == Work.LOOKUP and kind == "keys" and is_wide:
+        outer = _SMALLEST
     if kind == "forward" and outer == 64 and dtype != "float32":
         warps = 4  # each takes 16 rows, so more would repeat the scores
     inner = max(inner >> work, _SMALLEST)
