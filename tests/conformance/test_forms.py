@@ -287,6 +287,7 @@ def test_jax_is_traced_on_the_callers_thread_and_a_late_backward_fault_is_found(
     (failure,) = quick(attention, backend="jax").failures
     assert (failure.cause, failure.form) == ("gradient", "many heads")
     assert threads == {threading.current_thread()}
+    assert not jax.config.values["jax_disable_most_optimizations"]
 
 
 def test_a_kernel_that_takes_only_one_query_is_checked():

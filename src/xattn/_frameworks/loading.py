@@ -7,9 +7,11 @@ import importlib
 import importlib.util
 import platform
 import re
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
+from threadpoolctl import threadpool_limits
 
 from xattn._frameworks.pullbacks import Differentiable, JaxPullback, Pullback, TorchPullback
 from xattn._text import describe_error
@@ -77,6 +79,11 @@ class LoadedFramework:
     def context(self, dtype: str) -> contextlib.AbstractContextManager[Any]:
         """The settings under which arrays of this dtype are made and used."""
         return contextlib.nullcontext()
+
+    @contextlib.contextmanager
+    def compiling_quickly(self) -> Iterator[None]:
+        """A context for many shapes that each run only a few times."""
+        yield
 
     def array(self, values: np.ndarray, dtype: str) -> Any:
         """A fresh, contiguous copy of `values` on the device."""
@@ -184,6 +191,17 @@ class _Jax(LoadedFramework):
         if dtype == "float64":
             stack.enter_context(self.module.enable_x64(True))
         return stack
+
+    @contextlib.contextmanager
+    def compiling_quickly(self) -> Iterator[None]:
+        config, flag = self.module.config, "jax_disable_most_optimizations"
+        before = config.values[flag]
+        config.update(flag, before or not self.gpu)
+        try:
+            with threadpool_limits(1, "blas"):  # NumPy's idle threads would spin beside XLA's
+                yield
+        finally:
+            config.update(flag, before)
 
     def array(self, values: np.ndarray, dtype: str) -> Any:
         return self.module.device_put(super().array(values, dtype), self._device)

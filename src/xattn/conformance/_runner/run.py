@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import inspect
 import platform
 from collections.abc import Callable, Iterable, Sequence
@@ -56,7 +57,8 @@ def run(
         is_first = all(result.status == "unsupported" for result in results)
         shrink = all(result.status != "fail" for result in results)
         brief = extent.startswith("brief") or (extent == "full once" and not is_first)
-        with framework.context(dtype), np.errstate(all="ignore"):
+        compiling = framework.compiling_quickly() if refusal is None else contextlib.nullcontext()
+        with framework.context(dtype), compiling, np.errstate(all="ignore"):
             forms = _find_base(subject)
             if isinstance(forms, Result):
                 results.append(forms)
