@@ -26,6 +26,9 @@ if "xla_force_host_platform_device_count" not in os.environ.get("XLA_FLAGS", "")
         os.environ.get("XLA_FLAGS", "") + " --xla_force_host_platform_device_count=4"
     ).strip()
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+# Idle threads that spin take the cores from the other workers, and slow some tests fourfold.
+os.environ.setdefault("OMP_WAIT_POLICY", "passive")
+os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "4")
 # The tests compile hundreds of kernels, which have no place in the user's own cache.
 os.environ.setdefault("XATTN_CACHE_DIR", str(Path(__file__).parents[1] / "build" / "kernels"))
 

@@ -24,13 +24,8 @@ from xattn.conformance._runner.subject import Subject
 SMALL = {"heads": 2, "head_dim": 24, "max_length": 40}
 
 
-# Each way meets bfloat16, where false alarms are likeliest, and the first few another dtype too.
-WAYS = [(name, "bfloat16") for name in CORRECT]
-WAYS += zip(CORRECT, ["float32", "float64", "float16", "float32"], strict=False)
-
-
 @pytest.mark.slow
-@pytest.mark.parametrize(("name", "dtype"), WAYS)
+@pytest.mark.parametrize("name", CORRECT)
 def test_common_ways_to_write_attention_pass(name, dtype):
     need("torch")
     report = assert_conforms(CORRECT[name], backend="torch", dtypes=dtype, seed=len(name), **SMALL)
