@@ -19,7 +19,8 @@ import triton
 from xattn._compile.ir import DEPTH, KEYS, ROWS, WIDTH, Program, Ref
 from xattn._compile.trace import Signature, trace
 from xattn._compile.triton import elementwise, kernels, tiles
-from xattn._compile.triton.source import Argument, Source, Variant
+from xattn._compile.triton.function import Argument, Variant
+from xattn._compile.triton.source import Source
 from xattn._compile.triton.tiles import Card, Tiles
 from xattn._core.call import Array, Spec
 
