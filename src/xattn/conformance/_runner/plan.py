@@ -98,10 +98,12 @@ def full_plan(subject: Subject, forms: Forms, *, far: bool = True) -> Iterator[S
     Without `far` it leaves out the longest square call, which costs the most.
     """
     spec, waiting = subject.spec, dict[Form, Step]()
+    is_jax = subject.framework.name == "jax"  # Each shape and pass costs a compilation.
 
-    def steps(*tags: str) -> Iterator[Step]:
-        for step in _steps(subject, forms, Form(tags)):
-            if step.probe is not gradients or not _compiles_ahead(subject):
+    def steps(*tags: str, backward: bool = True) -> Iterator[Step]:
+        """On JAX a backward pass compiles beside the forward probes of the next forms."""
+        for step in _steps(subject, forms, Form(tags), backward=backward):
+            if not (step.probe is gradients and is_jax and subject.has_gradients):
                 yield step
             elif step.form not in waiting and not forms.is_refused(step.form):
                 subject.options = options_for(subject, step.shape)
@@ -116,22 +118,22 @@ def full_plan(subject: Subject, forms: Forms, *, far: bool = True) -> Iterator[S
     yield from steps()
     # Plain chunks and single queries come first, since they settle where the queries stand.
     for tag in forms.factors[0]:
-        yield from _steps(subject, forms, Form({tag}), backward=False)
+        yield from steps(tag, backward=False)
     if Form({CHUNK}) in forms.checked and not forms.is_refused(Form({CHUNK})):
-        yield from _steps(subject, forms, Form({TALL}), backward=False)
+        yield from steps(TALL, backward=False)
     for name in spec.features:
         yield from steps(name)
     if "kv_lengths" in spec.features and CHUNK in forms.tags:
         yield from steps("kv_lengths", CHUNK)
     yield from steps(*spec.features)
-    yield from _steps(subject, forms, Form({forms.length(1)}), backward=False)
-    yield from _steps(subject, forms, Form({ONE_HEAD, forms.length(65)}), backward=False)
+    yield from steps(forms.length(1), backward=False)
+    yield from steps(ONE_HEAD, forms.length(65), backward=False)
     if not spec.heads and "h" in spec.layout:
         yield from steps(MANY_HEADS)
     yield from _entropy_steps(subject, forms)
     yield from steps(forms.length(256))
     for name in spec.features:
-        yield from steps(name, forms.length(299))
+        yield from steps(name, forms.length(299), backward=not is_jax)
 
     for backward in (False, True)[: 1 + _has_backward(subject)]:
         for form in covering(forms, backward=backward):
@@ -141,9 +143,10 @@ def full_plan(subject: Subject, forms: Forms, *, far: bool = True) -> Iterator[S
         yield from catch_up()
 
     # In the design, a broadcast may meet only axes that have size 1 in any case.
-    for name, tag in product(("mask", "bias"), BROADCASTS):
-        if name in spec.features:
-            yield from steps(name, tag)
+    dense = [name for name in ("mask", "bias") if name in spec.features]
+    calls = [dense] if is_jax and dense else [[name] for name in dense]
+    for names, tag in product(calls, BROADCASTS):
+        yield from steps(*names, tag)
     thin = _thin(forms)
     yield from steps(forms.length(LONG), *thin)
     if spec.features:
@@ -192,11 +195,6 @@ def _steps(subject: Subject, forms: Forms, form: Form, *, backward: bool = True)
 
 def _has_backward(subject: Subject) -> bool:
     return subject.framework.differentiable and subject.spec.gradients
-
-
-def _compiles_ahead(subject: Subject) -> bool:
-    """Whether a backward pass should compile beside the forward probes of the next forms."""
-    return subject.framework.name == "jax" and subject.has_gradients
 
 
 def _taken(forms: Forms, *tags: str) -> list[str]:
