@@ -1,7 +1,9 @@
 """The kernel inside JAX programs."""
 
+import gc
 import math
 import re
+import weakref
 from functools import partial
 
 import numpy as np
@@ -10,6 +12,7 @@ from backends import assert_close, need, normal
 from compile.jobs import assert_same_bits
 
 import xattn
+from xattn._compile.llvm import jit, launch
 
 jax = need("jax")
 P = jax.sharding.PartitionSpec
@@ -19,6 +22,16 @@ P = jax.sharding.PartitionSpec
 def on_the_cpu():
     with jax.default_device(jax.devices("cpu")[0]):
         yield
+
+
+def test_code_that_xla_may_call_is_never_freed(monkeypatch):
+    x, mask_mod = np.ones((9, 4), np.float32), lambda b, h, i, j: i - j != 7919  # a new kernel
+    monkeypatch.setattr(jit, "_compiled", {})
+    xattn.attention(*[jax.numpy.asarray(x)] * 3, mask_mod=mask_mod).block_until_ready()
+    kernel = weakref.ref(jit._compiled.popitem()[1])
+    launch._make_job.cache_clear()
+    gc.collect()
+    assert kernel() is not None
 
 
 def attend(q, k, v, d_out, **options):

@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from xattn._compile.llvm.jit import Compiled
 from xattn._compile.llvm.launch import Launch, make_job
 from xattn._core.call import Array
 from xattn._frameworks.cores import usable_cores
@@ -17,16 +18,16 @@ from xattn._frameworks.native import Native, dense_strides, memory_order
 _GRAIN = 5 * 10**6
 # Only these are reordered views of what the user holds.
 _IN_USERS_LAYOUT = ("q", "k", "v", "out")
-_registered: set[str] = set()
+_registered: dict[str, Compiled] = {}  # XLA keeps each address for good, so the code must stay
 
 
-def _register(key: str, handler: int) -> str:
+def _register(kernel: Compiled) -> str:
     """The name holds the code's hash, so a program in JAX's own cache never finds other code."""
-    name = f"xattn_{key[:32]}"
+    name = f"xattn_{kernel.key[:32]}"
     if name not in _registered:  # two signatures can give one code, and XLA takes a name once
-        capsule = jax.ffi.pycapsule(ctypes.c_void_p(handler))
+        capsule = jax.ffi.pycapsule(ctypes.c_void_p(kernel.xla_handler))
         jax.ffi.register_ffi_target(name, capsule, platform="cpu")
-        _registered.add(name)
+        _registered[name] = kernel
     return name
 
 
@@ -63,7 +64,7 @@ class JaxNative(Native):
             operands += [jnp.zeros(x.shape, x.dtype) for x in types]
         job = make_job(launch, tuple(layouts), usable_cores(), _GRAIN, in_bytes=False)
         call = jax.ffi.ffi_call(
-            _register(launch.kernel.key, launch.kernel.xla_handler),
+            _register(launch.kernel),
             types,
             input_output_aliases={n: n - len(given) for n in range(len(given), len(operands))},
         )
