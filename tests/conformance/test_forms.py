@@ -275,7 +275,6 @@ def test_jax_tells_a_missing_derivative_from_a_crash():
 
 
 @pytest.mark.slow
-@pytest.mark.slow
 def test_jax_is_traced_on_the_callers_thread_and_a_late_backward_fault_is_found():
     jax, threads = need("jax"), set()
 
@@ -290,6 +289,7 @@ def test_jax_is_traced_on_the_callers_thread_and_a_late_backward_fault_is_found(
     assert not jax.config.values["jax_disable_most_optimizations"]
 
 
+@pytest.mark.slow
 def test_a_kernel_that_takes_only_one_query_is_checked():
     def decoding(fn):
         return refusing(lambda q, k, v: q.shape[2] > 1, fn=fn)

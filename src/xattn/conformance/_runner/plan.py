@@ -139,7 +139,8 @@ def full_plan(subject: Subject, forms: Forms, *, far: bool = True) -> Iterator[S
         for form in covering(forms, backward=backward):
             yield from steps(*form.difference(FEATURES, BROADCASTS))
             yield from steps(*form)
-            yield from catch_up(0 if backward else _AHEAD)
+            if backward:  # `covering` picks its next form by what has run
+                yield from catch_up()
         yield from catch_up()
 
     # In the design, a broadcast may meet only axes that have size 1 in any case.
