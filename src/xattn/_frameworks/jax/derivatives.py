@@ -7,8 +7,9 @@ differentiate the core's tiled pass.
 """
 
 from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass
 from functools import lru_cache, partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -29,10 +30,14 @@ from xattn._kernels.table import choose
 Map = Callable[[bool, list[Array], list[Array]], list[Array]]
 
 
-class _Linear(NamedTuple):
+@dataclass(frozen=True)  # JAX takes a weak reference to it, which no tuple allows
+class _Linear:
     apply: Map
     transpose: Map
-    constants: int  # how many of the primitive's operands are
+    constants: int  # how many of the primitive's operands are constants
+
+    def transposed(self) -> "_Linear":
+        return _Linear(self.transpose, self.apply, self.constants)
 
     def __call__(self, *operands: Array, reversible: bool = False) -> list[Array]:
         at = self.constants
@@ -73,10 +78,10 @@ def pull_back(
     wanted: Collection[str],
 ) -> Gradients:
     constants, structure = jax.tree.flatten((call, result))
-    push, pull, count = _jacobian(request, structure, tuple(wanted))
+    jacobian = _jacobian(request, structure, tuple(wanted))
     d_log_sum = jnp.zeros_like(result.log_sum) if d_log_sum is None else d_log_sum
     cotangents = d_out.astype(result.out.dtype), d_log_sum.astype(result.out.dtype)
-    grads = _linear_p.bind(*constants, *cotangents, linear=_Linear(pull, push, count))
+    grads = _linear_p.bind(*constants, *cotangents, linear=jacobian.transposed())
     return dict(zip(wanted, grads, strict=True))
 
 
@@ -126,10 +131,8 @@ def _result_types(*operands: Any, linear: _Linear) -> list[Any]:
 
 def _transpose(cotangents: Sequence[Any], *operands: Any, linear: _Linear) -> list[Any]:
     at = linear.constants
-    transposed = _Linear(linear.transpose, linear.apply, at)
-    grads = _linear_p.bind(
-        *operands[:at], *map(ad.instantiate_zeros, cotangents), linear=transposed
-    )
+    cotangents = [ad.instantiate_zeros(x) for x in cotangents]
+    grads = _linear_p.bind(*operands[:at], *cotangents, linear=linear.transposed())
     wanted = map(ad.is_undefined_primal, operands[at:])
     return [None] * at + [grad if want else None for grad, want in zip(grads, wanted, strict=True)]
 
