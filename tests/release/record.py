@@ -26,11 +26,11 @@ def describe_flag(action):
     return {"nargs": action.nargs, "choices": choices}
 
 
-def record_surface():
+def record_surface(folder, modules):
     outputs = {command: surface.json_output(command) for command in surface.COMMANDS}
     outputs |= {name: make().to_dict() for name, make in surface.REPORTS.items()}
     files = {
-        "names": {module: surface.public_names(module) for module in surface.MODULES},
+        "names": {module: surface.public_names(module) for module in modules},
         "flags": {
             command: {flag: describe_flag(action) for flag, action in surface.flags(parser).items()}
             for command, parser in surface.parsers().items()
@@ -38,7 +38,7 @@ def record_surface():
         "keys": {name: sorted(surface.key_paths(data)) for name, data in outputs.items()},
     }
     for name, data in files.items():
-        (RECORDED / f"{name}.json").write_text(json.dumps(data, indent=1) + "\n")
+        (folder / f"{name}.json").write_text(json.dumps(data, indent=1) + "\n")
 
 
 def record_dropout():
@@ -79,20 +79,25 @@ class Attention(torch.nn.Module):
         return pullback(cotangents if with_lse else cotangents[0])
 
 
+def save_program(module, arguments, path):
+    program = torch.export.export(module, arguments)
+    program.example_inputs = None
+    for part in program.graph_module.modules():
+        for node in part.graph.nodes:  # these hold the paths of the recording machine
+            node.meta.pop("stack_trace", None)
+    torch.export.save(program, path)
+
+
 def record_programs():
     backend = Backend("torch")
     for name, options in cases.PROGRAMS.items():
         for which, cotangents in (("forward", []), ("backward", cases.cotangents(name))):
             arguments = backend.arrays((cases.program_inputs(name, seed=0), cotangents))
-            program = torch.export.export(Attention(options), arguments)
-            program.example_inputs = None
-            for node in program.graph.nodes:  # these hold the paths of the recording machine
-                node.meta.pop("stack_trace", None)
-            torch.export.save(program, RECORDED / f"{name}-{which}.pt2")
+            save_program(Attention(options), arguments, RECORDED / f"{name}-{which}.pt2")
 
 
 if __name__ == "__main__":
-    record_surface()
+    record_surface(RECORDED, surface.FIRST_MODULES)
     record_dropout()
     for framework in ("numpy", "torch", "jax"):
         record_caches(Backend(framework))

@@ -16,14 +16,20 @@ import xattn
 from xattn import cli, conformance
 
 RECORDED = Path(__file__).parent / "recorded"
+RELEASES = {"v1": RECORDED, "v2": RECORDED / "v2"}
 # Each public module, and the packages that it needs.
-MODULES = {
+FIRST_MODULES = {
     "xattn": (),
     "xattn.cli": (),
     "xattn.conformance": (),
     "xattn.cost": (),
     "xattn.integrations.flax": ("flax",),
     "xattn.integrations.transformers": ("torch", "transformers"),
+}
+MODULES = FIRST_MODULES | {
+    "xattn.mods": (),
+    "xattn.integrations.jax": ("jax",),
+    "xattn.integrations.torch": ("torch",),
 }
 SMALL = "--backend numpy --dtype float32 --json"
 COMMANDS = (

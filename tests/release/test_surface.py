@@ -1,7 +1,9 @@
-"""The release's names, signatures, flags and JSON keys are all still there. More may be added."""
+"""Each release's names, signatures, flags and JSON keys are all still there. More may be added."""
 
+import functools
 import json
 
+import numpy as np
 import pytest
 from backends import need
 from release import surface
@@ -10,7 +12,12 @@ import xattn
 
 
 def recorded(name):
-    return json.loads((surface.RECORDED / f"{name}.json").read_text(encoding="utf-8"))
+    """Return `(entry, what it held)` for each entry of this file in each release."""
+    return [
+        pytest.param(entry, held, id=f"{release}-{entry}")
+        for release, folder in surface.RELEASES.items()
+        for entry, held in json.loads((folder / f"{name}.json").read_text("utf-8")).items()
+    ]
 
 
 def breaks(old, new):
@@ -26,11 +33,11 @@ def breaks(old, new):
     return found + [f"{n} is required" for n, t in added.items() if "=" not in t and "VAR" not in t]
 
 
-@pytest.mark.parametrize("module", surface.MODULES)
-def test_names_keep_their_signatures_and_defaults(module):
+@pytest.mark.parametrize(("module", "old"), recorded("names"))
+def test_names_keep_their_signatures_and_defaults(module, old):
     for package in surface.MODULES[module]:
         need(package)
-    old, new = recorded("names")[module], surface.public_names(module)
+    new = surface.public_names(module)
     assert not old.keys() - new.keys()
     found = {name: breaks(old[name], new[name] or {}) for name in old if old[name] is not None}
     assert not {name: changes for name, changes in found.items() if changes}
@@ -60,9 +67,9 @@ def test_attributes_outside_all():
         assert getattr(xattn.integrations, name).__name__ == f"xattn.integrations.{name}"
 
 
-@pytest.mark.parametrize("command", recorded("flags"))
-def test_flags_keep_their_arguments_and_choices(command):
-    parser, old = surface.parsers()[command], recorded("flags")[command]
+@pytest.mark.parametrize(("command", "old"), recorded("flags"))
+def test_flags_keep_their_arguments_and_choices(command, old):
+    parser = surface.parsers()[command]
     new = surface.flags(parser)
     assert not old.keys() - new.keys()
     for flag, was in old.items():
@@ -71,11 +78,19 @@ def test_flags_keep_their_arguments_and_choices(command):
             assert getattr(parser.parse_args([flag, choice]), new[flag].dest) in (choice, [choice])
 
 
-@pytest.mark.parametrize("command", surface.COMMANDS)
-def test_commands_keep_their_json_keys(command):
-    assert not set(recorded("keys")[command]) - surface.key_paths(surface.json_output(command))
+@functools.cache
+def json_keys(source):
+    if source in surface.REPORTS:
+        return surface.key_paths(surface.REPORTS[source]().to_dict())
+    return surface.key_paths(surface.json_output(source))
 
 
-@pytest.mark.parametrize("name", surface.REPORTS)
-def test_reports_keep_their_json_keys(name):
-    assert not set(recorded("keys")[name]) - surface.key_paths(surface.REPORTS[name]().to_dict())
+@pytest.mark.parametrize(("source", "old"), recorded("keys"))
+def test_commands_and_reports_keep_their_json_keys(source, old):
+    assert not set(old) - json_keys(source)
+
+
+def test_an_explanation_keeps_its_fields():
+    x = np.ones((2, 4))
+    found = xattn.explain(x, x, x, implementation="tiled")
+    assert found.kernel == "tiled" and isinstance(found.skipped, dict)
