@@ -49,7 +49,7 @@ def arrange(given: Call, sizes: Sizes, framework: Framework) -> Call:
     q = to_call(given.q, sizes, sizes.groups, framework)
     if sizes.broadcasts_q:
         q = framework.xp.broadcast_to(q, (*sizes.batch, *q.shape[-4:]))
-    v = None if given.v is None else to_call(given.v, sizes, 1, framework)
+    v = to_call(given.v, sizes, 1, framework)
     return Call(given.spec, q, to_call(given.k, sizes, 1, framework), v, *given[4:])
 
 

@@ -4,11 +4,15 @@ A value is a pure expression over at most two named axes. It has no shape and no
 sizes are run-time values, and a code generator picks the order. So there is no transpose.
 """
 
+from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from xattn._core.fields import DEPTH, KEYS, ROWS, WIDTH, Axes
+from xattn._core.passes import Schedule
+
 # A block's queries, a tile's keys, the head size of q and k, and that of v.
-AXES = ROWS, KEYS, DEPTH, WIDTH = "rows", "keys", "depth", "width"
+AXES = ROWS, KEYS, DEPTH, WIDTH
 
 LEAVES = ("constant", "parameter", "index", "load", "state", "probe")
 REDUCTIONS = ("sum", "max", "all")
@@ -19,10 +23,10 @@ class Ref(NamedTuple):
 
     name: str
     dtype: str
-    axes: tuple[str | None, str | None]
+    axes: Axes
 
     @property
-    def shape(self) -> tuple[Any, ...]:
+    def shape(self) -> tuple[str | int, ...]:
         return (1, *(axis or 1 for axis in self.axes))
 
 
@@ -54,7 +58,9 @@ class Graph:
         self.dtype = dtype  # the working precision
         self._nodes: dict[tuple, Node] = {}
 
-    def node(self, op: str, dtype: str, axes: Any, *args: Node, detail: Any = None) -> Node:
+    def node(
+        self, op: str, dtype: str, axes: Collection[str], *args: Node, detail: Any = None
+    ) -> Node:
         key = op, dtype, frozenset(axes), args, repr(detail)  # repr tells 0.0 from -0.0
         if key not in self._nodes:
             ordered = tuple(axis for axis in AXES if axis in axes)
@@ -81,7 +87,8 @@ class Walk(NamedTuple):
     starts: tuple[Node, ...]  # a row has nothing to do before any of these
     stops: tuple[Node, ...]  # nor from any of these on
     full_stops: tuple[Node, ...]  # a tile that passes a start, a stop or one of these is an edge
-    holes: Node | None  # a tile is an edge if one of these is set, and is skipped if all are
+    # The pairs that the mask or the bias hides. One makes a tile an edge; all, and it is skipped.
+    masked: Node | None
     hidden: Node | None  # an edge is skipped if all of these are set
     # Two columns: a row surely sees all keys, and possibly sees some, from the "probe" named
     # "first" to the one named "last". A code generator gives those the values that it likes.
@@ -89,9 +96,9 @@ class Walk(NamedTuple):
 
 
 class Merge(NamedTuple):
-    """Joins the states of two stretches of keys."""
+    """Joins the states of two chunks of keys."""
 
-    others: tuple[Node, ...]  # the states of the later stretch
+    others: tuple[Node, ...]  # the states of the later chunk
     step: Step
 
 
@@ -99,6 +106,7 @@ class Program(NamedTuple):
     """For each block: fold `full` and `edge` over the tiles of `walk`, then do `writes`."""
 
     dtype: str
+    schedule: Schedule
     refs: tuple[Ref, ...]
     parameters: tuple[Node, ...]
     walk: Walk
@@ -106,5 +114,5 @@ class Program(NamedTuple):
     initial: Step
     full: Step
     edge: Step
-    merge: Merge | None  # without one, the states are sums and every write adds
+    merge: Merge | None  # for `Schedule.MERGE`
     writes: tuple[Write, ...]

@@ -6,10 +6,8 @@ from functools import reduce
 from typing import Any, NamedTuple
 
 from xattn._compile.ir import (
-    DEPTH,
     KEYS,
     ROWS,
-    WIDTH,
     Graph,
     Merge,
     Node,
@@ -20,61 +18,81 @@ from xattn._compile.ir import (
     Write,
 )
 from xattn._compile.tracer import Namespace, Tile
-from xattn._core import backward, forward, visibility
-from xattn._core.call import ARRAYS, BY_ROW, Array, Call, Gradients, Result, Spec
+from xattn._core import visibility
+from xattn._core.call import ARRAYS, Array, Call, Gradients, Result, Spec
+from xattn._core.fields import BY_SEQUENCE, HEADS, TABLE, Axes
 from xattn._core.ops import Block, Box, Ops, Span
+from xattn._core.passes import Pass, field_of
 
 # What `visibility.segment_intervals` gives, which a kernel takes beside the ids.
 SEGMENT_BOUNDS = ("segment_start", "segment_stop", "segment_unbroken_stop")
-
-_AXES: dict[str, tuple[str | None, str | None]] = {
-    "q": (ROWS, DEPTH),
-    "k": (KEYS, DEPTH),
-    "v": (KEYS, WIDTH),
-    "out": (ROWS, WIDTH),
-    "k_ids": (None, KEYS),
-    **dict.fromkeys(("bias", "mask"), (ROWS, KEYS)),
-    **dict.fromkeys(("scale", "offsets", "lengths", "origin"), (None, None)),
-    **dict.fromkeys(("items", "floats", "ints"), (None, None)),
-}
-_COLUMN = ROWS, None  # all others. A block's rows may belong to several heads of a group.
-_EXAMPLE = Spec(left=0, right=0, offset=0, length=0, scale=1.0, softcap=1.0, dropout=0.0)
 
 
 class Signature(NamedTuple):
     """All that a program depends on. Sizes, strides and numbers are not part of it."""
 
+    pass_: Pass
     dtype: str  # the working precision
     inputs: tuple[tuple[str, str], ...]  # the name and dtype of each array, q first
-    outputs: tuple[tuple[str, str], ...]  # the fields of `Result`, or gradients such as "d_q"
+    outputs: tuple[tuple[str, str], ...]
     absent: tuple[str, ...]  # the fields of `Spec` that are None
     score_mod: str | None = None
     mask_mod: str | None = None
     packed: bool = False  # see `Call.is_packed`
     operand_dtype: str | None = None  # of the factors of a product, if not the working precision
     padded: bool = False  # a tile may pass the parameters "queries" and "keys", where arrays end
+    precision: str = "highest"  # see `Spec.precision`
 
 
 def trace(signature: Signature) -> Program:
-    """The backward pass if ``d_out`` is among the inputs, else the forward pass."""
-    refs = {name: _ref(name, dtype) for name, dtype in signature.inputs + signature.outputs}
-    if signature.packed:
-        refs |= {name: Ref(name, "int32", _COLUMN) for name in BY_ROW if name in refs}
+    pass_, arrays = signature.pass_, signature.inputs + signature.outputs
+    refs = {name: Ref(name, dtype, _axes(name, signature)) for name, dtype in arrays}
     ops = _TracedOps(signature, refs)
-    if "d_out" in refs:
-        result = Result(*(refs[name] for name in Result._fields))
-        wanted = [name.removeprefix("d_") for name, _ in signature.outputs]
-        backward.backward(ops.call, result, refs["d_out"], refs.get("d_log_sum"), wanted, ops)
-    else:
-        forward.forward(ops.call, ops)
-    parameters = tuple(ops.parameters.values())
-    return Program(ops.dtype, tuple(refs.values()), parameters, *ops.fold, tuple(ops.writes))
+    pass_.run(ops.call, {name: refs[name] for name in pass_.inputs if name in refs}, ops)
+    loop = ops.loop
+    return Program(
+        dtype=signature.dtype,
+        schedule=pass_.schedule,
+        refs=tuple(refs.values()),
+        parameters=tuple(ops.parameters.values()),
+        writes=tuple(ops.writes),
+        **loop._asdict(),
+    )
 
 
-def _ref(name: str, dtype: str) -> Ref:
-    # The gradient of a number that many rows share is left as a column, to be summed afterwards.
-    axes = _AXES.get(name.removeprefix("d_"), _COLUMN)
-    return Ref(name, dtype, _COLUMN if name == "d_scale" else axes)
+def _axes(name: str, signature: Signature) -> Axes:
+    """The axes along which an array varies within one block and tile."""
+    column = ROWS, None
+    if name in SEGMENT_BOUNDS:
+        return column
+    field = field_of(name)
+    if field.axes[1] == TABLE:
+        return None, None  # it is gathered from, and has no tile
+    if field.axes[0] == HEADS:
+        return column  # a block's rows may belong to several heads of a group
+    if field.axes == (None, None):
+        # The gradient of a number that many rows share is a column, to be summed afterwards.
+        is_by_row = signature.packed and BY_SEQUENCE in field.roles
+        return column if is_by_row or name in signature.pass_.outputs else field.axes
+    return field.axes
+
+
+class _KeyLoop(NamedTuple):
+    """The fields of a `Program` that `Ops.fold_keys` decides."""
+
+    walk: Walk
+    states: tuple[Node, ...]
+    initial: Step
+    full: Step
+    edge: Step
+    merge: Merge | None
+
+
+def _is_integer(name: str) -> bool:
+    """Whether `Spec.number` gives an int for this name."""
+    if name in Spec._fields:
+        return Spec.__annotations__[name] in (int, int | None)
+    return name.startswith("sizes.") or isinstance(Spec().number(name), int)
 
 
 class _TracedSpec:
@@ -85,8 +103,7 @@ class _TracedSpec:
         self.score_mod, self.mask_mod = signature.score_mod, signature.mask_mod
 
     def number(self, name: str) -> Tile:
-        is_int = "." in name or isinstance(getattr(_EXAMPLE, name), int)
-        return self._ops.parameter(name, "int32" if is_int else self._ops.dtype)
+        return self._ops.parameter(name, "int32" if _is_integer(name) else self._ops.dtype)
 
     def __getattr__(self, name: str) -> Tile | None:
         return None if name in self._absent else self.number(name)
@@ -156,20 +173,20 @@ class _TracedOps(Ops):
 
         own, other = carried("own"), carried("other")
         joined = None if merge is None else Merge(nodes(other), Step(nodes(merge(own, other))))
-        steps = Step(nodes(state)), traced_step(False), traced_step(True)
-        self.fold = self._walk(), nodes(own), *steps, joined
+        full, edge = traced_step(edge=False), traced_step(edge=True)
+        self.loop = _KeyLoop(self._walk(), nodes(own), Step(nodes(state)), full, edge, joined)
         return own
 
     def _walk(self) -> Walk:
         start, stop = visibility.row_intervals(self.call, self.block, self)
         if not isinstance(start, Tile):
             start = self.xp.full((), start, "int32")
-        masked = visibility.masked_pairs(self.call, self.block, self.tile, self)
-        holes = reduce(operator.or_, masked).node if masked else None
-        walk = Walk((start.node,), (stop.node,), (), holes, None)
+        reasons = visibility.masked_pairs(self.call, self.block, self.tile, self)
+        masked = reduce(operator.or_, reasons).node if reasons else None
+        walk = Walk((start.node,), (stop.node,), (), masked, None)
         if self.call.q_ids is not None:
             first, last, unbroken = (self.take(self.refs[name], ()).node for name in SEGMENT_BOUNDS)
-            walk = Walk((start.node, first), (stop.node, last), (unbroken,), holes, None)
+            walk = Walk((start.node, first), (stop.node, last), (unbroken,), masked, None)
         if self.call.spec.mask_mod is not None:
             p = visibility.positions(self.call, self.block, self)
             low, high = (

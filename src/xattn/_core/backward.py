@@ -17,6 +17,7 @@ from xattn._core.scores import (
     alibi_anchor,
     fold_groups,
     grouped_matmul,
+    load_kv,
     load_queries,
     query_scale,
     sink_scores,
@@ -34,7 +35,12 @@ class Rows(NamedTuple):
 
 
 def backward(
-    call: Call, result: Result, d_out: Array, d_log_sum: Array, wanted: Collection[str], ops: Ops
+    call: Call,
+    result: Result,
+    d_out: Array,
+    d_log_sum: Array | None,
+    wanted: Collection[str],
+    ops: Ops,
 ) -> Gradients:
     """Gradients in the working precision. ``d_log_sum``, which is also lse's, may be None.
 
@@ -53,10 +59,10 @@ def backward(
 
         def step(state: tuple[Gradients, Array], keys: Span, edge: bool) -> tuple[Gradients, Array]:
             grads, dq = state
-            terms = tile_gradients(call, block, keys, edge, q, d_rows, rows, wanted, ops)
+            terms, by_index = tile_gradients(call, block, keys, edge, q, d_rows, rows, wanted, ops)
             if "q" in terms:
                 dq = dq + terms.pop("q")
-            for index, term in terms.pop("floats", ()):
+            for index, term in by_index:
                 grads = {**grads, "floats": ops.scatter_add(grads["floats"], block, index, term)}
             at_keys = block.at_keys(keys)
             return add(grads, terms, {"k": at_keys, "v": at_keys, "bias": block.at_pairs(keys)}), dq
@@ -68,7 +74,9 @@ def backward(
     return ops.fold_rows(call, pull_back, wanted)
 
 
-def prepare_rows(block: Block, result: Result, d_rows: Array, d_log_sum: Array, ops: Ops) -> Rows:
+def prepare_rows(
+    block: Block, result: Result, d_rows: Array, d_log_sum: Array | None, ops: Ops
+) -> Rows:
     xp, box = ops.xp, block.at_rows()
     delta = xp.sum(ops.cast(d_rows, ops.dtype) * ops.load(result.out, box), axis=-1, keepdims=True)
     if d_log_sum is not None:
@@ -90,14 +98,13 @@ def tile_gradients(
     rows: Rows,
     wanted: Collection[str],
     ops: Ops,
-) -> Gradients:
-    """One tile's terms of each gradient.
+) -> tuple[Gradients, list[tuple[Array, Array]]]:
+    """One tile's terms of each gradient. That of q is not yet scaled: see `query_gradients`.
 
-    That of q is not yet scaled: see `query_gradients`. That of ``floats`` is a list of
-    ``(index, term)``, one for each place where the score function reads them.
+    Those of ``floats`` come apart: ``(index, term)`` for each read of them by the score function.
     """
-    xp, box, tape = ops.xp, block.at_keys(keys), Tape(ops.xp, ("product", *wanted))
-    k, v = ops.operand(call.k, box), ops.operand(call.v, box)
+    xp, tape = ops.xp, Tape(ops.xp, ("product", *wanted))
+    k, v = load_kv(call, block, keys, ops)
     tile = tile_scores(call, block, keys, edge, q, k, ops, tape)
 
     def hide(x: Array) -> Array:
@@ -111,16 +118,15 @@ def tile_gradients(
     if not ops.repeats_products:  # a large score that is rounded up would overflow its weight
         log_weights = xp.minimum(log_weights, 0.0)
     weights = hide(xp.exp(log_weights))
-    kept, d_weights = (
-        weights,
-        grouped_matmul(d_rows, ops.transpose(finite(v) if ops.differentiable else v), ops),
-    )
+    d_weights = grouped_matmul(d_rows, ops.transpose(finite(v) if ops.differentiable else v), ops)
+    kept = weights
     if call.streams is not None:
         factors = dropout_factors(call, block, keys, ops)
         kept, d_weights = weights * factors, d_weights * factors
     d_scores = weights * (d_weights - rows.delta)
 
     terms = {"v": _sum_over_rows(kept, finite(d_rows), ops)} if "v" in wanted else {}
+    by_index = []
     for name, gradient, index in tape.pull_back(tile.values, d_scores):
         term = hide(gradient)
         if name == "product":
@@ -133,11 +139,11 @@ def tile_gradients(
             if "q" in wanted or "scale" in wanted:
                 terms["q"] = grouped_matmul(term, finite(k), ops)
         elif index is not None:
-            terms[name] = [*terms.get(name, []), (index, term)]
+            by_index.append((index, term))
         else:
             by_key = getattr(call, name).shape[-1] != 1
             terms[name] = term if by_key else xp.sum(term, axis=-1, keepdims=True)
-    return terms
+    return terms, by_index
 
 
 def query_gradients(

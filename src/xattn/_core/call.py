@@ -5,11 +5,29 @@ counts the query heads that share a key head. An axis that an array does not var
 One slicing rule therefore serves every array, and mapping over a call is one more leading axis.
 """
 
-from typing import Any, NamedTuple, TypeAlias
+from typing import Annotated, Any, NamedTuple, TypeAlias
 
-Array: TypeAlias = Any  # of any framework, or the compiler's traced tile
-Shape: TypeAlias = tuple[int, ...]
-Gradients: TypeAlias = dict[str, Array]  # by field name of `Call`
+from xattn._core.array import Array as Array
+from xattn._core.array import Arrays
+from xattn._core.array import Shape as Shape
+from xattn._core.fields import (
+    BOUND,
+    BY_SEQUENCE,
+    DEPTH,
+    FUNCTION,
+    HEADS,
+    KEYS,
+    LEARNT,
+    PATTERN,
+    ROWS,
+    TABLE,
+    WIDTH,
+    declared,
+    field,
+)
+
+Gradients: TypeAlias = Arrays  # by field name of `Call`
+Maybe: TypeAlias = Array | None
 
 MAX_INDEX = 2**31 - 1  # positions and key indices are int32
 
@@ -17,25 +35,27 @@ MAX_INDEX = 2**31 - 1  # positions and key indices are int32
 class Spec(NamedTuple):
     """The options that are Python values. ``causal`` is ``right == 0``.
 
-    A compiled kernel reads each number, those of the properties too, at run time.
+    A compiled kernel reads each number, those of the properties too, at run time. New fields go
+    last, since saved programs hold the others by position.
     """
 
-    left: int | None
-    right: int | None
-    offset: int  # position of query 0; `Call.offsets` adds to it
-    length: int | None  # see `Call.key_limit`
-    scale: float  # `Call.scale` multiplies it
-    softcap: float | None
-    dropout: float
+    left: int | None = None
+    right: int | None = None
+    offset: int = 0  # position of query 0; `Call.offsets` adds to it
+    length: int | None = None  # see `Call.key_limit`
+    scale: float = 1.0  # `Call.scale` multiplies it
+    softcap: float | None = None
+    dropout: float = 0.0
     layout: str = "bhsd"  # the order in memory that spares the caller a copy of the results
     score_mod: str | None = None  # as text: see `functions`
     mask_mod: str | None = None
     sizes: tuple[int, ...] = ()  # for each of those functions' arrays, its start and its shape
+    precision: str = "highest"  # "high" lets a kernel split float32 factors into two bfloat16s
 
-    def number(self, name: str) -> Any:
+    def number(self, name: str) -> float | None:
         """A field, a property, or an entry of `sizes`, as in "sizes.2"."""
-        field, _, place = name.partition(".")
-        return getattr(self, field)[int(place)] if place else getattr(self, field)
+        attribute, _, place = name.partition(".")
+        return getattr(self, attribute)[int(place)] if place else getattr(self, attribute)
 
     @property
     def query_scale(self) -> float:
@@ -53,56 +73,53 @@ class Spec(NamedTuple):
 
 
 class Call(NamedTuple):
-    """Shapes below give the last four axes.
+    """New fields go last, as in `Spec`.
 
-    Sequences that are packed end to end have the arrays of `BY_ROW` as columns, ``(1, 1, L, 1)``.
-    Each query then sees only its own sequence: the keys from ``-origin`` up to ``lengths``.
+    Where sequences are packed end to end, each query sees only its own: the keys from ``-origin``
+    up to ``lengths``.
     """
 
     spec: Spec
-    q: Array  # (Hkv, G, L, D), with the whole batch shape
-    k: Array  # (Hkv, 1, S, D)
-    v: Array  # (Hkv, 1, S, Dv)
-    bias: Array = None  # (Hkv, G, L, S)
-    alibi: Array = None  # (Hkv, G, 1, 1)
-    sinks: Array = None  # (Hkv, G, 1, 1)
-    scale: Array = None  # (1, 1, 1, 1): a scale that is traced or learnt
-    offsets: Array = None  # (1, 1, 1, 1) int32
-    lengths: Array = None  # (1, 1, 1, 1) int32: `Spec.length` for each item
-    q_ids: Array = None  # (1, 1, L, 1)
-    k_ids: Array = None  # (1, 1, 1, S)
-    mask: Array = None  # (Hkv, G, L, S)
-    streams: Array = None  # (Hkv, G, 1, 1) int32: one dropout stream for each item and head
-    origin: Array = None  # (1, 1, 1, 1) int32: where key 0 stands in a longer sequence
-    floats: Array = None  # (1, 1, 1, n): the functions' floating arrays, end to end
-    ints: Array = None  # (1, 1, 1, n) int32: their other arrays
-    items: Array = None  # (1, 1, 1, 1) int32: their argument b
-    heads: Array = None  # (Hkv, G, 1, 1) int32: their argument h
+    q: Annotated[Array, field(ROWS, DEPTH, "input", LEARNT)]  # with the whole batch shape
+    k: Annotated[Array, field(KEYS, DEPTH, "input", LEARNT)]
+    v: Annotated[Array, field(KEYS, WIDTH, "input", LEARNT)]  # k, for a pass that reads no values
+    bias: Annotated[Maybe, field(ROWS, KEYS, "given", LEARNT, PATTERN)] = None
+    alibi: Annotated[Maybe, field(HEADS, None, "work", LEARNT)] = None
+    sinks: Annotated[Maybe, field(HEADS, None, "work", LEARNT)] = None
+    scale: Annotated[Maybe, field(None, None, "work", LEARNT)] = None  # if it is traced or learnt
+    # `Spec.offset` and `Spec.length` for each item
+    offsets: Annotated[Maybe, field(None, None, "int32", BOUND, BY_SEQUENCE, of="q_offset")] = None
+    lengths: Annotated[Maybe, field(None, None, "int32", BOUND, BY_SEQUENCE, of="kv_lengths")] = (
+        None
+    )
+    q_ids: Annotated[Maybe, field(ROWS, None, "given", PATTERN, of="segment_ids")] = None
+    k_ids: Annotated[Maybe, field(None, KEYS, "given", PATTERN, of="segment_ids")] = None
+    mask: Annotated[Maybe, field(ROWS, KEYS, "bool", PATTERN)] = None
+    streams: Annotated[Maybe, field(HEADS, None, "int32", of="dropout")] = None  # a hash a head
+    # Where key 0 stands in a longer sequence
+    origin: Annotated[Maybe, field(None, None, "int32", BOUND, BY_SEQUENCE, of="packing")] = None
+    # The functions' floating arrays end to end, their other arrays, and their arguments b and h
+    floats: Annotated[Maybe, field(None, TABLE, "work", FUNCTION, LEARNT)] = None
+    ints: Annotated[Maybe, field(None, TABLE, "int32", FUNCTION)] = None
+    items: Annotated[Maybe, field(None, None, "int32", FUNCTION, BY_SEQUENCE)] = None
+    heads: Annotated[Maybe, field(HEADS, None, "int32", FUNCTION)] = None
+
+    def arrays(self) -> Arrays:
+        """Those that are present."""
+        return {name: x for name, x in zip(ARRAYS, self[1:], strict=True) if x is not None}
 
     def rules(self) -> list[Array]:
         """The arrays that decide which keys a query sees."""
-        given: tuple[Array, ...] = (
-            self.offsets,
-            self.lengths,
-            self.origin,
-            self.q_ids,
-            self.k_ids,
-            self.mask,
-            self.bias,
-        )
-        read = (
-            () if self.spec.mask_mod is None else (self.floats, self.ints, self.items, self.heads)
-        )
-        given = (*given, *read)
-        return [x for x in given if x is not None]
+        names = _RULES if self.spec.mask_mod is None else _RULES + _READ_BY_FUNCTIONS
+        return [x for name, x in self.arrays().items() if name in names]
 
     def is_packed(self) -> bool:
-        """Whether the arrays of `BY_ROW` are columns."""
+        """Whether the arrays of `BY_SEQUENCE` are columns."""
         return self.origin is not None and self.origin.shape[-2] != 1
 
     def has_patterns(self) -> bool:
         """Whether a query's keys can be other than one interval."""
-        by_array = self.mask is not None or self.q_ids is not None or self.bias is not None
+        by_array = any(getattr(self, name) is not None for name in _PATTERNS)
         return by_array or self.spec.mask_mod is not None
 
     def hides_keys(self) -> bool:
@@ -122,18 +139,30 @@ class Call(NamedTuple):
         return min(self.key_limit(), self.k.shape[-2])
 
 
+_LEFT_OUT: Any = None
+
+
 class Result(NamedTuple):
-    """A forward pass. A kernel that cannot give the last two leaves them None.
+    """A forward pass. The last two may be left out where neither lse nor a gradient is asked for.
 
     The log of a row's denominator is kept as two numbers, since their sum would round away
     ``log_sum`` beside a large ``row_max``, and the backward pass would get other weights.
     """
 
-    out: Array  # (Hkv, G, L, Dv), in q's dtype or the working one
-    row_max: Array = None  # (Hkv, G, L, 1): finite, and a constant to differentiation
-    log_sum: Array = None  # (Hkv, G, L, 1): log(sum(exp(scores - row_max))); -inf with no key
+    out: Annotated[Array, field(ROWS, WIDTH, "input")]  # in the working precision, for a backward
+    row_max: Annotated[Array, field(ROWS, None, "work")] = _LEFT_OUT  # finite, with no gradient
+    # log(sum(exp(scores - row_max))), which is -inf in a row with no key
+    log_sum: Annotated[Array, field(ROWS, None, "work")] = _LEFT_OUT
 
 
-ARRAYS = Call._fields[1:]
-BY_ROW = ("offsets", "lengths", "origin", "items")
-DIFFERENTIABLE = ("q", "k", "v", "bias", "alibi", "sinks", "scale", "floats")
+FIELDS = declared(Call)
+ARRAYS = tuple(FIELDS)
+
+
+def with_role(role: str) -> tuple[str, ...]:
+    return tuple(name for name in ARRAYS if role in FIELDS[name].roles)
+
+
+DIFFERENTIABLE = with_role(LEARNT)
+_PATTERNS, _READ_BY_FUNCTIONS = with_role(PATTERN), with_role(FUNCTION)
+_RULES = with_role(BOUND) + _PATTERNS

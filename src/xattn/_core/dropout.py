@@ -33,6 +33,7 @@ def dropout_streams(low: Array, high: Array, heads: Shape, ops: Ops) -> Array:
 
 def dropout_factors(call: Call, block: Block, keys: Span, ops: Ops) -> Array:
     """``1 / (1 - dropout)`` for each weight of the tile that is kept, and 0 for the others."""
+    assert call.streams is not None
     rows, spec = block.at_rows(), call.spec
     p, j = positions(call, block, ops), ops.indices(keys)
     if call.origin is not None:

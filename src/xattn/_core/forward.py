@@ -4,7 +4,14 @@ from xattn._core.call import Array, Call, Result
 from xattn._core.dropout import dropout_factors
 from xattn._core.nonfinite import guard_values
 from xattn._core.ops import Block, Ops, Span, whole
-from xattn._core.scores import alibi_shift, grouped_matmul, load_queries, sink_scores, tile_scores
+from xattn._core.scores import (
+    alibi_shift,
+    grouped_matmul,
+    load_kv,
+    load_queries,
+    sink_scores,
+    tile_scores,
+)
 from xattn._core.softmax import Partial, combine, no_keys, normalise, with_sinks
 from xattn._core.tape import Tape
 
@@ -17,8 +24,7 @@ def forward(call: Call, ops: Ops) -> Result:
         q = load_queries(call, block, ops)
 
         def step(so_far: Partial, keys: Span, edge: bool) -> Partial:
-            box = block.at_keys(keys)
-            k, v = ops.operand(call.k, box), ops.operand(call.v, box)
+            k, v = load_kv(call, block, keys, ops)
             tile = tile_scores(call, block, keys, edge, q, k, ops, Tape(xp))
             v, nan_flags = guard_values(v, tile.hidden, ops)
             scores = tile.masked(ops, nan_flags)
@@ -58,7 +64,7 @@ def log_sum_exp(call: Call, result: Result, ops: Ops) -> Array:
 def weights(call: Call, ops: Ops) -> Array:
     """The matrix ``(..., L, S)`` that multiplies ``v``, as one tile."""
     xp, block, keys = ops.xp, whole(call), Span(0, call.k.shape[-2])
-    q, k = load_queries(call, block, ops), ops.operand(call.k, block.at_keys(keys))
+    q, (k, _) = load_queries(call, block, ops), load_kv(call, block, keys, ops)
     tile = tile_scores(call, block, keys, True, q, k, ops, Tape(xp))
     scores = tile.masked(ops)
     if keys.size == 0:

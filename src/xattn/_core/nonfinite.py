@@ -19,7 +19,7 @@ def nan_flags(x: Array, ops: Ops) -> Array:
     return xp.where(xp.all(xp.isfinite(x), axis=-1, keepdims=True), ops.full((), 0.0), xp.nan)
 
 
-def guard_values(v: Array, hidden: Array, ops: Ops) -> tuple[Array, Array]:
+def guard_values(v: Array, hidden: Array | None, ops: Ops) -> tuple[Array, Array | None]:
     """``v`` made finite, and the flags to add to the scores. A full tile needs neither."""
     if hidden is None:
         return v, None

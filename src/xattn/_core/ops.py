@@ -7,6 +7,7 @@ from collections.abc import Callable, Collection
 from math import prod
 from typing import Any, NamedTuple, TypeAlias, TypeVar
 
+from xattn._core.array import Device, DType, Namespace
 from xattn._core.call import Array, Call, Gradients, Result, Shape
 
 State = TypeVar("State")
@@ -50,7 +51,7 @@ class Ops:
     differentiable = True  # the framework may differentiate straight through these operations
     repeats_products = True  # both passes get the same bits from the same product
 
-    def __init__(self, xp: Any, dtype: Any, device: Any) -> None:
+    def __init__(self, xp: Namespace, dtype: DType, device: Device) -> None:
         self.xp = xp
         self.dtype = dtype  # the working precision, of scores and sums: float32 or float64
         self.operand_dtype = dtype  # of the factors of a product: 16 bits where that is faster
@@ -147,7 +148,7 @@ class Ops:
         axes = tuple(a for a in range(x.ndim) if like.shape[a] == 1 and x.shape[a] != 1)
         return self.xp.sum(x, axis=axes, keepdims=True) if axes else x
 
-    def cast(self, x: Array, dtype: Any) -> Array:
+    def cast(self, x: Array, dtype: DType) -> Array:
         return x if x.dtype == dtype else self.xp.astype(x, dtype)
 
     # New arrays
@@ -155,7 +156,7 @@ class Ops:
     def full(self, shape: Shape, value: float) -> Array:
         return self.xp.full(shape, value, dtype=self.dtype, device=self.device)
 
-    def number(self, value: Any, dtype: Any) -> Array:
+    def number(self, value: float, dtype: DType) -> Array:
         return self.xp.full((), value, dtype=dtype, device=self.device)
 
     def zero_gradients(self, call: Call, wanted: Collection[str]) -> Gradients:

@@ -1,8 +1,9 @@
 """One tile's scores, shared by the forward pass, the backward pass and the weights."""
 
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
+from xattn._core.array import Operand
 from xattn._core.call import Array, Call
 from xattn._core.functions import Evaluator, function_inputs
 from xattn._core.nonfinite import nan_flags, zero_nonfinite
@@ -18,7 +19,7 @@ class Queries(NamedTuple):
     """
 
     values: Array
-    pending_scale: Any = None
+    pending_scale: Operand | None = None
 
     def scaled(self, product: Array) -> Array:
         """A product of `values`, with the scale applied."""
@@ -27,15 +28,17 @@ class Queries(NamedTuple):
 
 class Scores(NamedTuple):
     values: Array  # (..., Hkv, G, rows, keys)
-    hidden: Array  # the pairs that the rules or the score function hide; None if there are none
+    hidden: (
+        Array | None
+    )  # the pairs that the rules or the score function hide; None if there are none
 
-    def masked(self, ops: Ops, flags: Array = None) -> Array:
+    def masked(self, ops: Ops, flags: Array | None = None) -> Array:
         """-inf where hidden. ``flags`` is NaN for each key that must spoil the rows that see it."""
         values = self.values if flags is None else self.values + flags
         return values if self.hidden is None else ops.xp.where(self.hidden, -ops.xp.inf, values)
 
 
-def query_scale(call: Call, block: Block, ops: Ops) -> Any:
+def query_scale(call: Call, block: Block, ops: Ops) -> Operand:
     scale = call.spec.query_scale
     return scale if call.scale is None else ops.load(call.scale, block.at_rows()) * scale
 
@@ -48,6 +51,12 @@ def load_queries(call: Call, block: Block, ops: Ops) -> Queries:
         # The scale's gradient sums over all rows, so a bad row that sees no key must add 0.
         return Queries(zero_nonfinite(q, ops) * scale + nan_flags(q, ops))
     return Queries(q * scale)
+
+
+def load_kv(call: Call, block: Block, keys: Span, ops: Ops) -> tuple[Array, Array]:
+    """A tile of k and of v. No pass reads them anywhere else."""
+    box = block.at_keys(keys)
+    return ops.operand(call.k, box), ops.operand(call.v, box)
 
 
 def tile_scores(
@@ -79,13 +88,13 @@ def tile_scores(
 
 
 def _modified(
-    call: Call, block: Block, keys: Span, s: Array, hidden: Array, ops: Ops, tape: Tape
+    call: Call, block: Block, keys: Span, s: Array, hidden: Array | None, ops: Ops, tape: Tape
 ) -> Scores:
     """The user's score function, which hides a pair by giving -inf."""
     xp, j = ops.xp, ops.indices(keys)[None, :]
     indices = function_inputs(call, block, positions(call, block, ops), j, ops)
 
-    def run(score: Array, tape: Tape | None, on_read: Any = None) -> Array:
+    def run(score: Array, tape: Tape | None, on_read: partial[Array] | None = None) -> Array:
         evaluator = Evaluator(call, block, indices | {"score": score}, ops, tape, on_read)
         return evaluator.run(call.spec.score_mod or "")
 
@@ -125,11 +134,13 @@ def alibi_anchor(call: Call, block: Block, ops: Ops) -> tuple[Array, Array]:
 
 def alibi_shift(call: Call, block: Block, ops: Ops) -> Array:
     """A row's true scores minus those that `tile_scores` gives."""
+    assert call.alibi is not None
     return -ops.load(call.alibi, block.at_rows()) * alibi_anchor(call, block, ops)[1]
 
 
 def sink_scores(call: Call, block: Block, ops: Ops) -> Array:
     """The sinks, shifted like the scores of `tile_scores`."""
+    assert call.sinks is not None
     sinks = ops.load(call.sinks, block.at_rows())
     return sinks if call.alibi is None else sinks - alibi_shift(call, block, ops)
 

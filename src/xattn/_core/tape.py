@@ -8,7 +8,7 @@ import operator
 from collections.abc import Callable, Collection
 from typing import Any
 
-from xattn._core.call import Array
+from xattn._core.array import Array, Namespace
 
 # Every library takes Python numbers beside an operator, and not every one beside its function.
 _OPERATORS: dict[str, Callable[..., Array]] = {
@@ -19,7 +19,7 @@ _OPERATORS: dict[str, Callable[..., Array]] = {
 }
 
 
-def _share(xp: Any, g: Array, wins: Array, ties: Array) -> Array:
+def _share(xp: Namespace, g: Array, wins: Array, ties: Array) -> Array:
     return xp.where(ties, g * 0.5, xp.where(wins, g, 0.0))
 
 
@@ -84,13 +84,13 @@ _RULES: dict[str, tuple[Callable[..., Array] | None, ...]] = {
 class Tape:
     """Runs elementwise functions, and keeps the steps that depend on a ``wanted`` input."""
 
-    def __init__(self, xp: Any, wanted: Collection[str] = ()) -> None:
+    def __init__(self, xp: Namespace, wanted: Collection[str] = ()) -> None:
         self.xp, self.wanted = xp, wanted
-        self.inputs: list[tuple[str, Array, Array]] = []
+        self.inputs: list[tuple[str, Array, Array | None]] = []
         self.steps: list[tuple[str, Array, tuple[Array, ...]]] = []
         self.moving: set[int] = set()  # the ids of those inputs and of those steps' results
 
-    def watch(self, name: str, x: Array, index: Array = None) -> Array:
+    def watch(self, name: str, x: Array, index: Array | None = None) -> Array:
         """``x`` is a tile of the input ``name``, or the numbers at ``index`` of it."""
         if name in self.wanted:
             self.inputs.append((name, x, index))
@@ -104,13 +104,15 @@ class Tape:
             self.moving.add(id(y))
         return y
 
-    def pull_back(self, y: Array, g: Array) -> list[tuple[str, Array, Array]]:
+    def pull_back(self, y: Array, g: Array) -> list[tuple[str, Array, Array | None]]:
         """``(name, gradient, index)`` for each input that ``y`` depends on, shaped like ``g``."""
         gradients = {id(y): g}
         for op, result, args in reversed(self.steps):
-            g = gradients.pop(id(result), None)
+            if id(result) not in gradients:
+                continue
+            g = gradients.pop(id(result))
             for rule, x in zip(_RULES[op], args, strict=True):
-                if g is not None and rule is not None and id(x) in self.moving:
+                if rule is not None and id(x) in self.moving:
                     term, earlier = rule(self.xp, g, result, *args), gradients.get(id(x))
                     gradients[id(x)] = term if earlier is None else earlier + term
         return [(name, gradients[id(x)], at) for name, x, at in self.inputs if id(x) in gradients]

@@ -8,6 +8,7 @@ from xattn._compile.llvm import jit, target
 from xattn._compile.llvm.launch import Launch
 from xattn._compile.trace import SEGMENT_BOUNDS, Signature
 from xattn._core.call import ARRAYS, Array, Call, Gradients, Result
+from xattn._core.passes import FORWARD, backward_pass
 from xattn._core.visibility import segment_intervals
 from xattn._kernels.base import Kernel, Request
 
@@ -136,5 +137,7 @@ def _signature(
     inputs = {name: dtype or always.get(name) for name, dtype in zip(_INPUTS, dtypes, strict=False)}
     taken = tuple((name, dtype) for name, dtype in inputs.items() if dtype)
     given = tuple((name, work if n else first_output_dtype) for n, name in enumerate(outputs))
-    signature = Signature(work, taken, given, ("softcap",) if uncapped else (), *variant)
+    is_forward = outputs == FORWARD.outputs
+    pass_ = FORWARD if is_forward else backward_pass([name[2:] for name in outputs])
+    signature = Signature(pass_, work, taken, given, ("softcap",) if uncapped else (), *variant)
     return signature, [_INPUTS.index(name) for name, _ in taken]

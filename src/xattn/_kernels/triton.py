@@ -12,6 +12,7 @@ from typing import Any
 
 from xattn._compile.trace import SEGMENT_BOUNDS, Signature
 from xattn._core.call import ARRAYS, Array, Call, Gradients, Result, Shape
+from xattn._core.passes import FORWARD, backward_pass
 from xattn._core.visibility import segment_intervals
 from xattn._kernels.base import Kernel, Request
 from xattn._kernels.portable import Tiled
@@ -177,6 +178,7 @@ def _run(call: Call, request: Request, more: dict[str, Array], outputs: dict[str
     native: Any = request.framework.native
     spec = call.spec._replace(length=call.key_limit())
     signature = Signature(
+        backward_pass([name[2:] for name in outputs]) if more else FORWARD,
         "float32",
         tuple([(name, native.dtype_name(x)) for name, x in inputs.items()]),
         tuple([(name, native.dtype_name(x)) for name, x in outputs.items()]),
@@ -186,5 +188,6 @@ def _run(call: Call, request: Request, more: dict[str, Array], outputs: dict[str
         packed=call.is_packed(),
         operand_dtype=native.dtype_name(call.q),
         padded=True,
+        precision=spec.precision,
     )
     launch.run(signature, spec, inputs | outputs)

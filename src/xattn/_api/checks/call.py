@@ -101,4 +101,4 @@ def prepare(
         spec = spec._replace(score_mod=score_mod, mask_mod=mask_mod, sizes=tuple(functions.sizes))
         fields.update(functions.fields())
     request = Request(framework, implementation, framework.platform(q), bool(return_lse))
-    return request, sizes, Call(spec, q, arrays["k"], arrays.get("v"), **fields)
+    return request, sizes, Call(spec, q, arrays["k"], arrays.get("v", arrays["k"]), **fields)

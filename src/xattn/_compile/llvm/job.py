@@ -26,12 +26,12 @@ class Header(NamedTuple):
     tasks: Any
     rank: Any  # of every array
     shared_axes: Any  # a bit for each leading axis along which items add to the same numbers
-    teams: Any  # the sets of items that add to the same numbers. Each is worked on apart
-    members: Any  # the items in each set
-    splits: Any  # the tasks that share a block's keys (forward), or a team's work (backward)
+    item_sets: Any  # the sets of items that add to the same numbers. Each is worked on apart
+    set_size: Any  # the items in each set
+    splits: Any  # the tasks that share a block's keys (forward), or a set's work (backward)
     block_rows: Any
     tile_keys: Any
-    stretch_tiles: Any  # the tiles that are folded before a merge
+    chunk_tiles: Any  # the tiles that are folded before a merge
     groups: Any
     queries: Any
     keys: Any

@@ -88,7 +88,7 @@ class _Kernel:
         total, part = self._new_homes(program.states), self._new_homes(program.states)
         both = total | dict(zip(merge.others, part.values(), strict=True))
 
-        stretch_keys = header.tile_keys * header.stretch_tiles
+        stretch_keys = header.tile_keys * header.chunk_tiles
         first, last = reach.start // stretch_keys, reach.stop.divide_up(stretch_keys)
         each = (last - first).max(0).divide_up(header.splits)
         units = header.tasks // header.splits
@@ -97,8 +97,8 @@ class _Kernel:
         tiles.step(program.initial, program.states, total)
         with f.loop(first + share * each, (first + (share + 1) * each).min(last)) as stretch:
             tiles.step(program.initial, program.states, part)
-            start = (stretch * header.stretch_tiles).max(reach.start // header.tile_keys)
-            self._walk(reach, start, (stretch + 1) * header.stretch_tiles, f.word(1), part)
+            start = (stretch * header.chunk_tiles).max(reach.start // header.tile_keys)
+            self._walk(reach, start, (stretch + 1) * header.chunk_tiles, f.word(1), part)
             with f.when(is_split):
                 self._exchange(part, units, first_slot + stretch, save=True)
             with f.when(~is_split):
@@ -138,7 +138,7 @@ class _Kernel:
         no two threads add to one number at once, and the order of the sums is fixed.
         """
         f, header, program, tiles = self.f, self.header, self.program, self.tiles
-        per_round = header.teams * header.splits
+        per_round = header.item_sets * header.splits
         round_number, team, share = (
             task // per_round,
             task % per_round // header.splits,
@@ -149,7 +149,7 @@ class _Kernel:
             self._stop_if_cancelled()
             give_way(f, self.target)
 
-        with f.loop(share, header.members * self.blocks, header.splits) as unit:
+        with f.loop(share, header.set_size * self.blocks, header.splits) as unit:
             self.job.go_to(team, unit // self.blocks)
             reach, done = self._begin_block(unit % self.blocks), f.label()
             start = reach.start // header.tile_keys
@@ -225,8 +225,8 @@ class _Kernel:
             if program.walk.bounds is not None:
                 f.leave(~self._probe(start, stop, every=False), done)
                 edge = edge | ~self._probe(start, stop, every=True)
-            if program.walk.holes is not None:
-                some, all_hidden = reduce_all(tiles, program.walk.holes, "any", "all")
+            if program.walk.masked is not None:
+                some, all_hidden = reduce_all(tiles, program.walk.masked, "any", "all")
                 f.leave(all_hidden, done)
                 edge = edge | some
             with f.when(~edge):

@@ -78,7 +78,7 @@ def work_for_each_pair(program: Program, has_arrays_of_pairs: bool) -> Work:
     if has_arrays_of_pairs or gathers:
         return Work.MEMORY
     is_long = program.merge is None and sum(x.is_elementwise for x in full) > _PLAIN_STEPS
-    return Work.MORE if is_long or program.walk.hidden or program.walk.holes else Work.PLAIN
+    return Work.MORE if is_long or program.walk.hidden or program.walk.masked else Work.PLAIN
 
 
 def _pairs_of(step: Step) -> list[Node]:

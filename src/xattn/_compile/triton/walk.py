@@ -131,13 +131,13 @@ def walk_tiles(
         return first, f"tl.minimum({first} + {s.tiles.keys}, {s.length(KEYS)})"
 
     def has_holes() -> str:
-        found = [] if walk.holes is None else [some(s.spread(walk.holes, PAIRS))]
+        found = [] if walk.masked is None else [some(s.spread(walk.masked, PAIRS))]
         if walk.bounds is not None:
             found.append(_some_row(s, walk.bounds[0], *these_keys(), negated=True))
         return " | ".join(found)
 
     def is_seen() -> str:
-        hidden = walk.hidden or walk.holes
+        hidden = walk.hidden or walk.masked
         assert hidden is not None
         if walk.bounds is None:
             return s.let(some("~" + s.spread(hidden, PAIRS)), "seen")
@@ -160,7 +160,7 @@ def walk_tiles(
             s.line(f"{more} = {is_empty} & ({n} < {count})")
 
     hoist(program.full)
-    if walk.holes is None and walk.bounds is None:
+    if walk.masked is None and walk.bounds is None:
         full_tiles(low, high)
         hoist(program.edge)
         count = s.let(f"{stop} - ({high} - {low})", "count")

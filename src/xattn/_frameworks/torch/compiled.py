@@ -26,6 +26,6 @@ def replayable_seed(like: Array) -> Array:
 @torch.compiler.allow_in_graph
 def attend(*arguments: Any) -> tuple[Array, ...]:
     """The compiler's front end, which refuses a function with a ``jvp``, does not look in here."""
-    call, request = operators.unpack(arguments)
+    call, request = operators.FORWARD.unpack(arguments)
     # A custom operator has a backward pass, but no rules for torch.func.
     return tuple((derivatives if transformed() else operators).attend(call, request))

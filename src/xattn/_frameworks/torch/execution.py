@@ -40,7 +40,7 @@ class TorchExecution(Execution):
         if torch.compiler.is_dynamo_compiling():
             from xattn._frameworks.torch.compiled import attend
 
-            return Result(*attend(*operators.pack(call, request)))
+            return Result(*attend(*operators.FORWARD.pack(call, request)))
         by_operator = traced and not modes.transformed()
         return (operators if by_operator else derivatives).attend(call, request)
 

@@ -3,49 +3,28 @@
 The compiler sees one node for each pass, so compile time does not grow with the length, and tiles
 are still skipped by the values of masks and lengths at run time. A node holds ``implementation``
 as the user gave it, so a saved program takes the best kernel of the machine that runs it.
-
-Saved programs name these operators: a schema may gain arguments with defaults, and no more.
 """
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection
 from typing import Any
 
 import torch
 
-from xattn._core.call import ARRAYS, DIFFERENTIABLE, Array, Call, Gradients, Result, Spec
-from xattn._frameworks.lookup import framework_of
+from xattn._core.call import ARRAYS, DIFFERENTIABLE, Array, Call, Gradients, Result
+from xattn._frameworks.torch import schema
 from xattn._frameworks.torch.native import result_strides
 from xattn._frameworks.torch.ops import work_dtype
 from xattn._kernels.base import Kernel, Request
 from xattn._kernels.table import choose
 
-_CALL = (
-    "SymInt? left, SymInt? right, SymInt offset, SymInt? length, float scale, float? softcap, "
-    "float dropout, str layout, str? score_mod, str? mask_mod, SymInt[] sizes, "
-    "Tensor q, Tensor k, Tensor v, Tensor? bias, Tensor? alibi, "
-    "Tensor? sinks, Tensor? learnt_scale, Tensor? offsets, Tensor? lengths, Tensor? q_ids, "
-    "Tensor? k_ids, Tensor? mask, Tensor? streams, Tensor? origin, Tensor? floats, "
-    "Tensor? ints, Tensor? items, Tensor? heads, "
-    "str implementation, bool need_lse, bool for_backward"
-)
-_SPEC_SIZE = len(Spec._fields)
-_CALL_SIZE = _SPEC_SIZE + len(ARRAYS)
-
-
-def pack(call: Call, request: Request) -> tuple[Any, ...]:
-    flags = request.implementation, request.need_lse, request.for_backward
-    return *call.spec[:-1], list(call.spec.sizes), *call[1:], *flags
-
-
-def unpack(arguments: Sequence[Any]) -> tuple[Any, ...]:
-    """The call, the request, and then the arguments that follow them."""
-    *numbers, sizes = arguments[:_SPEC_SIZE]
-    call = Call(Spec._make([*numbers, tuple(sizes)]), *arguments[_SPEC_SIZE:_CALL_SIZE])
-    implementation, need_lse, for_backward, *rest = arguments[_CALL_SIZE:]
-    framework = framework_of(call.q)
-    assert framework is not None
-    request = Request(framework, implementation, call.q.device.type, need_lse, for_backward)
-    return call, request, *rest
+FORWARD = schema.Schema(own=(), results="(Tensor, Tensor, Tensor)")
+_BACKWARD = schema.Schema(
+    own=(
+        "Tensor out", "Tensor row_max", "Tensor log_sum", "Tensor d_out", "Tensor? d_log_sum",
+        "str names",
+    ),
+    results="Tensor[]",
+)  # fmt: skip
 
 
 def kernel_with_backward(call: Call, request: Request) -> Kernel:
@@ -81,18 +60,16 @@ def _as_promised(x: Array, promised: Array) -> Array:
     return promised.copy_(x)
 
 
-@torch.library.custom_op(
-    "xattn::attend", mutates_args=(), schema=f"({_CALL}) -> (Tensor, Tensor, Tensor)"
-)
+@torch.library.custom_op("xattn::attend", mutates_args=(), schema=FORWARD.text())
 def _forward(*arguments: Any) -> tuple[Array, ...]:
-    call, request = unpack(arguments)
+    call, request = FORWARD.unpack(arguments)
     _check_sizes(call)
     result = kernel_with_backward(call, request).forward(call, request._replace(need_lse=True))
     return tuple(map(_as_promised, result, _forward_types(*arguments)))
 
 
 def _forward_types(*arguments: Any) -> tuple[Array, ...]:
-    call, request = unpack(arguments)
+    call, request = FORWARD.unpack(arguments)
     q, rows, work = call.q, call.q.shape[:-1], work_dtype(call.q)
     out = _new(
         q, (*rows, call.v.shape[-1]), work if request.for_backward else q.dtype, call.spec.layout
@@ -100,14 +77,7 @@ def _forward_types(*arguments: Any) -> tuple[Array, ...]:
     return out, q.new_empty((*rows, 1), dtype=work), q.new_empty((*rows, 1), dtype=work)
 
 
-@torch.library.custom_op(
-    "xattn::attend_backward",
-    mutates_args=(),
-    schema=(
-        f"({_CALL}, Tensor out, Tensor row_max, Tensor log_sum, Tensor d_out, Tensor? d_log_sum, "
-        "str names) -> Tensor[]"
-    ),
-)
+@torch.library.custom_op("xattn::attend_backward", mutates_args=(), schema=_BACKWARD.text())
 def _backward(*arguments: Any) -> list[Array]:
     # A backward pass runs in grad mode only for create_graph, and a node of a graph turns that off.
     # So this is PyTorch 2.11, about to return a compiled gradient that is detached.
@@ -116,20 +86,20 @@ def _backward(*arguments: Any) -> list[Array]:
             "torch.compile has no double backward, so create_graph=True would lose the second "
             "derivative of attention. Take it outside torch.compile"
         )
-    call, request, *result, d_out, d_log_sum, names = unpack(arguments)
+    call, request, *result, d_out, d_log_sum, names = _BACKWARD.unpack(arguments)
     kernel, wanted = kernel_with_backward(call, request), names.split()
     grads = kernel.backward(call, request, Result(*result), d_out, d_log_sum, wanted)
     return list(map(_as_promised, map(grads.get, wanted), _backward_types(*arguments)))
 
 
 def _backward_types(*arguments: Any) -> list[Array]:
-    call, *_, names = unpack(arguments)
+    call, *_, names = _BACKWARD.unpack(arguments)
     arrays = [getattr(call, name) for name in names.split()]
     return [_new(x, x.shape, work_dtype(call.q), call.spec.layout) for x in arrays]
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Array, ...]) -> None:
-    call, ctx.request = unpack(inputs)
+    call, ctx.request = FORWARD.unpack(inputs)
     ctx.spec = call.spec
     ctx.set_materialize_grads(False)
     ctx.mark_non_differentiable(output[1])
@@ -138,12 +108,13 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Array, ...]) -> None:
 
 def _differentiate(ctx: Any, d_out: Array, _: Array, d_log_sum: Array) -> tuple[Array, ...]:
     call, result = Call(ctx.spec, *ctx.saved_tensors[:-3]), Result(*ctx.saved_tensors[-3:])
-    needed = dict(zip(ARRAYS, ctx.needs_input_grad[_SPEC_SIZE:], strict=False))
-    wanted = [name for name in DIFFERENTIABLE if needed[name]]
+    names = FORWARD.array_names()[: len(ctx.needs_input_grad)]
+    needed = dict(zip(names, ctx.needs_input_grad, strict=True))
+    wanted = [name for name in DIFFERENTIABLE if needed.get(name)]
     d_out = torch.zeros_like(result.out) if d_out is None else d_out
     grads = pull_back(call, ctx.request, result, d_out, d_log_sum, wanted)
     grads = {name: x.to(getattr(call, name).dtype) for name, x in grads.items()}
-    return *[None] * _SPEC_SIZE, *map(grads.get, ARRAYS), None, None, None
+    return tuple(map(grads.get, names))
 
 
 _forward.register_fake(_forward_types)
@@ -170,7 +141,7 @@ def draw_seed(like: Array) -> Array:
 
 
 def attend(call: Call, request: Request) -> Result:
-    return Result(*_forward(*pack(call, request)))
+    return Result(*_forward(*FORWARD.pack(call, request)))
 
 
 def pull_back(
@@ -181,5 +152,5 @@ def pull_back(
     d_log_sum: Array,
     wanted: Collection[str],
 ) -> Gradients:
-    grads = _backward(*pack(call, request), *result, d_out, d_log_sum, " ".join(wanted))
+    grads = _backward(*_BACKWARD.pack(call, request, *result, d_out, d_log_sum, " ".join(wanted)))
     return dict(zip(wanted, grads, strict=True))

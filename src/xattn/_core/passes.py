@@ -1,0 +1,80 @@
+"""A pass is a value: its function in the core, the arrays that it takes and gives, and its loops.
+
+Kernels, compilers and frameworks run any pass, and learn all that they need from here.
+"""
+
+from collections.abc import Callable, Iterable
+from enum import Enum
+from typing import NamedTuple
+
+from xattn._core.array import Arrays, Shape
+from xattn._core.backward import backward
+from xattn._core.call import FIELDS, Call, Result
+from xattn._core.fields import DEPTH, KEYS, ROWS, WIDTH, Field, declared
+from xattn._core.forward import forward
+from xattn._core.ops import Ops
+
+
+class Schedule(Enum):
+    """How a pass's work may be divided."""
+
+    # A block of rows folds its keys into states, and writes only its own rows. Chunks of keys may
+    # be folded apart, and their states merged.
+    MERGE = "merge"
+    # Every tile adds to outputs that start at zero, and that other blocks add to as well.
+    ADD = "add"
+
+
+class Pass(NamedTuple):
+    function: Callable[[Call, Arrays, tuple[str, ...], Ops], Arrays]
+    inputs: tuple[str, ...]  # beyond the call's own arrays
+    outputs: tuple[str, ...]
+    schedule: Schedule
+
+    def run(self, call: Call, given: Arrays, ops: Ops) -> Arrays:
+        """The outputs by name. ``given`` holds the inputs."""
+        return self.function(call, given, self.outputs, ops)
+
+
+def _forward(call: Call, given: Arrays, outputs: tuple[str, ...], ops: Ops) -> Arrays:
+    return forward(call, ops)._asdict()
+
+
+def _backward(call: Call, given: Arrays, outputs: tuple[str, ...], ops: Ops) -> Arrays:
+    result = Result(*[given[name] for name in Result._fields])
+    wanted = [differentiated(name) for name in outputs]
+    grads = backward(call, result, given["d_out"], given.get("d_log_sum"), wanted, ops)
+    return {f"d_{name}": grads[name] for name in wanted}
+
+
+FORWARD = Pass(_forward, inputs=(), outputs=Result._fields, schedule=Schedule.MERGE)
+
+
+def backward_pass(wanted: Iterable[str]) -> Pass:
+    """It gives the gradients of these arrays of the call, such as "d_q" for "q"."""
+    inputs = *Result._fields, "d_out", "d_log_sum"  # the last may be left out
+    return Pass(_backward, inputs, tuple([f"d_{name}" for name in wanted]), Schedule.ADD)
+
+
+def differentiated(name: str) -> str:
+    """The array that this is the gradient of. Any other name stays as it is."""
+    return name.removeprefix("d_")
+
+
+_FIELDS = FIELDS | declared(Result)
+
+
+def field_of(name: str) -> Field:
+    """Of any array that a pass takes or gives. A gradient is in the working precision."""
+    if name in _FIELDS:
+        return _FIELDS[name]
+    return _FIELDS[differentiated(name)]._replace(dtype="work")
+
+
+def output_shape(name: str, call: Call) -> Shape:
+    """A gradient is shaped like its array. The others span every item and query head."""
+    if differentiated(name) in FIELDS:
+        return tuple(getattr(call, differentiated(name)).shape)
+    *heads, rows, depth = call.q.shape
+    sizes = {ROWS: rows, KEYS: call.k.shape[-2], DEPTH: depth, WIDTH: call.v.shape[-1], None: 1}
+    return *heads, *[sizes[axis] for axis in field_of(name).axes]
