@@ -26,6 +26,8 @@ if "xla_force_host_platform_device_count" not in os.environ.get("XLA_FLAGS", "")
         os.environ.get("XLA_FLAGS", "") + " --xla_force_host_platform_device_count=4"
     ).strip()
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+# What passes under the strictest setting passes under the others.
+os.environ.setdefault("JAX_NUMPY_RANK_PROMOTION", "raise")
 # Idle threads that spin take the cores from the other workers, and slow some tests fourfold.
 os.environ.setdefault("OMP_WAIT_POLICY", "passive")
 os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "4")

@@ -60,9 +60,8 @@ def dot_product_attention(
         options.setdefault("kv_lengths", jnp.clip(lengths, 0, k.shape[1]))
     if query_seq_lengths is not None:
         # Padding is a segment that has no keys.
-        padding = (
-            jnp.arange(q.shape[1]) >= _lengths("query_seq_lengths", query_seq_lengths, q)[:, None]
-        )
+        lengths = _lengths("query_seq_lengths", query_seq_lengths, q)
+        padding = jnp.arange(q.shape[1])[None, :] >= lengths[:, None]
         options["segment_ids"] = padding.astype(jnp.int32), jnp.zeros(k.shape[1], jnp.int32)
     options.update(mask=mask, scale=scale, layout="bshd")
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Collection
 from contextlib import AbstractContextManager, nullcontext
-from functools import cache, partial
+from functools import cache, partial, wraps
 from typing import Any
 
 import jax
@@ -23,6 +23,18 @@ jax.tree_util.register_static(Spec)
 @cache
 def _jit(function: Callable[..., Any], static: int) -> Callable[..., Any]:
     return jax.jit(function, static_argnums=tuple(range(static)))
+
+
+@cache
+def _with_rank_promotion(function: Callable[..., T]) -> Callable[..., T]:
+    """xattn broadcasts by rank, whatever the user asks of their own code."""
+
+    @wraps(function)
+    def promoting(*arguments: Any) -> T:
+        with jax.numpy_rank_promotion("allow"):
+            return function(*arguments)
+
+    return promoting
 
 
 def _on_each_platform(run: Callable[[Request, Call], T], request: Request, call: Call) -> T:
@@ -92,9 +104,8 @@ class JaxExecution(Execution):
         return SymbolicOps(call.q) if has_symbolic_size(call) else StagedOps(call, platform)
 
     def exact(self, like: Array) -> AbstractContextManager[Any]:
-        # The core broadcasts by rank, whatever the user asks of their own code.
         strict = jax.config.jax_numpy_rank_promotion != "allow"
         return jax.numpy_rank_promotion("allow") if strict else nullcontext()
 
     def jit(self, function: Callable[..., T], static: int) -> Callable[..., T]:
-        return _jit(function, static)
+        return _jit(_with_rank_promotion(function), static)
