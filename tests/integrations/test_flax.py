@@ -1,5 +1,6 @@
 """`attention_fn` gives what Flax's own attention does, in nnx and in linen."""
 
+import importlib
 from functools import partial
 
 import numpy as np
@@ -7,15 +8,25 @@ import pytest
 from backends import assert_close, need, normal
 
 jax, jnp = need("jax"), need("jax.numpy")
-nnx, linen = need("flax.nnx"), need("flax.linen")
+linen = need("flax.linen")
 
 from xattn.integrations.flax import attention_fn  # noqa: E402
 
 X, MEMORY = (jnp.asarray(x) for x in normal((2, 7, 16), (2, 9, 16)))
-PADDING = nnx.make_attention_mask(jnp.ones((2, 7)), jnp.arange(9) < jnp.array([[9], [4]]))
+PADDING = linen.make_attention_mask(jnp.ones((2, 7)), np.arange(9) < np.array([[9], [4]]))
 
 
-def nnx_pair(**settings):
+@pytest.fixture
+def nnx():
+    try:
+        return importlib.import_module("flax.nnx")
+    except ImportError as error:  # Flax 0.12.12 reads a private name that JAX 0.12.2 has dropped
+        if not error.name.startswith("jax._src"):
+            raise
+        pytest.skip(f"Flax's own nnx does not import on this JAX: {error.msg}")
+
+
+def nnx_pair(nnx, **settings):
     """Return Flax's layer and xattn's, with the same weights."""
     make = partial(nnx.MultiHeadAttention, 4, 16, **{"decode": False} | settings)
     return make(rngs=nnx.Rngs(0)), make(rngs=nnx.Rngs(0), attention_fn=attention_fn)
@@ -48,12 +59,12 @@ def out_and_gradients(function, *inputs):
     ids=["grouped-padded", "causal-with-more-keys"],
 )
 @pytest.mark.slow
-def test_nnx_outputs_and_gradients(kv_heads, call):
+def test_nnx_outputs_and_gradients(nnx, kv_heads, call):
     def results(layer):
         graph, weights = nnx.split(layer)
         return out_and_gradients(lambda w, *x: nnx.merge(graph, w)(*x, **call), weights, X, MEMORY)
 
-    expected, actual = map(results, nnx_pair(num_kv_heads=kv_heads))
+    expected, actual = map(results, nnx_pair(nnx, num_kv_heads=kv_heads))
     assert_trees_close(actual, expected)
 
 
@@ -66,8 +77,8 @@ def test_linen_outputs_and_gradients_with_a_mask():
 
 
 @pytest.mark.slow
-def test_nnx_decoding():
-    built_in, ours = nnx_pair(num_kv_heads=2)
+def test_nnx_decoding(nnx):
+    built_in, ours = nnx_pair(nnx, num_kv_heads=2)
     ours.init_cache(X.shape)
     outs = [ours(X[:, t : t + 1], decode=True) for t in range(7)]
     assert_trees_close(jnp.concat(outs, axis=1), built_in(X, is_causal=True))
@@ -87,15 +98,22 @@ def test_linen_decoding_with_a_bound_window():
 
 @pytest.mark.filterwarnings("ignore:Using .Module.sow:DeprecationWarning")
 @pytest.mark.slow
-def test_both_kinds_of_layer_sow_the_weights():
-    sown = []
-    for layer in nnx_pair():
+def test_nnx_sows_the_weights(nnx):
+    layers = nnx_pair(nnx)
+    for layer in layers:
         layer(X, MEMORY, mask=PADDING, sow_weights=True)
-        sown.append(nnx.state(layer, nnx.Intermediate))
+    expected, actual = (nnx.state(layer, nnx.Intermediate) for layer in layers)
+    assert_trees_close(actual, expected)
+
+
+@pytest.mark.slow
+def test_linen_sows_the_weights():
     weights = linen_pair()[0].init(jax.random.key(0), X)
-    for layer in linen_pair():
-        sown.append(layer.apply(weights, X, sow_weights=True, mutable=["intermediates"])[1])
-    assert_trees_close(sown[1::2], sown[::2])
+    expected, actual = (
+        layer.apply(weights, X, sow_weights=True, mutable=["intermediates"])[1]
+        for layer in linen_pair()
+    )
+    assert_trees_close(actual, expected)
 
 
 @pytest.mark.slow
@@ -103,7 +121,7 @@ def test_bias_batch_axes_and_dtype():
     q, bias = (jnp.asarray(x) for x in normal((2, 3, 5, 2, 8), (2, 3, 2, 5, 5), dtype="bfloat16"))
     actual = attention_fn(q, q, q, bias, dtype=jnp.bfloat16)
     assert actual.dtype == jnp.bfloat16
-    assert_close(actual, nnx.dot_product_attention(q, q, q, bias), "bfloat16")
+    assert_close(actual, linen.dot_product_attention(q, q, q, bias), "bfloat16")
 
 
 @pytest.mark.parametrize("shared", [True, False])
@@ -124,10 +142,13 @@ def test_dropout_follows_the_key_and_broadcast_dropout(shared):
     assert np.array_equal(first[:, :, 0], first[:, :, 1]) == shared
 
 
-def test_layers_draw_dropout_from_their_rngs():
-    built_in, ours = nnx_pair(dropout_rate=0.5)
+def test_nnx_draws_dropout_from_its_rngs(nnx):
+    built_in, ours = nnx_pair(nnx, dropout_rate=0.5)
     assert_trees_close(ours(X, deterministic=True), built_in(X, deterministic=True))
     assert not np.allclose(ours(X, deterministic=False), ours(X, deterministic=False))
+
+
+def test_linen_draws_dropout_from_its_rngs():
     layer = linen_pair(dropout_rate=0.5, deterministic=False)[1]
     weights = layer.init(jax.random.key(0), X)
     a, b, c = (layer.apply(weights, X, rngs={"dropout": jax.random.key(n)}) for n in (1, 1, 2))

@@ -17,8 +17,8 @@ require("flax", "jax", "flax")
 
 import jax  # noqa: E402
 import jax.numpy as jnp  # noqa: E402
-from flax import nnx  # noqa: E402
-from flax.nnx.nn.dtypes import promote_dtype  # noqa: E402
+from flax import linen  # noqa: E402
+from flax.linen.dtypes import promote_dtype  # noqa: E402
 
 __all__ = ["attention_fn"]
 
@@ -56,7 +56,7 @@ def attention_fn(
             "xattn cannot use qk_attn_weights_einsum or attn_weights_value_einsum: "
             "remove them from the layer, or keep Flax's own attention_fn"
         )
-    query, key, value = promote_dtype((query, key, value), dtype=dtype)
+    query, key, value = promote_dtype(query, key, value, dtype=dtype)
     if is_causal:
         options = {"q_offset": 0} | options | {"causal": True}  # Flax aligns the first tokens
     if mask is not None:
@@ -68,9 +68,9 @@ def attention_fn(
     options["layout"] = "bshd"
 
     if module is not None:
-        collection = nnx.Intermediate if isinstance(module, nnx.Module) else "intermediates"
         rules = {name: x for name, x in options.items() if name != "implementation"}
-        module.sow(collection, "attention_weights", attention_weights(query, key, **rules))
+        weights = attention_weights(query, key, **rules)
+        module.sow(_intermediates(module), "attention_weights", weights)
 
     if deterministic or dropout_rate == 0:
         return attention(query, key, value, **options)
@@ -79,6 +79,14 @@ def attention_fn(
     seed = jax.random.bits(dropout_rng, dtype=jnp.uint32)
     run: Any = _with_one_pattern if broadcast_dropout else attention
     return run(query, key, value, dropout=dropout_rate, seed=seed, **options)
+
+
+def _intermediates(module: object) -> str | type:
+    if isinstance(module, linen.Module):
+        return "intermediates"
+    from flax import nnx  # only here, since it fails to import on some JAX on which linen works
+
+    return nnx.Intermediate
 
 
 def _last_seen(mask: Array, keys: int) -> Array:
