@@ -121,8 +121,8 @@ def tiles(queries, keys):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(tiling, "choose_tiles", choose_tiles)
         patch.setattr(launch, "TILING", launch.Tiling(queries, keys, stretch=2))
-        smallest = triton_tiles.Tiles(*map(triton_tiles.padded, (queries, keys)), 4, 2)
-        patch.setattr(triton_tiles, "choose_tiles", lambda *_: smallest)
+        smallest = triton_tiles.Config(*map(triton_tiles.padded, (queries, keys)), 4, 2)
+        patch.setattr(triton_tiles, "choose_config", lambda *_: smallest)
         patch.setattr(triton_tiles, "FEW_ROWS", queries)
         if "jax" in sys.modules:  # a program that was traced with other tiles must not be reused
             jit = functools.partial(_jit_with_tiles, (queries, keys))

@@ -28,7 +28,7 @@ pytestmark = [
 ]
 every_dtype = pytest.mark.only(dtype=("float32", "float16", "bfloat16"))
 
-REAL_TILES = triton_tiles.choose_tiles
+REAL_CONFIG = triton_tiles.choose_config
 # Small tiles are 16 by 16, so both axes have full tiles, edges, skipped tiles and a ragged end.
 LENGTH = 37
 SHAPES = (1, 2, LENGTH, 8), (1, 1, LENGTH, 8), (1, 1, LENGTH, 8)
@@ -239,7 +239,7 @@ def test_a_large_softcap_does_not_overflow_the_gradients(cell):
 @pytest.mark.only(dtype=("float32", "bfloat16"))
 @pytest.mark.slow
 def test_wide_heads_are_multiplied_in_parts(cell, monkeypatch):
-    monkeypatch.setattr(triton_tiles, "choose_tiles", REAL_TILES)
+    monkeypatch.setattr(triton_tiles, "choose_config", REAL_CONFIG)
     q, k, v, d_out = cell.normal((2, 35, 136), (1, 40, 136), (1, 40, 70), (2, 35, 70))
     options = {"causal": True, "softcap": 5.0, "mask": np.arange(40) != 33}
     clean = cell.vjp(q, k, v, d_out, **options)
@@ -253,7 +253,7 @@ def test_wide_heads_are_multiplied_in_parts(cell, monkeypatch):
 @pytest.mark.only(dtype="bfloat16")
 @pytest.mark.slow
 def test_the_real_tiles(cell, monkeypatch):
-    monkeypatch.setattr(triton_tiles, "choose_tiles", REAL_TILES)
+    monkeypatch.setattr(triton_tiles, "choose_config", REAL_CONFIG)
     q, k, v = cell.normal((3, 150, 64), (1, 333, 64), (1, 333, 64))
     gradients.check_vjp(cell, q, k, v, window=(250, 0))
 
@@ -263,7 +263,7 @@ def test_the_real_tiles(cell, monkeypatch):
 @pytest.mark.parametrize("rule", ["causal", "softcap", "documents", "mask"])
 def test_the_real_tiles_of_each_head_size(cell, monkeypatch, depth, rule):
     """Only tiles of 64 rows and more reach Hopper's own tensor-core instructions."""
-    monkeypatch.setattr(triton_tiles, "choose_tiles", REAL_TILES)
+    monkeypatch.setattr(triton_tiles, "choose_config", REAL_CONFIG)
     options = {
         "softcap": {"softcap": 5.0},
         "documents": {"segment_ids": np.arange(270) // 200},
@@ -275,7 +275,7 @@ def test_the_real_tiles_of_each_head_size(cell, monkeypatch, depth, rule):
 
 @pytest.mark.only(dtype=("float32", "bfloat16"))
 def test_large_scores_that_the_passes_round_apart_give_weights_up_to_one(cell, monkeypatch):
-    monkeypatch.setattr(triton_tiles, "choose_tiles", REAL_TILES)
+    monkeypatch.setattr(triton_tiles, "choose_config", REAL_CONFIG)
     q, k, v = cell.normal((1, 33, 256), (1, 20, 256), (1, 20, 8))
     dv = cell.vjp(q * 2**13, k * 2**13, v, np.ones((1, 33, 8)), mask=np.arange(20) != 3)[3]
     assert 0 < dv.max() <= 33

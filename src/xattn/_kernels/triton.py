@@ -10,9 +10,10 @@ from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
-from xattn._compile.trace import SEGMENT_BOUNDS, Signature
-from xattn._core.call import ARRAYS, Array, Call, Gradients, Result, Shape
-from xattn._core.passes import FORWARD, backward_pass
+from xattn._compile.trace import SEGMENT_BOUNDS
+from xattn._core.array import Arrays
+from xattn._core.call import Array, Call, Gradients, Result, Shape
+from xattn._core.passes import FORWARD, Pass, backward_pass
 from xattn._core.visibility import segment_intervals
 from xattn._kernels.base import Kernel, Request
 from xattn._kernels.portable import Tiled
@@ -99,7 +100,7 @@ class Triton(Kernel):
         q, rows, work = call.q, call.q.shape[:-1], request.framework.xp.float32
         out = _new(call, (*rows, call.v.shape[-1]), work if request.for_backward else q.dtype)
         result = Result(out, *(q.new_empty((*rows, 1), dtype=work) for _ in range(2)))
-        _run(call, request, {}, result._asdict())
+        _run(FORWARD, call, {}, result._asdict())
         return result
 
     def backward(
@@ -113,7 +114,7 @@ class Triton(Kernel):
     ) -> Gradients:
         q, grads = call.q, {name: _new_gradient(call, name) for name in wanted}
         saved = result._asdict() | {"d_out": d_out.to(q.dtype), "d_log_sum": d_log_sum}
-        _run(call, request, saved, {f"d_{name}": x for name, x in grads.items()})
+        _run(backward_pass(grads), call, saved, {f"d_{name}": x for name, x in grads.items()})
         ops = request.framework.execution.dense_ops(q)
         return {name: ops.sum_like(x, getattr(call, name)).float() for name, x in grads.items()}
 
@@ -167,27 +168,11 @@ def _segment_bounds(call: Call) -> list[Array]:
     return [x[..., None] for x in segment_intervals(q_ids, k_ids, by_row)]
 
 
-def _run(call: Call, request: Request, more: dict[str, Array], outputs: dict[str, Array]) -> None:
+def _run(pass_: Pass, call: Call, given: Arrays, outputs: Arrays) -> None:
     from xattn._compile.triton import launch
     from xattn._frameworks.torch.native import in_memory
 
-    inputs = dict(zip(ARRAYS, call[1:], strict=True)) | more
-    inputs = {name: in_memory(x) for name, x in inputs.items() if x is not None}
+    inputs = {name: in_memory(x) for name, x in (call.arrays() | given).items() if x is not None}
     if call.q_ids is not None:
         inputs.update(zip(SEGMENT_BOUNDS, _segment_bounds(call), strict=True))
-    native: Any = request.framework.native
-    spec = call.spec._replace(length=call.key_limit())
-    signature = Signature(
-        backward_pass([name[2:] for name in outputs]) if more else FORWARD,
-        "float32",
-        tuple([(name, native.dtype_name(x)) for name, x in inputs.items()]),
-        tuple([(name, native.dtype_name(x)) for name, x in outputs.items()]),
-        tuple([name for name in ("left", "right", "softcap") if getattr(spec, name) is None]),
-        spec.score_mod,
-        spec.mask_mod,
-        packed=call.is_packed(),
-        operand_dtype=native.dtype_name(call.q),
-        padded=True,
-        precision=spec.precision,
-    )
-    launch.run(signature, spec, inputs | outputs)
+    launch.run(pass_, call, inputs, outputs)

@@ -27,6 +27,7 @@ from xattn._compile.triton import launch, tiles
 from xattn._kernels import triton as kernel
 
 HEADS, LENGTH = 8, 1024
+PLAN = launch.plan
 
 
 def meta(*shape, dtype=torch.float32):
@@ -63,7 +64,9 @@ def launches(capability, dtype, depth, case, length=LENGTH, backward=True):
     """What `attention` and its backward pass would launch."""
     found, card = [], tiles.Card(capability, 108)
     kernel._gpu_problem = lambda: None
-    launch.run = lambda *arguments: found.extend(launch.plan(*arguments, card))
+    launch.plan = lambda signature, spec, arrays, _: found.extend(
+        PLAN(signature, spec, arrays, card)
+    )
     q = meta(2, HEADS, 1 if case == "decode" else length, depth, dtype=getattr(torch, dtype))
     k = meta(2, 2, length, depth, dtype=q.dtype)
     with torch.set_grad_enabled(backward and case != "decode"):
@@ -161,12 +164,10 @@ def by_hand(Q, K, V, Out, Lse, stride, S, c, M: tl.constexpr, N: tl.constexpr, D
 
 
 def launch_by_hand(capability, dtype, depth):
-    rows, keys, warps, stages, *_ = tiles.choose_tiles(
-        "forward", capability, dtype, depth, tiles.Work.PLAIN
-    )
+    config = tiles.choose_config("merge", capability, dtype, depth, tiles.Work.PLAIN)
     x = meta(LENGTH, depth, dtype=getattr(torch, dtype))
-    arguments = [x, x, x, x, meta(LENGTH), depth, LENGTH, 0.1, rows, keys, depth]
-    options = {"num_warps": warps, "num_stages": stages, "enable_fp_fusion": True}
+    arguments = [x, x, x, x, meta(LENGTH), depth, LENGTH, 0.1, config.rows, config.keys, depth]
+    options = config.options() | {"enable_fp_fusion": True}
     return launch.Launch(by_hand, (1, 1), arguments, options)
 
 

@@ -1,1 +1,1 @@
-"""The code generator for CUDA: it writes the IR as Triton kernels, and launches them."""
+"""The code generator for CUDA. Start at `launch.run`, then `kernels`, `walk` and `source`."""

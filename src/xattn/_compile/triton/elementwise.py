@@ -63,17 +63,14 @@ def constant(value: float, dtype: str, shape: list[int]) -> str:
     return convert(f"tl.full({shape}, {literal}, {type_of(held)})", held, dtype)
 
 
-# Near 0 the formula with an exponential loses its relative accuracy, so the series takes over.
-_TANH = f"""
+# Near 0, tanh's formula loses its relative accuracy, so a series takes over. Triton's own integer
+# division rounds towards zero.
+_ROUTINES = f"""
 def tanh(x):
     t = x * x
     series = tl.fma(tl.fma(tl.fma(t, 62 / 2835, -17 / 315), t, 2 / 15), t, -1 / 3)
     far = tl.fma(reciprocal(tl.exp2(x * {2 * LOG2_E}) + 1), -2.0, 1.0)
     return tl.where(t < 1 / 16, tl.fma(x * t, series, x), far)
-"""
-
-# Triton's own rounds towards zero.
-_FLOOR_DIVIDE = """
 def floor_divide(x, y):
     y = tl.where(y == 0, 1, y)
     return x // y - ((x % y != 0) & ((x ^ y) < 0)).to(tl.int32)
@@ -81,50 +78,33 @@ def floor_divide(x, y):
 
 # `pin` changes no bit. Without it Triton moves the work on a loaded factor into the layout of the
 # product, where every warp repeats it on the whole tile, and kilobytes of registers spill.
-ON_DEVICE = f"""
-from triton.language.extra import libdevice
-
-@triton.jit{_TANH}
-@triton.jit{_FLOOR_DIVIDE}
-@triton.jit
+ON_DEVICE = f"""from triton.language.extra import libdevice{_ROUTINES}
 def dot(x, y, total):
     return tl.dot(x, y, total, input_precision="ieee")
-
-@triton.jit
 def to_bfloat16(x):
     return x.to(tl.bfloat16)
-
-@triton.jit
 def fmod(x, y):
     return libdevice.fmod(x, y)
-
-@triton.jit
 def reciprocal(x):
     return tl.inline_asm_elementwise("rcp.approx.ftz.f32 $0, $1;", "=r,r", [x], x.dtype, True, 1)
-
-@triton.jit
 def pin(x):
     pack: tl.constexpr = 32 // x.dtype.primitive_bitwidth
     return tl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [x], x.dtype, False, pack)
-"""
+""".replace("\ndef ", "\n@triton.jit\ndef ")
 
 # Triton's interpreter has no assembly and no libdevice. It multiplies bfloat16's bits as integers,
 # and it truncates to bfloat16 where a GPU rounds to even.
-INTERPRETED = f"""{_TANH}{_FLOOR_DIVIDE}
+INTERPRETED = f"""{_ROUTINES}
 def dot(x, y, total):
     return tl.dot(x.to(tl.float32), y.to(tl.float32), total, input_precision="ieee")
-
 def to_bfloat16(x):
     bits = x.to(tl.int32, bitcast=True)
     rounded = tl.where(x == x, (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16, 0x7FC0)
     return rounded.to(tl.int16).to(tl.bfloat16, bitcast=True)
-
 def fmod(x, y):
     return x % y
-
 def reciprocal(x):
     return 1 / x
-
 def pin(x):
     return x
 """

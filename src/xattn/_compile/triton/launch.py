@@ -1,4 +1,4 @@
-"""Turns a traced pass and its tensors into launches. The host reads no tensor's values."""
+"""Turns a pass and its tensors into launches. The host reads no tensor's values."""
 
 import hashlib
 import linecache
@@ -6,174 +6,216 @@ import sys
 import threading
 import types
 import warnings
-from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from functools import cache
-from math import prod
-from typing import Any, NamedTuple
+from math import ceil, prod
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 import torch
 import triton
+from torch import Tensor
 
 from xattn._compile.ir import DEPTH, KEYS, ROWS, WIDTH, Program, Ref
 from xattn._compile.trace import Signature, trace
 from xattn._compile.triton import elementwise, kernels, tiles
 from xattn._compile.triton.function import Argument, Variant
 from xattn._compile.triton.source import Source
-from xattn._compile.triton.tiles import Card, Tiles
-from xattn._core.call import Array, Spec
+from xattn._compile.triton.tiles import Card, Config
+from xattn._core.call import Call, Spec
+from xattn._core.passes import Pass, Schedule
 
-Emitter = Callable[[Source, Program], None]
+Emitter: TypeAlias = Callable[[Source, Program], None]
+Tensors: TypeAlias = dict[str, Tensor]
 
 # Triton decides this for its own functions as it is imported.
 INTERPRETED = not isinstance(triton.language.sum, triton.JITFunction)
 _INTERPRETER = threading.Lock()  # it keeps its place in the grid in a global
 _traced = cache(trace)
-# A product that is fused into a subtraction does not cancel its own rounded value, and with large
-# numbers the difference overflows an exponential.
-_UNFUSED = {"enable_fp_fusion": False}
 
 
 class Launch(NamedTuple):
-    kernel: Any
+    kernel: triton.JITFunction
     grid: tuple[int, int]
-    arguments: list[Any]
-    options: dict[str, Any]
+    arguments: list[Tensor | float]
+    options: dict[str, int | None]
+
+    def start(self) -> None:
+        self.kernel[self.grid](*self.arguments, **self.options)
+
+
+def run(pass_: Pass, call: Call, inputs: Tensors, outputs: Tensors) -> None:
+    """Fill ``outputs``. ``inputs`` has the call's arrays, q first, and whatever else is read.
+
+    An output spans every item, and must start at zero unless it has the axes of q, k or v.
+    """
+    signature = Signature(
+        pass_=pass_,
+        dtype="float32",
+        inputs=tuple([(name, _dtype_name(x)) for name, x in inputs.items()]),
+        outputs=tuple([(name, _dtype_name(x)) for name, x in outputs.items()]),
+        absent=tuple([x for x in ("left", "right", "softcap") if getattr(call.spec, x) is None]),
+        score_mod=call.spec.score_mod,
+        mask_mod=call.spec.mask_mod,
+        packed=call.is_packed(),
+        operand_dtype=_dtype_name(call.q),
+        padded=True,
+    )
+    device, spec = call.q.device, call.spec._replace(length=call.key_limit())
+    launches = plan(signature, spec, inputs | outputs, card_of(device))
+    if device.type == "meta":
+        return  # but planned in full, so that a call fails here if it would on a GPU
+    for launch in launches:
+        if INTERPRETED:
+            with _INTERPRETER, np.errstate(all="ignore"), warnings.catch_warnings(action="ignore"):
+                launch.start()
+        else:
+            with torch.cuda.device(device):
+                launch.start()
+
+
+def _dtype_name(x: Tensor) -> str:
+    return str(x.dtype).removeprefix("torch.")
 
 
 @cache
-def card_of(device: Any) -> Card:
+def card_of(device: torch.device) -> Card:
     if device.type != "cuda":
         return Card(capability=80, processors=8)
     found = torch.cuda.get_device_properties(device)
     return Card(10 * found.major + found.minor, found.multi_processor_count)
 
 
-def run(signature: Signature, spec: Spec, arrays: dict[str, Array]) -> None:
-    """``arrays`` holds the signature's inputs and outputs."""
-    device = arrays["q"].device
-    launches = plan(signature, spec, arrays, card_of(device))
-    if device.type == "meta":
-        deque(launches, maxlen=0)  # planned in full, so that a call fails here if it would on a GPU
-        return
-    if INTERPRETED:
-        with _INTERPRETER, np.errstate(all="ignore"), warnings.catch_warnings(action="ignore"):
-            return _start(launches)
-    with torch.cuda.device(device):
-        _start(launches)
+def plan(signature: Signature, spec: Spec, arrays: Tensors, card: Card) -> list[Launch]:
+    """The pass's kernels, in order. They follow from its schedule and its outputs' axes."""
+    program = _traced(signature)
+    outputs = program.refs[len(signature.inputs) :]
+    if any(kernels.is_by_key(ref) and arrays[ref.name].shape[-3] > 1 for ref in outputs):
+        # A sum over a block's rows would mix the heads of a group, so each becomes an item.
+        arrays = {name: x.unsqueeze(-3) for name, x in arrays.items()}
+    planner = _Planner(signature, spec, arrays, card)
+    if program.schedule is Schedule.MERGE:
+        is_decoding = planner.items and 0 < planner.rows <= tiles.FEW_ROWS
+        return planner.split_keys() if is_decoding else planner.by_rows("merge")
+    by_key = [kernels.is_by_key(ref) for ref in outputs]
+    launches = [] if all(by_key) else planner.by_rows("add by rows")
+    return launches + planner.by_keys() if any(by_key) else launches
 
 
-def _start(launches: Iterator[Launch]) -> None:
-    for kernel, grid, arguments, options in launches:
-        kernel[grid](*arguments, **options)
+class _Planner:
+    """One call's `Variant`, and the values of its kernels' arguments."""
+
+    def __init__(self, signature: Signature, spec: Spec, arrays: Tensors, card: Card) -> None:
+        self.program = program = _traced(signature)
+        *leading, groups, queries, depth = arrays["q"].shape
+        keys, width = arrays["v"].shape[-2:]
+        self.items, self.rows, self.keys = prod(leading), groups * queries, keys
+        self.card, self.key_count = card, min(keys, spec.length or 0)
+        self.numbers = {"queries": queries, "keys": keys}
+        self.numbers |= {f"size_{axis}": size for axis, size in enumerate(leading)}
+        for name in (x.detail for x in program.parameters if x.detail not in self.numbers):
+            self.numbers[name] = spec.number(name)
+
+        inputs = program.refs[: len(signature.inputs)]
+        floats = [x.detail for x in program.parameters if x.dtype != "int32"]
+        pairs = [ref for ref in program.refs if ref.axes == (ROWS, KEYS)]
+        one_row = [x.name for x in pairs if x in inputs and arrays[x.name].shape[-3:-1] == (1, 1)]
+        contiguous = [x.name for x in program.refs if _is_contiguous(arrays[x.name], x, keys)]
+        self.variant = Variant(
+            signature=signature,
+            rank=arrays["q"].ndim,
+            groups=max(groups, 1),
+            depth=depth,
+            width=width,
+            positive=frozenset([name for name in floats if self.numbers[name] > 0]),
+            contiguous=frozenset(contiguous),
+            one_row=frozenset(one_row),
+        )
+        self.arrays = arrays | {x.name: _readable(arrays[x.name], x, self.variant) for x in inputs}
+        self.work = tiles.work_for_each_pair(program, len(pairs) > len(one_row))
+
+    def by_rows(self, loop: tiles.Loop) -> list[Launch]:
+        config = self._configure(loop)
+        return self._launch(kernels.by_rows, config, self.items * self.numbers["row_tiles"])
+
+    def split_keys(self) -> list[Launch]:
+        config = self._configure("split")
+        blocks = self.items * self.numbers["row_tiles"]
+        splits = tiles.count_splits(self.card, blocks, ceil(self.key_count / config.keys))
+        self.numbers["splits"] = splits
+        for n, state in enumerate(self.program.states):
+            heads = [tiles.padded(self.variant.head_size(x)) for x in state.axes if x != ROWS]
+            self._allocate(f"states_{n}", blocks * splits * config.rows * prod(heads), state.dtype)
+        first = self._launch(kernels.split_keys, config, blocks, splits)
+        return first + self._launch(kernels.merge_splits, config, blocks)
+
+    def by_keys(self) -> list[Launch]:
+        config = self._configure("add by keys")
+        blocks = self.items * self.numbers["row_tiles"]
+        columns = len(kernels.prepared_columns(self.program))
+        self._allocate("reaches", blocks * 4, "int32")
+        self._allocate("columns", blocks * columns * config.rows, "int32")
+        first = self._launch(kernels.prepare_rows, config, blocks)
+        return first + self._launch(kernels.by_keys, config, self.items * self.numbers["key_tiles"])
+
+    def _configure(self, loop: tiles.Loop) -> Config:
+        head_size = max(self.variant.depth, self.variant.width)
+        dtype = _dtype_name(self.arrays["q"])
+        config = tiles.choose_config(loop, self.card.capability, dtype, head_size, self.work)
+        self.numbers["row_tiles"] = ceil(self.rows / config.rows)
+        self.numbers["key_tiles"] = ceil(self.keys / config.keys)
+        return config
+
+    def _allocate(self, name: str, size: int, dtype: str) -> None:
+        self.arrays[name] = self.arrays["q"].new_empty(size, dtype=getattr(torch, dtype))
+
+    def _launch(self, emit: Emitter, config: Config, count: int, splits: int = 1) -> list[Launch]:
+        if count == 0:
+            return []
+        kernel, arguments = _generate(emit, self.variant, config)
+        return [
+            Launch(kernel, (count, splits), list(map(self._value, arguments)), config.options())
+        ]
+
+    def _value(self, argument: Argument) -> Tensor | float:
+        if argument.axis is None:
+            return (self.numbers if argument.dtype else self.arrays)[argument.name]
+        x = self.arrays[argument.name]
+        return x.stride(argument.axis) // argument.unit if x.shape[argument.axis] > 1 else 0
 
 
-def plan(
-    signature: Signature, spec: Spec, arrays: dict[str, Array], card: Card
-) -> Iterator[Launch]:
-    """The pass's kernels, in order. They write each output whole, but add to one of pairs."""
-    program, q = _traced(signature), arrays["q"]
-    (*leading, groups, queries, depth), (keys, width) = q.shape, arrays["v"].shape[-2:]
-    items, rows = prod(leading), groups * queries
-    values: dict[str, Any] = {f"size_{axis}": size for axis, size in enumerate(leading)}
-    values |= {"queries": queries, "keys": keys}
-    for name in (x.detail for x in program.parameters if x.detail not in values):
-        values[name] = spec.number(name)
-
-    positive = [x.detail for x in program.parameters if x.dtype != "int32" and values[x.detail] > 0]
-    variant = Variant(signature, q.ndim, max(groups, 1), depth, width, tuple(positive))
-    inputs, outputs = program.refs[: len(signature.inputs)], program.refs[len(signature.inputs) :]
-    values |= {ref.name: _readable(arrays[ref.name], ref, variant) for ref in inputs}
-    values |= {ref.name: arrays[ref.name] for ref in outputs}
-    pairs = [ref for ref in program.refs if ref.axes == (ROWS, KEYS)]
-    variant = variant._replace(
-        contiguous=tuple([x.name for x in program.refs if _is_contiguous(values[x.name], x, keys)]),
-        one_row=tuple(
-            [x.name for x in pairs if x in inputs and values[x.name].shape[-3:-1] == (1, 1)]
-        ),
-    )
-
-    dtype = signature.operand_dtype or signature.dtype
-    work = tiles.work_for_each_pair(program, len(pairs) > len(variant.one_row))
-
-    def tiles_for(kind: str) -> Tiles:
-        chosen = tiles.choose_tiles(kind, card.capability, dtype, max(depth, width), work)
-        values.update(row_tiles=-(-rows // chosen.rows), key_tiles=-(-keys // chosen.keys))
-        return chosen
-
-    def launch(emit: Emitter, chosen: Tiles, programs: int, splits: int = 1) -> Iterator[Launch]:
-        if programs:
-            kernel, arguments = _generate(emit, variant, chosen)
-            options = {"num_warps": chosen.warps, "num_stages": chosen.stages, **_UNFUSED}
-            options |= {"maxnreg": chosen.registers} if chosen.registers else {}
-            yield Launch(
-                kernel, (programs, splits), [_value(x, values) for x in arguments], options
-            )
-
-    if program.merge is not None and 0 < items * rows <= items * tiles.FEW_ROWS:
-        chosen = tiles_for("decode")
-        blocks = items * values["row_tiles"]
-        reach = keys if spec.length is None else min(keys, spec.length)
-        splits = values["splits"] = tiles.count_splits(card, blocks, -(-reach // chosen.keys))
-        for n, state in enumerate(program.states):
-            size = chosen.rows * (tiles.padded(width) if WIDTH in state.axes else 1)
-            values[f"states_{n}"] = q.new_empty(blocks * splits * size, dtype=torch.float32)
-        yield from launch(kernels.split_keys, chosen, blocks, splits)
-        yield from launch(kernels.merge_splits, chosen, blocks)
-        return
-
-    if not all(map(kernels.is_by_key, outputs)):
-        chosen = tiles_for("rows" if program.merge is None else "forward")
-        yield from launch(kernels.by_rows, chosen, items * values["row_tiles"])
-    if any(map(kernels.is_by_key, outputs)):
-        chosen = tiles_for("keys")
-        blocks, columns = items * values["row_tiles"], len(kernels.prepared_columns(program))
-        values["reaches"] = q.new_empty(blocks * 4, dtype=torch.int32)
-        values["columns"] = q.new_empty(blocks * columns * chosen.rows, dtype=torch.int32)
-        yield from launch(kernels.prepare_rows, chosen, blocks)
-        yield from launch(kernels.by_keys, chosen, items * values["key_tiles"])
-
-
-def _is_contiguous(x: Array, ref: Ref, keys: int) -> bool:
+def _is_contiguous(x: Tensor, ref: Ref, keys: int) -> bool:
     if ref.axes[1] != KEYS:
         return ref.axes[1] is not None  # `_readable` sees to that
     return keys <= 1 or (x.shape[-1] > 1 and x.stride(-1) == 1)
 
 
-def _readable(x: Array, ref: Ref, variant: Variant) -> Array:
+def _readable(x: Tensor, ref: Ref, variant: Variant) -> Tensor:
     """``x``, or a copy if its heads' vectors are scattered, or not aligned as `Variant` says."""
     if ref.dtype == "bool":
         return x.view(torch.uint8)
     if ref.axes[1] not in (DEPTH, WIDTH):
         return x
-    unit, (*strides, last) = variant.unit(ref), x.stride()
+    unit, (*strides, last) = variant.stride_unit(ref), x.stride()
     aligned = all(n == 1 or stride % unit == 0 for n, stride in zip(x.shape, strides, strict=False))
     if aligned and (last == 1 or x.shape[-1] <= 1) and x.data_ptr() % 16 == 0:
         return x
     return x.clone(memory_format=torch.contiguous_format)
 
 
-def _value(argument: Argument, values: dict[str, Any]) -> Any:
-    name, axis, unit = argument
-    x = values[name]
-    if axis is None:
-        return x
-    return x.stride(axis) // unit if x.shape[axis] > 1 else 0
-
-
 @cache
-def _generate(emit: Emitter, variant: Variant, chosen: Tiles) -> tuple[Any, list[Argument]]:
-    source, name = Source(variant, chosen, KEYS if emit is kernels.by_keys else ROWS), emit.__name__
+def _generate(
+    emit: Emitter, variant: Variant, config: Config
+) -> tuple[triton.JITFunction, list[Argument]]:
+    source = Source(variant, config, outer=KEYS if emit is kernels.by_keys else ROWS)
     emit(source, _traced(variant.signature))
+    name = f"xattn_{emit.__name__}"
     routines = elementwise.INTERPRETED if INTERPRETED else elementwise.ON_DEVICE
-    text = (
-        f"import triton\nimport triton.language as tl\n{routines}\n{source.text(f'xattn_{name}')}"
-    )
+    text = f"import triton\nimport triton.language as tl\n{routines}\n{source.text(name)}"
     # Triton reads a function's source, and looks its module up by name.
     module = types.ModuleType(f"xattn_kernel_{hashlib.sha256(text.encode()).hexdigest()[:16]}")
     filename = f"<{module.__name__}>"
     linecache.cache[filename] = len(text), None, text.splitlines(keepends=True), filename
     exec(compile(text, filename, "exec"), module.__dict__)
     sys.modules[module.__name__] = module
-    return getattr(module, f"xattn_{name}"), list(source.arguments.values())
+    return getattr(module, name), list(source.arguments.values())

@@ -5,12 +5,16 @@ None has been timed.
 
 from enum import IntEnum
 from functools import cache
-from typing import NamedTuple
+from typing import Literal, NamedTuple, TypeAlias
 
 from xattn._compile.ir import KEYS, ROWS, Node, Program, Step
+from xattn._core.passes import Schedule
+
+# A forward pass merges, or splits its keys when it decodes. A backward pass adds.
+Loop: TypeAlias = Literal["merge", "split", "add by rows", "add by keys"]
 
 
-class Tiles(NamedTuple):
+class Config(NamedTuple):
     rows: int
     keys: int
     warps: int
@@ -19,6 +23,12 @@ class Tiles(NamedTuple):
     # of a factor in its registers.
     part: int = 256
     registers: int | None = None  # for each thread; None leaves the choice to the assembler
+
+    def options(self) -> dict[str, int | None]:
+        # A product that is fused into a subtraction does not cancel its own rounded value, and
+        # with large numbers the difference overflows an exponential.
+        launch = {"num_warps": self.warps, "num_stages": self.stages, "maxnreg": self.registers}
+        return launch | {"enable_fp_fusion": False}
 
 
 class Card(NamedTuple):
@@ -35,26 +45,26 @@ def padded(size: int) -> int:
     return max(_SMALLEST, 1 << (size - 1).bit_length())
 
 
-# By kind of kernel, for heads of up to 64, 128 and 256.
+# For heads of up to 64, 128 and 256.
 _HOPPER = {
-    "forward": ((128, 64, 8, 3), (128, 64, 8, 3), (128, 32, 8, 2)),
-    "decode": ((16, 64, 4, 3), (16, 64, 4, 3), (16, 32, 4, 3)),
-    "rows": ((128, 64, 8, 3), (128, 64, 8, 2), (32, 32, 8, 2)),
-    "keys": ((64, 128, 8, 2), (32, 128, 8, 3), (32, 32, 8, 2)),
+    "merge": [Config(128, 64, 8, 3), Config(128, 64, 8, 3), Config(128, 32, 8, 2)],
+    "split": [Config(16, 64, 4, 3), Config(16, 64, 4, 3), Config(16, 32, 4, 3)],
+    "add by rows": [Config(128, 64, 8, 3), Config(128, 64, 8, 2), Config(32, 32, 8, 2)],
+    "add by keys": [Config(64, 128, 8, 2), Config(32, 128, 8, 3), Config(32, 32, 8, 2)],
 }
 # These fit the 99 KiB of shared memory that every card since Ampere has.
 _OTHERS = {
-    "forward": ((128, 64, 8, 3), (128, 32, 8, 3), (32, 32, 8, 2)),
-    "decode": ((16, 64, 4, 3), (16, 64, 4, 2), (16, 32, 4, 2)),
-    "rows": ((128, 32, 8, 3), (128, 32, 8, 2), (32, 32, 8, 2)),
-    "keys": ((32, 128, 8, 2), (32, 64, 8, 2), (32, 32, 8, 2)),
+    "merge": [Config(128, 64, 8, 3), Config(128, 32, 8, 3), Config(32, 32, 8, 2)],
+    "split": [Config(16, 64, 4, 3), Config(16, 64, 4, 2), Config(16, 32, 4, 2)],
+    "add by rows": [Config(128, 32, 8, 3), Config(128, 32, 8, 2), Config(32, 32, 8, 2)],
+    "add by keys": [Config(32, 128, 8, 2), Config(32, 64, 8, 2), Config(32, 32, 8, 2)],
 }
 # Products in float32 use no tensor cores.
 _FLOAT32 = {
-    "forward": ((64, 32, 8, 2), (64, 32, 8, 2), (32, 16, 8, 2)),
-    "decode": ((16, 32, 4, 2), (16, 32, 8, 2), (16, 16, 8, 2)),
-    "rows": ((32, 32, 8, 2), (32, 32, 8, 2), (32, 32, 8, 2)),
-    "keys": ((16, 16, 8, 1), (16, 16, 8, 1), (16, 16, 8, 1)),
+    "merge": [Config(64, 32, 8, 2), Config(64, 32, 8, 2), Config(32, 16, 8, 2)],
+    "split": [Config(16, 32, 4, 2), Config(16, 32, 8, 2), Config(16, 16, 8, 2)],
+    "add by rows": [Config(32, 32, 8, 2), Config(32, 32, 8, 2), Config(32, 32, 8, 2)],
+    "add by keys": [Config(16, 16, 8, 1), Config(16, 16, 8, 1), Config(16, 16, 8, 1)],
 }
 _SMALLEST = 16
 _PLAIN_STEPS = 9  # the elementwise steps for each pair that fit beside a backward pass's sums
@@ -77,7 +87,8 @@ def work_for_each_pair(program: Program, has_arrays_of_pairs: bool) -> Work:
         return Work.LOOKUP
     if has_arrays_of_pairs or gathers:
         return Work.MEMORY
-    is_long = program.merge is None and sum(x.is_elementwise for x in full) > _PLAIN_STEPS
+    steps = sum(x.is_elementwise for x in full)
+    is_long = program.schedule is Schedule.ADD and steps > _PLAIN_STEPS
     return Work.MORE if is_long or program.walk.hidden or program.walk.masked else Work.PLAIN
 
 
@@ -97,28 +108,30 @@ def _inputs_of(nodes: list[Node]) -> set[Node]:
     return found
 
 
-def choose_tiles(kind: str, capability: int, dtype: str, head_size: int, work: Work) -> Tiles:
-    table = _FLOAT32 if dtype == "float32" else _HOPPER if capability == 90 else _OTHERS
-    rows, keys, warps, stages = table[kind][(head_size > 64) + (head_size > 128)]
+def choose_config(loop: Loop, capability: int, dtype: str, head_size: int, work: Work) -> Config:
+    is_hopper, is_wide, is_by_keys = capability == 90, head_size > 128, loop == "add by keys"
+    table = _FLOAT32 if dtype == "float32" else _HOPPER if is_hopper else _OTHERS
+    config = table[loop][2 if is_wide else 1 if head_size > 64 else 0]
     # The side that the loop moves along shrinks first, since the other decides what is read twice.
-    outer, inner = (keys, rows) if kind == "keys" else (rows, keys)
-    is_wide = head_size > 128
+    outer, inner = (config.keys, config.rows) if is_by_keys else (config.rows, config.keys)
+    inner = max(inner >> work, _SMALLEST)
     if work and dtype == "float32":
         outer = min(outer, 32)
     if work >= Work.MEMORY:
-        outer = min(outer, 64 if capability == 90 and not is_wide else 32)
-        stages = min(stages, 1 if work == Work.LOOKUP else 2)
-    elif work == Work.MORE and kind == "keys" and capability != 90:
+        outer = min(outer, 64 if is_hopper and not is_wide else 32)
+        config = config._replace(stages=min(config.stages, 1 if work == Work.LOOKUP else 2))
+    elif work == Work.MORE and is_by_keys and not is_hopper:
         outer = max(outer // 2, min(outer, 32))
-    if work == Work.LOOKUP and kind == "keys" and is_wide:
+    if work == Work.LOOKUP and is_by_keys and is_wide:
         outer = _SMALLEST
-    if kind == "forward" and outer == 64 and dtype != "float32":
-        warps = 4  # each takes 16 rows, so more would repeat the scores
-    inner = max(inner >> work, _SMALLEST)
-    tiles = Tiles(*((inner, outer) if kind == "keys" else (outer, inner)), warps, stages)
     if dtype == "float32":  # left to itself, the assembler spills to fit two programs at once
-        return tiles._replace(part=32, registers=255)
-    return tiles._replace(part=64) if work and is_wide and kind in ("rows", "keys") else tiles
+        config = config._replace(part=32, registers=255)
+    elif loop == "merge" and outer == 64:
+        config = config._replace(warps=4)  # each takes 16 rows, so more would repeat the scores
+    elif work and is_wide and loop in ("add by rows", "add by keys"):
+        config = config._replace(part=64)
+    rows, keys = (inner, outer) if is_by_keys else (outer, inner)
+    return config._replace(rows=rows, keys=keys)
 
 
 def count_splits(card: Card, blocks: int, key_tiles: int) -> int:
