@@ -1,24 +1,15 @@
-"""xattn under the name and the conventions of PyTorch's attention function.
-
->>> from xattn.integrations.torch import scaled_dot_product_attention
-"""
+"""`scaled_dot_product_attention`, with PyTorch's arguments and conventions."""
 
 import sys
 from typing import Any
 
+import torch
+
 from xattn._api.attention import attention
 from xattn._api.checks.shapes import broadcast_shapes
 from xattn._core.call import Array
+from xattn._frameworks.torch.modes import autocasting
 from xattn._text import describe
-from xattn.integrations._extras import require
-
-require("torch", "torch")
-
-import torch  # noqa: E402
-
-from xattn._frameworks.torch.modes import autocasting  # noqa: E402
-
-__all__ = ["scaled_dot_product_attention"]
 
 
 def scaled_dot_product_attention(

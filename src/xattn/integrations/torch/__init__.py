@@ -1,0 +1,12 @@
+"""xattn under the names and the conventions of PyTorch's attention functions.
+
+>>> from xattn.integrations.torch import scaled_dot_product_attention
+"""
+
+from xattn.integrations._extras import require
+
+require("torch", "torch")
+
+from xattn.integrations.torch._sdpa import scaled_dot_product_attention  # noqa: E402
+
+__all__ = ["scaled_dot_product_attention"]
