@@ -14,7 +14,7 @@ PACKAGE = Path(xattn.__file__).parent
 # A module may import from its own part of the package and from lower layers.
 LAYERS = [
     {"_text"},
-    {"_core"},
+    {"_core", "_backends"},
     {"_compile"},
     {"_kernels", "_frameworks"},
     {"_api"},

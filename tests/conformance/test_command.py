@@ -13,7 +13,7 @@ from backends import need
 from scripts import read_table
 
 import xattn
-from xattn._frameworks import loading
+from xattn._backends import loading
 from xattn.cli import main
 from xattn.conformance import check
 from xattn.conformance._runner import suite

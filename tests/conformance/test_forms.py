@@ -16,7 +16,7 @@ from conformance.with_features import featured
 from scripts import ROOT
 
 import xattn
-from xattn._frameworks.loading import load
+from xattn._backends.loading import load
 from xattn.conformance import check
 from xattn.conformance._report import CAUSES
 from xattn.conformance._runner import plan

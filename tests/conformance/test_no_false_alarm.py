@@ -10,7 +10,7 @@ from conformance.functions import CORRECT, formula
 from conformance.libraries import LIBRARIES
 
 import xattn
-from xattn._frameworks.loading import load
+from xattn._backends.loading import load
 from xattn.conformance import assert_conforms
 from xattn.conformance._probes.gradients import gradients
 from xattn.conformance._probes.magnitudes import precision

@@ -7,7 +7,7 @@ import pytest
 from backends import need
 
 import xattn
-from xattn._frameworks.loading import UnavailableError, load
+from xattn._backends.loading import UnavailableError, load
 from xattn.cli import main
 from xattn.cost._api import make_layer
 from xattn.cost._measure import Bench, Sample, Sweep, feed_forward, sweep

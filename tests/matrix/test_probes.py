@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import xattn
-from xattn._frameworks.loading import LoadedFramework
+from xattn._backends.loading import LoadedFramework
 from xattn.conformance._probes.distribution import distribution, entropy
 from xattn.conformance._probes.leaks import leak
 from xattn.conformance._probes.masks import mask

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from typing import NoReturn
 
 from xattn import __version__
-from xattn._frameworks.loading import UnavailableError
+from xattn._backends.loading import UnavailableError
 from xattn.cli import check, cost
 from xattn.cli._console import UsageError, one_line
 

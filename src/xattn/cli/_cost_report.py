@@ -9,7 +9,7 @@ from typing import Any
 
 from rich.console import Console
 
-from xattn._frameworks.loading import LoadedFramework
+from xattn._backends.loading import LoadedFramework
 from xattn.cli._console import make_table, one_line
 from xattn.cost._config import Model
 from xattn.cost._count import Layer, Stack, stack_cost, stack_crossover, unmasked

@@ -16,8 +16,8 @@ from typing import Any
 from rich.progress import Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
 
 from xattn._api.checks.options import IMPLEMENTATIONS
-from xattn._frameworks import loading
-from xattn._frameworks.loading import BACKENDS, LoadedFramework, UnavailableError
+from xattn._backends import loading
+from xattn._backends.loading import BACKENDS, LoadedFramework, UnavailableError
 from xattn.cli import _check_files as files
 from xattn.cli import _check_report as show
 from xattn.cli._console import UsageError, make_console

@@ -12,7 +12,7 @@ from typing import Any
 
 from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
 
-from xattn._frameworks.loading import BACKENDS, DTYPES, LoadedFramework, load
+from xattn._backends.loading import BACKENDS, DTYPES, LoadedFramework, load
 from xattn.cli import _cost_report
 from xattn.cli._console import UsageError, make_console, one_line
 from xattn.cost import _config, _files

@@ -6,7 +6,7 @@ def test_attention():
     assert_conforms(my_attention, backend="torch")
 """
 
-from xattn._frameworks.loading import UnavailableError
+from xattn._backends.loading import UnavailableError
 from xattn.conformance._check import assert_conforms, check
 from xattn.conformance._models.causal import check_causal
 from xattn.conformance._models.compare import compare

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from xattn._frameworks.loading import LoadedFramework, load
+from xattn._backends.loading import LoadedFramework, load
 from xattn.conformance._report import CAUSES, Report
 from xattn.conformance._runner.run import run
 from xattn.conformance._runner.spec import (

@@ -17,7 +17,7 @@ import xattn
 from xattn.cost._count import Layer, Stack, replace_all, stack_cost, unmasked
 
 if TYPE_CHECKING:
-    from xattn._frameworks.loading import LoadedFramework
+    from xattn._backends.loading import LoadedFramework
 
 FIRST_LENGTH = 128
 _REPEATS = 7

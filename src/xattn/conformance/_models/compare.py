@@ -9,7 +9,7 @@ from typing import Any
 import array_api_compat as compat
 import numpy as np
 
-from xattn._frameworks.loading import LoadedFramework, load
+from xattn._backends.loading import LoadedFramework, load
 from xattn._text import one_line
 from xattn.conformance._check import name_of
 from xattn.conformance._models import results

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 import array_api_compat as compat
 import numpy as np
 
-from xattn._frameworks.loading import LoadedFramework, load
+from xattn._backends.loading import LoadedFramework, load
 from xattn.conformance._report import Report, Result
 from xattn.conformance._runner.run import versions
 from xattn.conformance._runner.spec import require_integer

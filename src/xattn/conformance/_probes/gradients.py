@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from xattn._frameworks.pullbacks import Pullback
+from xattn._backends.pullbacks import Pullback
 from xattn._text import describe_error
 from xattn.conformance._probes.accuracy import agrees, describe
 from xattn.conformance._probes.expected import cached, expected_gradients

@@ -12,7 +12,7 @@ from typing import Any, Literal
 import numpy as np
 
 from xattn import __version__
-from xattn._frameworks.loading import LoadedFramework
+from xattn._backends.loading import LoadedFramework
 from xattn.conformance._probes.purity import call
 from xattn.conformance._report import Example, Report, Result, merge_gaps
 from xattn.conformance._runner.diagnose import Finding, diagnose, least_form, perform

@@ -10,8 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from xattn._frameworks.loading import LoadedFramework
-from xattn._frameworks.pullbacks import Pullback
+from xattn._backends.loading import LoadedFramework
+from xattn._backends.pullbacks import Pullback
 from xattn._text import describe_error
 from xattn.conformance._runner.arrays import as_view, round_to, without_missing_axes
 from xattn.conformance._runner.options import PADDINGS, Options

@@ -17,7 +17,7 @@ import numpy as np
 from xattn import attention
 from xattn._api.checks.options import IMPLEMENTATIONS
 from xattn._api.types import Implementation
-from xattn._frameworks.loading import LoadedFramework
+from xattn._backends.loading import LoadedFramework
 from xattn.conformance._probes.expected import cached
 from xattn.conformance._reference import reference_attention
 from xattn.conformance._report import Report, Result

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 from threadpoolctl import threadpool_limits
 
-from xattn._frameworks.pullbacks import Differentiable, JaxPullback, Pullback, TorchPullback
+from xattn._backends.pullbacks import Differentiable, JaxPullback, Pullback, TorchPullback
 from xattn._text import describe_error
 
 BACKENDS = ("numpy", "torch", "jax")

@@ -1,0 +1,1 @@
+"""Drives NumPy, PyTorch or JAX from outside, chosen by name: for the checker and for timings."""
