@@ -3,16 +3,21 @@
 import gc
 import math
 import re
+import shutil
+import subprocess
+import tomllib
 import weakref
 from functools import partial
+from pathlib import Path
 
 import numpy as np
 import pytest
 from backends import assert_close, need, normal
 from compile.jobs import assert_same_bits
+from scripts import ROOT
 
 import xattn
-from xattn._compile.llvm import jit, launch
+from xattn._compile.llvm import jit, launch, xla
 
 jax = need("jax")
 P = jax.sharding.PartitionSpec
@@ -32,6 +37,30 @@ def test_code_that_xla_may_call_is_never_freed(monkeypatch):
     launch._make_job.cache_clear()
     gc.collect()
     assert kernel() is not None
+
+
+HEADER = Path(jax.ffi.include_dir(), "xla/ffi/api/c_api.h")
+
+
+def test_the_handler_claims_the_newest_version_that_the_lowest_jax_has():
+    """XLA drops old versions, so this fails when the bound on JAX rises and the claim does not."""
+    numbers = re.findall(r"#define XLA_FFI_API_(?:MAJOR|MINOR) (\d+)", HEADER.read_text("utf-8"))
+    installed, claimed = tuple(map(int, numbers)), (xla.API_MAJOR, xla.API_MINOR)
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text("utf-8"))["project"]
+    lowest = project["optional-dependencies"]["jax"][0].removeprefix("jax>=")
+    assert claimed <= installed
+    assert claimed == installed or not jax.__version__.startswith(lowest)
+
+
+@pytest.mark.skipif(not shutil.which("c++"), reason="it needs a C++ compiler to read XLA's header")
+def test_the_offsets_are_those_of_xlas_header():
+    lines = [f'#include "{HEADER}"']
+    for name, offset in xla.OFFSETS.items():
+        structure, _, field = name.partition(".")
+        lines.append(f'static_assert(offsetof(XLA_FFI_{structure}, {field}) == {offset}, "");')
+    command = ["c++", "-fsyntax-only", "-x", "c++", "-std=c++17", "-"]
+    compiler = subprocess.run(command, input="\n".join(lines), capture_output=True, text=True)
+    assert compiler.returncode == 0, compiler.stderr
 
 
 def attend(q, k, v, d_out, **options):
