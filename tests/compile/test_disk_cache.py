@@ -117,6 +117,22 @@ def test_code_for_another_cpu_is_not_run(file, monkeypatch):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize(
+    ("setting", "other"),
+    [
+        ("xattn._compile.llvm.jit.PASSES", jit.PASSES[:-1]),
+        ("xattn._compile.llvm.jit.MACHINE_OPTIONS", jit.MACHINE_OPTIONS | {"opt": 1}),
+        ("llvmlite.__version__", "0.0"),
+        ("llvmlite.binding.llvm_version_info", (0, 0, 0)),
+    ],
+    ids=["passes", "level", "llvmlite", "llvm"],
+)
+def test_code_from_another_compiler_is_not_run(file, monkeypatch, setting, other):
+    monkeypatch.setattr(setting, other)
+    assert compilations() == 1
+
+
+@pytest.mark.slow
 def test_a_file_where_the_folder_should_be(folder):
     folder.parent.write_text("mine")
     assert compilations() == 1

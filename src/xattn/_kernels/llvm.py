@@ -5,6 +5,7 @@ from functools import cache
 from typing import Any
 
 from xattn._compile.llvm import jit, target
+from xattn._compile.llvm.jit import host_problem
 from xattn._compile.llvm.launch import Launch
 from xattn._compile.trace import SEGMENT_BOUNDS, Signature
 from xattn._core.call import ARRAYS, Array, Call, Gradients, Result
@@ -13,20 +14,6 @@ from xattn._core.visibility import segment_intervals
 from xattn._kernels.base import Kernel, Request
 
 _INPUTS = (*ARRAYS, *SEGMENT_BOUNDS, *Result._fields, "d_out", "d_log_sum")
-
-
-@cache
-def _host_problem() -> str | None:
-    try:
-        host = target.host()
-    except (ImportError, OSError) as error:
-        return f"llvmlite cannot be imported: {error}"
-    return None if host.is_x86 or host.is_arm else f"it has no code for the CPU {host.triple}"
-
-
-def host_problem() -> str | None:
-    """A plain function, which is what ``torch.compile`` can hold as a constant."""
-    return _host_problem()
 
 
 def _lacks_float16() -> bool:

@@ -13,6 +13,7 @@ import tempfile
 from pathlib import Path
 
 _DIGEST_BYTES = hashlib.sha256().digest_size
+_NO_CACHE = OSError, RuntimeError  # the latter if there is no home folder
 
 
 def _folder() -> Path:
@@ -27,27 +28,31 @@ def _digest(key: str, code: bytes) -> bytes:
     return hashlib.sha256(key.encode() + code).digest()
 
 
-def _is_private(status: os.stat_result) -> bool:
+def _is_trusted(status: os.stat_result) -> bool:
     """The file will be run, so nobody else may have been able to write it."""
     if sys.platform == "win32":
-        return True
+        return True  # `stat` knows no owner there. The default folder is the user's alone.
     return status.st_uid == os.geteuid() and not status.st_mode & (stat.S_IWGRP | stat.S_IWOTH)
 
 
 def read(key: str) -> bytes | None:
-    with contextlib.suppress(OSError, RuntimeError):  # the latter if there is no home folder
+    with contextlib.suppress(*_NO_CACHE):
         path = _folder() / f"{key}.kernel"
-        if path.is_file():
-            with path.open("rb") as file:
-                private, digest = _is_private(os.fstat(file.fileno())), file.read(_DIGEST_BYTES)
-                if private and _digest(key, code := file.read()) == digest:
-                    return code
+        if not path.is_file():  # opening a pipe would block
+            return None
+        with path.open("rb") as file:
+            if not _is_trusted(os.fstat(file.fileno())):
+                return None
+            digest = file.read(_DIGEST_BYTES)
+            code = file.read()
+        if digest == _digest(key, code):
+            return code
     return None
 
 
 def write(key: str, code: bytes) -> None:
     """A file appears whole or not at all, so processes need no lock."""
-    with contextlib.suppress(OSError, RuntimeError):
+    with contextlib.suppress(*_NO_CACHE):
         folder = _folder()
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         handle, draft = tempfile.mkstemp(dir=folder, suffix=".draft")

@@ -2,79 +2,126 @@
 
 import ctypes
 import hashlib
-import os
-import threading
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from functools import cache
+from typing import TYPE_CHECKING
 
 from xattn._compile.ir import Program
-from xattn._compile.llvm import disk_cache
+from xattn._compile.llvm import disk_cache, isolation
 from xattn._compile.llvm.kernel import generate
-from xattn._compile.llvm.target import Target
+from xattn._compile.llvm.target import Target, host
 from xattn._compile.trace import Signature, trace
+
+if TYPE_CHECKING:
+    from llvmlite.binding import ExecutionEngine, ModuleRef, TargetMachine
+
+# Whatever steers LLVM goes here, and so into `_cache_key`. The loops are already vectorised and
+# unrolled, so a few cheap passes are enough.
+MACHINE_OPTIONS = {"opt": 2, "jit": True}
+PASSES = ("sroa", "simplify_cfg", "loop_rotate")
 
 
 @dataclass(frozen=True, eq=False)
 class Compiled:
-    key: str  # a hash of the code and of the CPU that it is for
+    key: str  # a hash of all that shapes the code
     program: Program
     work: Callable[[int], None]  # takes a job's address, and releases the GIL while it runs
-    xla_handler: int
-    engine: Any  # owns the code
+    xla_handler: int  # an address
+    engine: "ExecutionEngine"  # owns the code
 
 
 _compiled: dict[tuple[Signature, Target], Compiled] = {}
-_lock = threading.RLock()
-if hasattr(os, "register_at_fork"):  # a child must not inherit LLVM in the middle of a compilation
-    os.register_at_fork(
-        before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release
-    )
+
+
+def host_problem() -> str | None:
+    """Why this process cannot run compiled kernels, if it cannot."""
+    with isolation.lock:
+        return _installation_problem() or _permission_problem()
+
+
+@cache
+def _installation_problem() -> str | None:
+    try:
+        cpu = host()
+    except (ImportError, OSError) as error:
+        return f"llvmlite cannot be imported: {error}"
+    return None if cpu.is_x86 or cpu.is_arm else f"it has no code for the CPU {cpu.triple}"
+
+
+def _permission_problem() -> str | None:
+    """The answer is not kept, since a process can give up the permission at any time."""
+    import llvmlite.binding as llvm
+
+    try:
+        llvm.check_jit_execution()
+    except OSError:
+        return (
+            "this process may not make memory executable, "
+            "as under systemd's MemoryDenyWriteExecute or SELinux"
+        )
+    return None
 
 
 def compiled(signature: Signature, target: Target) -> Compiled:
-    found = _compiled.get((signature, target))
-    if found is None:
-        with _lock:
-            found = _compiled.get((signature, target)) or _load(trace(signature), target)
-            _compiled[signature, target] = found
-    return found
+    key = signature, target
+    if kernel := _compiled.get(key):
+        return kernel
+
+    def compile_once() -> None:
+        if key not in _compiled:  # another thread may have had the lock first
+            _compiled[key] = _load(trace(signature), target)
+
+    isolation.run_isolated(compile_once)
+    return _compiled[key]
 
 
-def target_machine(target: Target) -> Any:
+def target_machine(target: Target) -> "TargetMachine":
     import llvmlite.binding as llvm
 
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
-    return llvm.Target.from_triple(target.triple).create_target_machine(
-        target.cpu, target.features, opt=2, jit=True
-    )
+    architecture = llvm.Target.from_triple(target.triple)
+    return architecture.create_target_machine(target.cpu, target.features, **MACHINE_OPTIONS)
 
 
-def optimise(assembly: str, machine: Any) -> Any:
-    """The loops are already vectorised and unrolled, so a few cheap passes are enough."""
+def optimise(assembly: str, machine: "TargetMachine") -> "ModuleRef":
     import llvmlite.binding as llvm
 
     module = llvm.parse_assembly(assembly)
-    module.triple, module.data_layout = machine.triple, str(machine.target_data)
-    passes = llvm.create_new_module_pass_manager()
-    passes.add_sroa_pass()
-    passes.add_simplify_cfg_pass()
-    passes.add_loop_rotate_pass()
-    passes.run(module, llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options()))
+    module.triple = machine.triple
+    module.data_layout = str(machine.target_data)
+    manager = llvm.create_new_module_pass_manager()
+    for name in PASSES:
+        getattr(manager, f"add_{name}_pass")()
+    manager.run(module, llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options()))
     return module
 
 
-def _load(program: Program, target: Target) -> Compiled:
+def _cache_key(assembly: str, target: Target) -> str:
     import llvmlite
     import llvmlite.binding as llvm
 
-    assembly, machine = generate(program, target), target_machine(target)
-    key = hashlib.sha256(f"{llvmlite.__version__} {target} {assembly}".encode()).hexdigest()
+    # Distributions link one llvmlite with different releases of LLVM.
+    compiler = llvmlite.__version__, llvm.llvm_version_info, MACHINE_OPTIONS, PASSES
+    return hashlib.sha256(f"{compiler} {target} {assembly}".encode()).hexdigest()
+
+
+def _load(program: Program, target: Target) -> Compiled:
+    import llvmlite.binding as llvm
+
+    # A backward pass, or a traced program, can come here long after its kernel was chosen.
+    if problem := _permission_problem():
+        raise PermissionError(f'xattn cannot load a kernel: {problem}. Use implementation="tiled"')
+
+    assembly = generate(program, target)
+    machine = target_machine(target)
+    key = _cache_key(assembly, target)
     code = disk_cache.read(key)
     if code is None:
         code = machine.emit_object(optimise(assembly, machine))
         disk_cache.write(key, code)
+
     engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), machine)
     engine.add_object_file(llvm.ObjectFileRef.from_data(code))
     engine.finalize_object()
