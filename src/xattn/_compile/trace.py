@@ -1,7 +1,7 @@
 """Runs a pass of the core on traced arrays, and keeps what it did as a `Program`."""
 
 import operator
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from functools import reduce
 from typing import Any, NamedTuple
 
@@ -19,7 +19,8 @@ from xattn._compile.ir import (
 )
 from xattn._compile.tracer import Namespace, Tile
 from xattn._core import visibility
-from xattn._core.call import ARRAYS, Array, Call, Gradients, Result, Spec
+from xattn._core.array import Arrays, Shapes
+from xattn._core.call import ARRAYS, Array, Call, Spec
 from xattn._core.fields import BY_SEQUENCE, HEADS, TABLE, Axes
 from xattn._core.ops import Block, Box, Ops, Span
 from xattn._core.passes import Pass, field_of
@@ -133,16 +134,16 @@ class _TracedOps(Ops):
         self.parameters[name] = parameter.node
         return parameter
 
-    def map_rows(self, call: Call, body: Callable[[Block], Result]) -> Result:
-        result = body(self.block)
-        for name, value in result._asdict().items():
-            self.writes.append(Write(self.refs[name], value.node, adds=False))
-        return result
+    def map_rows(self, call: Call, body: Callable[[Block], Arrays], outputs: Shapes) -> Arrays:
+        rows: dict[str, Any] = body(self.block)
+        self.writes += [Write(self.refs[name], rows[name].node, adds=False) for name in outputs]
+        return rows
 
     def fold_rows(
-        self, call: Call, body: Callable[[Gradients, Block], Gradients], wanted: Collection[str]
-    ) -> Gradients:
-        return body({name: self.refs[f"d_{name}"] for name in wanted}, self.block)
+        self, call: Call, body: Callable[[Arrays, Block], Arrays], outputs: Shapes
+    ) -> Arrays:
+        refs: dict[str, Any] = {name: self.refs[name] for name in outputs}
+        return body(refs, self.block)
 
     def fold_keys(
         self,

@@ -52,3 +52,5 @@ class Array(Protocol):
 
 Operand: TypeAlias = Array | float
 Arrays: TypeAlias = dict[str, Array]  # by name
+Shapes: TypeAlias = dict[str, Shape]
+Index: TypeAlias = Any  # an int on the host, or int32 that is traced or varies by row

@@ -51,8 +51,10 @@ def backward(
         at_rows = block.at_rows()
 
         def add(grads: Gradients, terms: Gradients, boxes: dict[str, Box]) -> Gradients:
-            sums = {n: ops.add_at(grads[n], boxes.get(n, at_rows), x) for n, x in terms.items()}
-            return {**grads, **sums}
+            grads = dict(grads)
+            for name, term in terms.items():
+                grads[f"d_{name}"] = ops.add_at(grads[f"d_{name}"], boxes.get(name, at_rows), term)
+            return grads
 
         q, d_rows = load_queries(call, block, ops), _once(ops.operand(d_out, at_rows), block, ops)
         rows = prepare_rows(block, result, d_rows, d_log_sum, ops)
@@ -63,7 +65,8 @@ def backward(
             if "q" in terms:
                 dq = dq + terms.pop("q")
             for index, term in by_index:
-                grads = {**grads, "floats": ops.scatter_add(grads["floats"], block, index, term)}
+                d_floats = ops.scatter_add(grads["d_floats"], block, index, term)
+                grads = {**grads, "d_floats": d_floats}
             at_keys = block.at_keys(keys)
             return add(grads, terms, {"k": at_keys, "v": at_keys, "bias": block.at_pairs(keys)}), dq
 
@@ -71,7 +74,9 @@ def backward(
         grads = add(grads, query_gradients(call, block, dq, wanted, ops), {})
         return add(grads, sink_gradients(call, block, rows, wanted, ops), {})
 
-    return ops.fold_rows(call, pull_back, wanted)
+    outputs = {f"d_{name}": getattr(call, name).shape for name in wanted}
+    sums = ops.fold_rows(call, pull_back, outputs)
+    return {name: sums[f"d_{name}"] for name in wanted}
 
 
 def prepare_rows(

@@ -22,6 +22,7 @@ from xattn._core.fields import (
     ROWS,
     TABLE,
     WIDTH,
+    Field,
     declared,
     field,
 )
@@ -113,6 +114,16 @@ class Call(NamedTuple):
         names = _RULES if self.spec.mask_mod is None else _RULES + _READ_BY_FUNCTIONS
         return [x for name, x in self.arrays().items() if name in names]
 
+    def bounds(self) -> Arrays:
+        """The arrays that move an end of each query's interval of keys."""
+        return {name: x for name in _BOUNDS if (x := getattr(self, name)) is not None}
+
+    def shape_of(self, output: Field) -> Shape:
+        """An output spans every item and query head."""
+        *heads, rows, depth = self.q.shape
+        sizes = {ROWS: rows, KEYS: self.k.shape[-2], DEPTH: depth, WIDTH: self.v.shape[-1], None: 1}
+        return *heads, sizes[output.axes[0]], sizes[output.axes[1]]
+
     def is_packed(self) -> bool:
         """Whether the arrays of `BY_SEQUENCE` are columns."""
         return self.origin is not None and self.origin.shape[-2] != 1
@@ -155,7 +166,7 @@ class Result(NamedTuple):
     log_sum: Annotated[Array, field(ROWS, None, "work")] = _LEFT_OUT
 
 
-FIELDS = declared(Call)
+FIELDS, RESULT_FIELDS = declared(Call), declared(Result)
 ARRAYS = tuple(FIELDS)
 
 
@@ -165,4 +176,5 @@ def with_role(role: str) -> tuple[str, ...]:
 
 DIFFERENTIABLE = with_role(LEARNT)
 _PATTERNS, _READ_BY_FUNCTIONS = with_role(PATTERN), with_role(FUNCTION)
-_RULES = with_role(BOUND) + _PATTERNS
+_BOUNDS = with_role(BOUND)
+_RULES = _BOUNDS + _PATTERNS

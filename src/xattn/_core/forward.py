@@ -1,6 +1,7 @@
 """The forward pass: softmax(q k^T) v, one tile of scores at a time."""
 
-from xattn._core.call import Array, Call, Result
+from xattn._core.array import Arrays
+from xattn._core.call import RESULT_FIELDS, Array, Call, Result
 from xattn._core.dropout import dropout_factors
 from xattn._core.nonfinite import guard_values
 from xattn._core.ops import Block, Ops, Span, whole
@@ -20,7 +21,7 @@ def forward(call: Call, ops: Ops) -> Result:
     """The online softmax: each tile of keys updates a row's maximum, sum and output."""
     xp = ops.xp
 
-    def attend(block: Block) -> Result:
+    def attend(block: Block) -> Arrays:
         q = load_queries(call, block, ops)
 
         def step(so_far: Partial, keys: Span, edge: bool) -> Partial:
@@ -39,9 +40,10 @@ def forward(call: Call, ops: Ops) -> Result:
 
         start = no_keys(q.values.shape[:-1], call.v.shape[-1], ops)
         total = ops.fold_keys(block, step, start, lambda a, b: combine(a, b, ops))
-        return finish(call, block, total, ops)
+        return finish(call, block, total, ops)._asdict()
 
-    return ops.map_rows(call, attend)
+    outputs = {name: call.shape_of(field) for name, field in RESULT_FIELDS.items()}
+    return Result(**ops.map_rows(call, attend, outputs))
 
 
 def finish(call: Call, block: Block, total: Partial, ops: Ops) -> Result:

@@ -3,12 +3,12 @@
 The defaults here treat the whole call as one tile, which is the "dense" kernel.
 """
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from math import prod
 from typing import Any, NamedTuple, TypeAlias, TypeVar
 
-from xattn._core.array import Device, DType, Namespace
-from xattn._core.call import Array, Call, Gradients, Result, Shape
+from xattn._core.array import Arrays, Device, DType, Index, Namespace, Shapes
+from xattn._core.call import Array, Call, Shape
 
 State = TypeVar("State")
 
@@ -21,13 +21,18 @@ class Span(NamedTuple):
     and ``end`` is the length of the axis.
     """
 
-    start: Any
-    size: Any
-    fresh: Any = None
-    end: Any = None
+    start: Index
+    size: Any  # an int, or a symbol for one
+    fresh: Index | None = None
+    end: Index | None = None
 
 
 Box: TypeAlias = tuple[Span | None, ...]  # the trailing axes of an array; None is a whole axis
+
+
+class KeyTile(NamedTuple):
+    keys: Span
+    is_edge: bool  # it has hidden pairs
 
 
 class Block(NamedTuple):
@@ -35,7 +40,7 @@ class Block(NamedTuple):
 
     heads: Box  # over (*batch, Hkv, G)
     rows: Span
-    plan: Any = None  # the key tiles to visit, in whatever form `Ops.fold_keys` reads
+    plan: Any = None  # a list of `KeyTile`, or whatever else this `Ops.fold_keys` reads
 
     def at_rows(self) -> Box:
         return (*self.heads, self.rows, None)
@@ -59,15 +64,15 @@ class Ops:
 
     # Loops
 
-    def map_rows(self, call: Call, body: Callable[[Block], Result]) -> Result:
-        """Assemble the result from what ``body`` gives for each block."""
+    def map_rows(self, call: Call, body: Callable[[Block], Arrays], outputs: Shapes) -> Arrays:
+        """Assemble the ``outputs`` from the rows that ``body`` gives for each block."""
         return body(whole(call))
 
     def fold_rows(
-        self, call: Call, body: Callable[[Gradients, Block], Gradients], wanted: Collection[str]
-    ) -> Gradients:
-        """Pass gradients that start at zero through ``body``, which adds a block's share."""
-        return body(self.zero_gradients(call, wanted), whole(call))
+        self, call: Call, body: Callable[[Arrays, Block], Arrays], outputs: Shapes
+    ) -> Arrays:
+        """Pass ``outputs`` that start at zero through ``body``, which adds a block's share."""
+        return body(self.zeros(outputs), whole(call))
 
     def fold_keys(
         self,
@@ -159,8 +164,8 @@ class Ops:
     def number(self, value: float, dtype: DType) -> Array:
         return self.xp.full((), value, dtype=dtype, device=self.device)
 
-    def zero_gradients(self, call: Call, wanted: Collection[str]) -> Gradients:
-        return {name: self.full(getattr(call, name).shape, 0.0) for name in wanted}
+    def zeros(self, shapes: Shapes) -> Arrays:
+        return {name: self.full(shape, 0.0) for name, shape in shapes.items()}
 
     def indices(self, span: Span, shift: int = 0) -> Array:
         start = span.start + shift
@@ -170,5 +175,5 @@ class Ops:
 def whole(call: Call) -> Block:
     """Every query against every key."""
     count = call.k.shape[-2]
-    plan = [(Span(0, count), call.hides_keys())] if count else []
+    plan = [KeyTile(Span(0, count), call.hides_keys())] if count else []
     return Block((), Span(0, call.q.shape[-2]), plan)

@@ -9,8 +9,8 @@ from typing import NamedTuple
 
 from xattn._core.array import Arrays, Shape
 from xattn._core.backward import backward
-from xattn._core.call import FIELDS, Call, Result
-from xattn._core.fields import DEPTH, KEYS, ROWS, WIDTH, Field, declared
+from xattn._core.call import FIELDS, RESULT_FIELDS, Call, Result
+from xattn._core.fields import Field
 from xattn._core.forward import forward
 from xattn._core.ops import Ops
 
@@ -61,7 +61,7 @@ def differentiated(name: str) -> str:
     return name.removeprefix("d_")
 
 
-_FIELDS = FIELDS | declared(Result)
+_FIELDS = FIELDS | RESULT_FIELDS
 
 
 def field_of(name: str) -> Field:
@@ -75,6 +75,4 @@ def output_shape(name: str, call: Call) -> Shape:
     """A gradient is shaped like its array. The others span every item and query head."""
     if differentiated(name) in FIELDS:
         return tuple(getattr(call, differentiated(name)).shape)
-    *heads, rows, depth = call.q.shape
-    sizes = {ROWS: rows, KEYS: call.k.shape[-2], DEPTH: depth, WIDTH: call.v.shape[-1], None: 1}
-    return *heads, *[sizes[axis] for axis in field_of(name).axes]
+    return call.shape_of(field_of(name))

@@ -1,14 +1,31 @@
 """Which keys a query sees: the reach of a block of queries, and the mask of an edge tile."""
 
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import reduce
-from typing import Any
+from typing import NamedTuple, TypeAlias
 
+from xattn._core.array import Index, Namespace
 from xattn._core.call import MAX_INDEX, Array, Call, Spec
 from xattn._core.functions import Evaluator, function_inputs
-from xattn._core.intervals import mask_bounds
+from xattn._core.intervals import Interval, mask_bounds
 from xattn._core.ops import Block, Ops, Span
+
+Where: TypeAlias = Callable[[Index, Index, Index], Index]
+
+
+class BlockBounds(NamedTuple):
+    """The keys that a block's queries reach by position. Either interval may be empty. ::
+
+    some query:    start                              stop
+    every query:         full_start        full_stop
+    tiles:         | edge |      full      |   edge   |
+    """
+
+    start: Index
+    stop: Index
+    full_start: Index
+    full_stop: Index
 
 
 def positions(call: Call, block: Block, ops: Ops) -> Array:
@@ -17,8 +34,8 @@ def positions(call: Call, block: Block, ops: Ops) -> Array:
     return p if call.offsets is None else p + ops.take(call.offsets, block.at_rows())
 
 
-def key_limit(call: Call, block: Block, ops: Ops) -> Any:
-    """The index at which each item's keys end: an int, or an array."""
+def key_limit(call: Call, block: Block, ops: Ops) -> Index:
+    """The index at which each item's keys end."""
     return call.key_limit() if call.lengths is None else ops.take(call.lengths, block.at_rows())
 
 
@@ -27,8 +44,8 @@ def _choose(flag: bool, x: int, y: int) -> int:
 
 
 def key_interval(
-    spec: Spec, first: Any, last: Any, limit: Any, where: Callable[..., Any] = _choose
-) -> tuple[Any, Any]:
+    spec: Spec, first: Index, last: Index, limit: Index, where: Where = _choose
+) -> tuple[Index, Index]:
     """The keys ``[start, stop)`` that some query in positions ``first`` to ``last`` reaches.
 
     Swap ``first`` and ``last`` for the keys that all of them reach. No step overflows int32.
@@ -43,7 +60,7 @@ def key_interval(
     return start, stop
 
 
-def row_intervals(call: Call, block: Block, ops: Ops) -> tuple[Any, Any]:
+def row_intervals(call: Call, block: Block, ops: Ops) -> tuple[Index, Index]:
     """``[start, stop)`` for each query, by causality, the window and its sequence's ends."""
     p = positions(call, block, ops)
     start, stop = key_interval(call.spec, p, p, key_limit(call, block, ops), ops.xp.where)
@@ -51,6 +68,29 @@ def row_intervals(call: Call, block: Block, ops: Ops) -> tuple[Any, Any]:
         first = -ops.take(call.origin, block.at_rows())
         start = ops.xp.where(first > start, first, start)
     return start, stop
+
+
+def block_bounds(
+    call: Call, rows: Span, ranges: Mapping[str, Interval], where: Where = _choose
+) -> BlockBounds:
+    """What the `row_intervals` of a block come to, on the host or traced.
+
+    ``ranges`` has the least and greatest value, within the block, of each of `Call.bounds`.
+    """
+    first = call.spec.offset + rows.start
+    last = first + (rows.size - 1)
+    if "offsets" in ranges:
+        first, last = first + ranges["offsets"].low, last + ranges["offsets"].high
+    shortest = longest = count = call.key_count()
+    if "lengths" in ranges:
+        shortest, longest = (where(n < count, n, count) for n in ranges["lengths"])
+    start, stop = key_interval(call.spec, first, last, longest, where)
+    full_start, full_stop = key_interval(call.spec, last, first, shortest, where)
+    if "origin" in ranges:
+        earliest, latest = -ranges["origin"].high, -ranges["origin"].low
+        start = where(earliest > start, earliest, start)
+        full_start = where(latest > full_start, latest, full_start)
+    return BlockBounds(start, stop, full_start, full_stop)
 
 
 def hidden_pairs(call: Call, block: Block, keys: Span, ops: Ops) -> Array:
@@ -74,9 +114,8 @@ def hidden_pairs(call: Call, block: Block, keys: Span, ops: Ops) -> Array:
     reasons += masked_pairs(call, block, keys, ops)
     if spec.mask_mod is not None:
         p = positions(call, block, ops)
-        seen = Evaluator(call, block, function_inputs(call, block, p, j, ops), ops).run(
-            spec.mask_mod
-        )
+        inputs = function_inputs(call, block, p, j, ops)
+        seen = Evaluator(call, block, inputs, ops).run(spec.mask_mod)
         reasons.append(ops.xp.broadcast_arrays(~seen, p, j)[0])
     return reduce(operator.or_, reasons) if reasons else None
 
@@ -93,16 +132,18 @@ def masked_pairs(call: Call, block: Block, keys: Span, ops: Ops) -> list[Array]:
 
 def mask_mod_bounds(
     call: Call, block: Block, p: tuple[Array, Array], j: tuple[Array, Array], ops: Ops
-) -> tuple[Array, Array]:
+) -> Interval:
     """Whether `mask_mod` is surely true, and possibly, for these ranges of positions and keys."""
-    low, high = (function_inputs(call, block, p[n], j[n], ops) for n in (0, 1))
-    ranges = {
-        name: high[name] for name, ends in (("q_idx", p), ("kv_idx", j)) if ends[0] is not ends[1]
-    }
-    return mask_bounds(call.spec.mask_mod or "", Evaluator(call, block, low, ops), ranges)
+    assert call.spec.mask_mod is not None
+    (p_low, p_high), (j_low, j_high) = p, j
+    low = function_inputs(call, block, p_low, j_low, ops)
+    high = function_inputs(call, block, p_high, j_high, ops)
+    varies = {"q_idx": p_low is not p_high, "kv_idx": j_low is not j_high}
+    high_inputs = {name: high[name] for name in varies if varies[name]}
+    return mask_bounds(call.spec.mask_mod, Evaluator(call, block, low, ops), high_inputs)
 
 
-def segment_intervals(q_ids: Array, k_ids: Array, xp: Any) -> tuple[Array, Array, Array]:
+def segment_intervals(q_ids: Array, k_ids: Array, xp: Namespace) -> tuple[Array, Array, Array]:
     """``(start, stop, unbroken_stop)`` for each query of one item, from ids of one axis.
 
     The keys with the query's id lie within ``[start, stop)``, and all of ``[start, unbroken_stop)``
@@ -140,18 +181,16 @@ def key_visibility(call: Call, block: Block, keys: Span, ops: Ops) -> tuple[Arra
         ends = xp.min(p, axis=-2, keepdims=True), xp.max(p, axis=-2, keepdims=True)
         ones = xp.ones((*[1] * len(others), keys.size), dtype=xp.bool, device=ops.device)
         surely, possibly = mask_mod_bounds(call, block, ends, (j, j), ops)
-        some, every = (
-            some & xp.any(possibly & ones, axis=others),
-            every & xp.all(surely & ones, axis=others),
-        )
+        some = some & xp.any(possibly & ones, axis=others)
+        every = every & xp.all(surely & ones, axis=others)
     if call.q_ids is not None:
         # Looking each key's id up among the queries' avoids comparing every pair.
         q_ids, k_ids = ops.take(call.q_ids, pairs), ops.take(call.k_ids, pairs)
         known = xp.sort(xp.reshape(q_ids, (-1,)))
         wanted = xp.reshape(k_ids, (-1,), copy=True)  # PyTorch warns of a strided search
-        nearest = (
-            xp.take(known, xp.searchsorted(known[:-1], wanted)) if known.shape[0] > 1 else known
-        )
+        nearest = known
+        if known.shape[0] > 1:
+            nearest = xp.take(known, xp.searchsorted(known[:-1], wanted))
         some = some & xp.any(xp.reshape(nearest == wanted, k_ids.shape), axis=others)
         low, high = (extreme(q_ids, axis=-2, keepdims=True) for extreme in (xp.min, xp.max))
         every = every & xp.all((k_ids == low) & (k_ids == high), axis=others)

@@ -1,50 +1,71 @@
 """Python loops over tiles, for any array-API namespace whose arrays can be written."""
 
-from collections.abc import Callable, Collection
-from typing import Any
+from collections.abc import Callable, Iterable
 
-from xattn._core.call import Array, Call, Gradients, Result
-from xattn._core.ops import Block, Box, Ops, Span
-from xattn._core.visibility import hidden_pairs
-from xattn._frameworks.plan import ToHost, index, plan_blocks
-from xattn._kernels.tiling import Tiles
+import numpy as np
+
+from xattn._core.array import Array, Arrays, Device, DType, Namespace, Shapes
+from xattn._core.call import Call
+from xattn._core.ops import Block, Box, KeyTile, Ops
+from xattn._core.visibility import hidden_pairs, key_visibility
+from xattn._frameworks.plan import Reach, ToHost, index, plan_blocks
+from xattn._kernels.tiling import TileShape
 
 
 class EagerOps(Ops):
     differentiable = False
 
     def __init__(
-        self, xp: Any, dtype: Any, device: Any, tiles: Tiles, to_host: ToHost, on_cpu: bool
+        self,
+        xp: Namespace,
+        dtype: DType,
+        device: Device,
+        tiles: TileShape,
+        to_host: ToHost,
+        on_cpu: bool,
     ) -> None:
         Ops.__init__(self, xp, dtype, device)
         self.tiles, self.to_host = tiles, to_host
         self.on_cpu = on_cpu  # so that reading a value makes nobody wait
 
     def blocks(self, call: Call) -> list[Block]:
-        blocks = plan_blocks(call, self.tiles, self, self.to_host, self.on_cpu)
+        blocks = plan_blocks(call, self.tiles, self.to_host, self.read_visibility)
         if call.spec.mask_mod is None or not self.on_cpu:
             return blocks
 
-        def is_seen(block: Block, keys: Span, edge: bool) -> bool:  # where intervals could not tell
-            return not (edge and self.xp.all(hidden_pairs(call, block, keys, self)))
+        def is_empty(block: Block, tile: KeyTile) -> bool:  # where intervals could not tell
+            return tile.is_edge and self.xp.all(hidden_pairs(call, block, tile.keys, self))
 
-        return [x._replace(plan=[tile for tile in x.plan if is_seen(x, *tile)]) for x in blocks]
+        return [x._replace(plan=[t for t in x.plan if not is_empty(x, t)]) for x in blocks]
 
-    def map_rows(self, call: Call, body: Callable[[Block], Result]) -> Result:
+    def read_visibility(self, call: Call, reaches: list[Reach]) -> Iterable[np.ndarray | None]:
+        flags = (self.xp.stack(key_visibility(call, x.strip, x.keys, self)) for x in reaches)
+        if self.on_cpu or not reaches:
+            return map(self.to_host, flags)
+        # One transfer for all of them, since each makes the host wait for the device.
+        joined = self.to_host(self.xp.concat(list(flags), axis=1))
+        if joined is None:
+            return [None] * len(reaches)
+        return np.split(joined, np.cumsum([x.keys.size for x in reaches[:-1]], dtype=int), axis=1)
+
+    def map_rows(self, call: Call, body: Callable[[Block], Arrays], outputs: Shapes) -> Arrays:
         blocks = self.blocks(call)
         if len(blocks) == 1:
             return body(blocks[0])
-        rows, widths = call.q.shape[:-1], (call.v.shape[-1], 1, 1)
-        results = [self.xp.empty((*rows, n), dtype=self.dtype, device=self.device) for n in widths]
+        results = {
+            name: self.xp.empty(shape, dtype=self.dtype, device=self.device)
+            for name, shape in outputs.items()
+        }
         for block in blocks:
-            for result, part in zip(results, body(block), strict=True):
-                result[index(block.at_rows(), result.shape)] = part
-        return Result(*results)
+            rows = body(block)
+            for name, shape in outputs.items():
+                results[name][index(block.at_rows(), shape)] = rows[name]
+        return results
 
     def fold_rows(
-        self, call: Call, body: Callable[[Gradients, Block], Gradients], wanted: Collection[str]
-    ) -> Gradients:
-        sums = self.zero_gradients(call, wanted)
+        self, call: Call, body: Callable[[Arrays, Block], Arrays], outputs: Shapes
+    ) -> Arrays:
+        sums = self.zeros(outputs)
         for block in self.blocks(call):
             sums = body(sums, block)
         return sums

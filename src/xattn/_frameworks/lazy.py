@@ -3,17 +3,17 @@
 No value is read, so tiles are skipped by position only. Results are joined instead of stored.
 """
 
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Iterable
 
 import numpy as np
 
-from xattn._core.call import Array, Call, Result
+from xattn._core.array import Array, Arrays, Namespace, Shapes
+from xattn._core.call import Call
 from xattn._core.ops import Block, Box, Ops, Span
 from xattn._frameworks.base import Framework
 from xattn._frameworks.eager import EagerOps
 from xattn._frameworks.execution import Execution
-from xattn._frameworks.plan import plan_blocks
+from xattn._frameworks.plan import Reach
 from xattn._kernels import tiling
 
 # Each operation is a node of a graph, so tiles are large, and span every item and head.
@@ -26,22 +26,14 @@ class LazyDenseOps(Ops):
 
 
 class LazyOps(EagerOps, LazyDenseOps):
-    def blocks(self, call: Call) -> list[Block]:
-        spec = call.spec._replace(mask_mod=None)
-        by_position = Call(spec, call.q, call.k, call.v, offsets=call.offsets, lengths=call.lengths)
-        blocks = plan_blocks(by_position, self.tiles, self, self.to_host, on_cpu=False)
-        if not call.has_patterns():
-            return blocks
-        return [x._replace(plan=[(keys, True) for keys, _ in x.plan]) for x in blocks]
+    def read_visibility(self, call: Call, reaches: list[Reach]) -> Iterable[None]:
+        return [None] * len(reaches)
 
-    def map_rows(self, call: Call, body: Callable[[Block], Result]) -> Result:
+    def map_rows(self, call: Call, body: Callable[[Block], Arrays], outputs: Shapes) -> Arrays:
         parts = [body(block) for block in self.blocks(call)]
         if not parts:
-            rows, widths = call.q.shape[:-1], (call.v.shape[-1], 1, 1)
-            return Result(*(self.full((*rows, n), 0.0) for n in widths))
-        return Result(
-            *(self.xp.concat(list(column), axis=-2) for column in zip(*parts, strict=True))
-        )
+            return self.zeros(outputs)
+        return {name: self.xp.concat([part[name] for part in parts], axis=-2) for name in outputs}
 
     def add_at(self, x: Array, box: Box, update: Array) -> Array:
         update = self.sum_like(update, x)
@@ -76,10 +68,10 @@ class LazyExecution(Execution):
 
 
 class LazyFramework(Framework):
-    def __init__(self, xp: Any) -> None:
+    def __init__(self, xp: Namespace) -> None:
         super().__init__(xp, LazyExecution)
 
-    def unify(self, arrays: dict[str, Array]) -> dict[str, Array]:
+    def unify(self, arrays: Arrays) -> Arrays:
         for name, x in arrays.items():
             if not all(isinstance(n, (int, np.integer)) for n in x.shape):
                 raise ValueError(f"every size of {name} must be known; got the shape {x.shape}")

@@ -1,66 +1,80 @@
-"""Plans, on the host, which key tiles each block of queries visits."""
+"""Plans, on the host, which key tiles each block of queries visits.
 
-from collections.abc import Callable, Iterable, Iterator
+A strip is a span of rows, over all the heads that share their rules and so can share a plan. Its
+keys are sorted into runs, first by position and then by the patterns, and runs are cut into tiles.
+"""
+
+from collections.abc import Callable, Iterable
 from itertools import groupby, product
-from typing import Any
+from types import EllipsisType
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
-from xattn._core.call import Array, Call, Spec
-from xattn._core.ops import Block, Box, Ops, Span
-from xattn._core.visibility import key_interval, key_visibility
-from xattn._kernels.tiling import Tiles, even_split
+from xattn._core.call import Array, Call, Shape
+from xattn._core.intervals import Interval
+from xattn._core.ops import Block, Box, KeyTile, Span
+from xattn._core.visibility import BlockBounds, block_bounds
+from xattn._kernels.tiling import TileShape, even_split
 
-ToHost = Callable[[Array], np.ndarray | None]
-Run = tuple[int, int, int]  # start, stop and one of the kinds below
 _EMPTY, _EDGE, _FULL = range(3)
-
-
-def index(box: Box, shape: tuple[int, ...]) -> tuple:
-    """The subscript that takes ``box`` from an array, leaving its broadcast axes alone."""
-    return (
-        ...,
-        *[
-            _WHOLE if span is None or size == 1 else slice(span[0], span[0] + span[1])
-            for span, size in zip(box, shape[-len(box) :], strict=True)
-        ],
-    )
-
-
 _WHOLE = slice(None)
 
 
-def plan_blocks(call: Call, tiles: Tiles, ops: Ops, to_host: ToHost, on_cpu: bool) -> list[Block]:
-    """Every block of the call, with its plan: a list of ``(keys, is_edge)``."""
+class _Run(NamedTuple):
+    start: int
+    stop: int
+    kind: int  # the strip sees none of these keys, some of their pairs, or all
+
+
+class Reach(NamedTuple):
+    """A strip, and the keys that it sees by position."""
+
+    strip: Block
+    keys: Span
+
+
+# Both give None where values cannot be read. The second stacks the flags of `key_visibility`.
+ToHost: TypeAlias = Callable[[Array], np.ndarray | None]
+ReadVisibility: TypeAlias = Callable[[Call, list[Reach]], Iterable[np.ndarray | None]]
+
+
+def index(box: Box, shape: Shape) -> tuple[EllipsisType | slice, ...]:
+    """The subscript that takes ``box`` from an array, leaving its broadcast axes alone."""
+    slices = [
+        _WHOLE if span is None or size == 1 else slice(span.start, span.start + span.size)
+        for span, size in zip(box, shape[-len(box) :], strict=True)
+    ]
+    return ..., *slices
+
+
+def plan_blocks(
+    call: Call, tiles: TileShape, to_host: ToHost, read_visibility: ReadVisibility
+) -> list[Block]:
+    """Every block of the call, with a list of `KeyTile` as its plan."""
     *heads, rows, _ = call.q.shape
-    rules, count = call.rules(), call.key_count()
     if 0 in heads or rows == 0:
         return []
-
-    # Heads that share their rules share a plan. A strip is the blocks that do.
+    rules = call.rules()
     cuts = [_spans(0, n, size) for n, size in zip(heads, tiles.heads, strict=True)]
     varies = [any(x.shape[axis] != 1 for x in rules) for axis in range(len(heads))]
     outer = [spans if apart else [None] for spans, apart in zip(cuts, varies, strict=True)]
-    strips = [
-        Block(box, span) for box in product(*outer) for span in _spans(0, rows, tiles.queries)
-    ]
+    row_spans = _spans(0, rows, tiles.queries)
+    strips = [Block(box, span) for box in product(*outer) for span in row_spans]
 
-    offsets = _extremes(call.offsets, (0, 0), (-(2**31), 2**31), to_host)
-    lengths = _extremes(call.lengths, (count, count), (0, count), to_host)
-    origins = _extremes(call.origin, (0, 0), (-count, 0), to_host)
-    all_runs = []
+    on_host = {name: to_host(x) for name, x in call.bounds().items()}
+    runs_by_strip = []
     for strip in strips:
-        (low, high), first = offsets(strip), call.spec.offset + strip.rows.start
-        last = first + strip.rows.size - 1
-        shortest, longest = (min(n, count) for n in lengths(strip))
-        latest, earliest = (-origin for origin in origins(strip))
-        ends = (earliest, longest), (latest, shortest)
-        all_runs.append(_runs_by_position(call.spec, first + low, last + high, *ends))
+        ranges = {name: _range_within(strip, values) for name, values in on_host.items()}
+        runs_by_strip.append(_runs_by_position(block_bounds(call, strip.rows, ranges)))
     if call.has_patterns():
-        all_runs = _narrow(call, strips, all_runs, ops, to_host, on_cpu)
+        pairs = zip(strips, runs_by_strip, strict=True)
+        reaches = [Reach(strip, _hull(runs)) for strip, runs in pairs if runs]
+        flags = iter(read_visibility(call, reaches))
+        runs_by_strip = [_narrow(runs, next(flags)) if runs else [] for runs in runs_by_strip]
 
     blocks = []
-    for strip, runs in zip(strips, all_runs, strict=True):
+    for strip, runs in zip(strips, runs_by_strip, strict=True):
         plan = _cut(runs, tiles)
         inner = [spans if at is None else [at] for spans, at in zip(cuts, strip.heads, strict=True)]
         blocks += [Block(box, strip.rows, plan) for box in product(*inner)]
@@ -71,7 +85,7 @@ def reach(block: Block) -> Span:
     """One span over all the tiles of a block's plan."""
     if not block.plan:
         return Span(0, 0)
-    (first, _), (last, _) = block.plan[0], block.plan[-1]
+    first, last = block.plan[0].keys, block.plan[-1].keys
     return Span(first.start, last.start + last.size - first.start)
 
 
@@ -79,90 +93,58 @@ def _spans(start: int, stop: int, size: int) -> list[Span]:
     return [Span(at, min(size, stop - at)) for at in range(start, stop, size)]
 
 
-def _extremes(
-    x: Array, absent: tuple[int, int], unknown: tuple[int, int], to_host: ToHost
-) -> Callable[[Block], tuple[int, int]]:
-    """Read ``x`` once, and give a function from a strip to its least and greatest value."""
-    values = None if x is None else to_host(x)
+def _hull(runs: list[_Run]) -> Span:
+    return Span(runs[0].start, runs[-1].stop - runs[0].start)
+
+
+def _range_within(strip: Block, values: np.ndarray | None) -> Interval:
     if values is None:
-        return lambda strip: absent if x is None else unknown
-
-    def within(strip: Block) -> tuple[int, int]:
-        part = values[index(strip.at_rows(), values.shape)]
-        return int(part.min()), int(part.max())
-
-    return within
+        return Interval(-(2**31), 2**31)
+    part = values[index(strip.at_rows(), values.shape)]
+    return Interval(int(part.min()), int(part.max()))
 
 
-def _runs_by_position(
-    spec: Spec, first: int, last: int, of_some: tuple[int, int], of_all: tuple[int, int]
-) -> list[Run]:
-    """The two pairs bound the keys that are in the sequence of some query, and of every one."""
-    start, stop = key_interval(spec, first, last, of_some[1])
-    low, high = key_interval(spec, last, first, of_all[1])
-    start, low = max(start, of_some[0]), max(low, of_all[0])
-    if high < stop:
-        high -= 1  # the edge then starts on the diagonal, and is as wide as it is tall
-    if low >= high:
-        return [(start, stop, _EDGE)] if start < stop else []
-    runs = (start, low, _EDGE), (low, high, _FULL), (high, stop, _EDGE)
-    return [run for run in runs if run[0] < run[1]]
-
-
-def _narrow(
-    call: Call,
-    strips: list[Block],
-    all_runs: list[list[Run]],
-    ops: Ops,
-    to_host: ToHost,
-    on_cpu: bool,
-) -> list[list[Run]]:
-    """Split each strip's runs where segments, the mask or the bias hide keys."""
-    xp = ops.xp
-    reaches = [Span(runs[0][0], runs[-1][1] - runs[0][0]) if runs else None for runs in all_runs]
-    flags_by_strip = (
-        xp.stack(key_visibility(call, strip, keys, ops))
-        for strip, keys in zip(strips, reaches, strict=True)
-        if keys is not None
+def _runs_by_position(bounds: BlockBounds) -> list[_Run]:
+    start, stop, full_start, full_stop = bounds
+    if full_stop < stop:
+        full_stop -= 1  # the edge then starts on the diagonal, and is as wide as it is tall
+    if full_start >= full_stop:
+        return [_Run(start, stop, _EDGE)] if start < stop else []
+    runs = (
+        _Run(start, full_start, _EDGE),
+        _Run(full_start, full_stop, _FULL),
+        _Run(full_stop, stop, _EDGE),
     )
-    flags = map(to_host, flags_by_strip) if on_cpu else _read_together(flags_by_strip, xp, to_host)
-    return [_split(runs, next(flags)) if runs else [] for runs in all_runs]
+    return [run for run in runs if run.start < run.stop]
 
 
-def _read_together(
-    flags_by_strip: Iterable[Array], xp: Any, to_host: ToHost
-) -> Iterator[np.ndarray | None]:
-    """One transfer for all of them, since each makes the host wait for the device."""
-    parts = list(flags_by_strip)
-    joined, at = to_host(xp.concat(parts, axis=1)), 0
-    for part in parts:
-        yield None if joined is None else joined[:, at : at + part.shape[1]]
-        at += part.shape[1]
-
-
-def _split(runs: list[Run], flags: np.ndarray | None) -> list[Run]:
-    origin, end = runs[0][0], runs[-1][1]
+def _narrow(runs: list[_Run], flags: np.ndarray | None) -> list[_Run]:
+    """Split the runs where the patterns hide keys."""
+    start, stop = runs[0].start, runs[-1].stop
     if flags is None:
-        return [(origin, end, _EDGE)]
-    kinds = np.repeat([kind for _, _, kind in runs], [stop - start for start, stop, _ in runs])
-    kinds = np.where(flags[0], np.where(flags[1], kinds, _EDGE), _EMPTY)
-    bounds = np.concatenate([[0], np.flatnonzero(np.diff(kinds)) + 1, [end - origin]])
-    starts, stops = (origin + bounds[:-1]).tolist(), (origin + bounds[1:]).tolist()
-    runs = list(zip(starts, stops, kinds[bounds[:-1]].tolist(), strict=True))
-    return runs[runs[0][2] == _EMPTY : len(runs) - (runs[-1][2] == _EMPTY)]
+        return [_Run(start, stop, _EDGE)]
+    some, every = flags
+    kinds = np.repeat([run.kind for run in runs], [run.stop - run.start for run in runs])
+    kinds = np.where(some, np.where(every, kinds, _EDGE), _EMPTY)
+    changes = np.flatnonzero(np.diff(kinds, prepend=-1))
+    starts = (start + changes).tolist()
+    runs = list(map(_Run, starts, [*starts[1:], stop], kinds[changes].tolist()))
+    # No edge may absorb the empty keys at either end.
+    if runs[-1].kind == _EMPTY:
+        runs.pop()
+    return runs[1:] if runs and runs[0].kind == _EMPTY else runs
 
 
-def _cut(runs: list[Run], tiles: Tiles) -> list[tuple[Span, bool]]:
+def _cut(runs: list[_Run], tiles: TileShape) -> list[KeyTile]:
     """Let edges absorb the runs that are too short to stand alone, and cut runs into tiles."""
-    if len(runs) > 1:
-        joined = []
-        for kind, group in groupby(runs, lambda r: r[2] if r[1] - r[0] >= tiles.grain else _EDGE):
-            members = list(group)
-            joined.append((members[0][0], members[-1][1], kind))
-        runs = joined
-    return [
-        (keys, kind == _EDGE)
-        for start, stop, kind in runs
-        if kind != _EMPTY
-        for keys in _spans(start, stop, even_split(stop - start, tiles.keys))
-    ]
+
+    def treated_as(run: _Run) -> int:
+        return run.kind if len(runs) == 1 or run.stop - run.start >= tiles.grain else _EDGE
+
+    plan = []
+    for kind, group in groupby(runs, treated_as):
+        if kind != _EMPTY:
+            keys = _hull(list(group))
+            spans = _spans(keys.start, keys.start + keys.size, even_split(keys.size, tiles.keys))
+            plan += [KeyTile(span, is_edge=kind == _EDGE) for span in spans]
+    return plan

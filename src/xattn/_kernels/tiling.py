@@ -16,11 +16,11 @@ class Budget(NamedTuple):
     grain: int  # a shorter run of keys is not worth a tile of its own
 
 
-class Tiles(NamedTuple):
+class TileShape(NamedTuple):
     heads: Shape  # over (*batch, Hkv, G)
     queries: int
     keys: int
-    grain: int
+    grain: int  # as in `Budget`
 
 
 # A launch costs more than a cache miss on an accelerator, so memory alone bounds the tile:
@@ -28,21 +28,19 @@ class Tiles(NamedTuple):
 ACCELERATOR = Budget(queries=1024, keys=4096, scores=2**26, fewest_queries=512, grain=1024)
 
 
-def choose_tiles(call: Call, budget: Budget, *, uniform: bool = False) -> Tiles:
+def choose_tiles(call: Call, budget: Budget, *, uniform: bool = False) -> TileShape:
     """With ``uniform``, the head counts divide their axes, for loops that need one tile shape."""
-    spec = call.spec
+    spec, count = call.spec, call.key_count()
     *heads, rows, depth = call.q.shape
-    count = call.key_count()
     if rows <= budget.fewest_queries and count <= budget.keys:
         queries, keys = rows or 1, count or 1
     else:
-        # Shrink the query block to a quarter of the window, so that fewer masked scores are
-        # computed.
         band = count
         if spec.left is not None and spec.right is not None:
             band = min(count, spec.left + spec.right + 1)
         queries = budget.queries
         if spec.left is not None or spec.right is not None or call.q_ids is not None:
+            # In a block that is a quarter of the band, few of the scores are hidden.
             while queries > budget.fewest_queries and 4 * queries > band:
                 queries //= 2
         queries = even_split(rows, queries)
@@ -51,15 +49,19 @@ def choose_tiles(call: Call, budget: Budget, *, uniform: bool = False) -> Tiles:
     # With few rows, the keys and values take more room than the scores.
     height = max(queries, depth // (2 * heads[-1] or 1))
     room = budget.scores // (height * keys)
-    return Tiles(_fill(heads, room, uniform), queries, keys, budget.grain)
+    return TileShape(_fill(heads, room, uniform), queries, keys, budget.grain)
+
+
+def ceil_div(a: int, b: int) -> int:
+    return -(-a // b)
 
 
 def even_split(length: int, most: int) -> int:
     """The size of the fewest near-equal tiles that cover ``length``, in whole SIMD vectors."""
     if length <= most:
         return length or 1
-    size = -(-length // -(-length // most))
-    return min(most, -(-size // 16) * 16)
+    size = ceil_div(length, ceil_div(length, most))
+    return min(most, ceil_div(size, 16) * 16)
 
 
 def _fill(axes: list[int], room: int, uniform: bool) -> Shape:
@@ -68,12 +70,9 @@ def _fill(axes: list[int], room: int, uniform: bool) -> Shape:
         return tuple(axes)
     sizes = []
     for length in reversed(axes):
-        if length <= room:
-            size = length or 1
-        else:
-            size = -(-length // -(-length // (room or 1)))
-            while uniform and length % size:
-                size -= 1
+        size = ceil_div(length, ceil_div(length, room or 1)) if length else 1
+        while uniform and length % size:
+            size -= 1
         sizes.append(size)
         room //= size
     return tuple(reversed(sizes))

@@ -101,7 +101,7 @@ class JaxExecution(Execution):
         return DenseOps(like)
 
     def tiled_ops(self, call: Call, platform: str | None) -> Ops:
-        return SymbolicOps(call.q) if has_symbolic_size(call) else StagedOps(call, platform)
+        return SymbolicOps(call) if has_symbolic_size(call) else StagedOps(call, platform)
 
     def exact(self, like: Array) -> AbstractContextManager[Any]:
         strict = jax.config.jax_numpy_rank_promotion != "allow"

@@ -1,28 +1,34 @@
 """The core's loops as ``lax`` loops, so that a program's size does not depend on the length."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Hashable
+from functools import partial
 from math import prod
-from typing import Any
+from typing import NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
-from xattn._core.call import Array, Call, Gradients, Result, Shape
+from xattn._core.array import Array, Arrays, Index, Shape, Shapes
+from xattn._core.call import Call
+from xattn._core.intervals import Interval
 from xattn._core.ops import Block, Box, Ops, Span, State
-from xattn._core.visibility import hidden_pairs, key_interval, key_visibility, positions
+from xattn._core.visibility import BlockBounds, block_bounds, hidden_pairs, key_visibility
 from xattn._kernels import tiling
+from xattn._kernels.tiling import ceil_div
+
+Tree = TypeVar("Tree")
 
 # XLA runs a batch of small products at a third of the rate of one large one, so tiles are one
 # head wherever the length allows.
 _CPU = tiling.Budget(queries=512, keys=512, scores=2**17, fewest_queries=256, grain=1)
 
 
-def _varying_axes(x: Array) -> frozenset[Any]:
+def _varying_axes(x: Array) -> frozenset[Hashable]:
     return jax.typeof(x).manual_axis_type.varying
 
 
-def vary_alike(tree: Any) -> Any:
+def vary_alike(tree: Tree) -> Tree:
     """Inside ``shard_map``, mark each array as varying along every mesh axis that one of them does.
 
     A loop's state must have that type from the start.
@@ -60,7 +66,42 @@ class DenseOps(Ops):
         return lax.stop_gradient(x)
 
 
-class StagedOps(DenseOps):
+class LoopOps(DenseOps):
+    """Slices at traced places. A subclass supplies `fold_rows` and `fold_keys`."""
+
+    def map_rows(self, call: Call, body: Callable[[Block], Arrays], outputs: Shapes) -> Arrays:
+        def store(results: Arrays, block: Block) -> Arrays:
+            rows = body(block)
+            return {name: _put(results[name], block.at_rows(), rows[name]) for name in outputs}
+
+        return self.fold_rows(call, store, outputs)
+
+    def bounds(self, call: Call, block: Block) -> BlockBounds:
+        parts = {name: self.take(x, block.at_rows()) for name, x in call.bounds().items()}
+        ranges = {name: Interval(jnp.min(x), jnp.max(x)) for name, x in parts.items()}
+        return block_bounds(call, block.rows, ranges, jnp.where)
+
+    def take(self, x: Array, box: Box) -> Array:
+        starts, sizes = _window(x, box)
+        if sizes == x.shape:
+            return x
+        return lax.dynamic_slice(x, starts, sizes, allow_negative_indices=False)
+
+    def add_at(self, x: Array, box: Box, update: Array) -> Array:
+        return _put(x, box, self.take(x, box) + self.sum_like(update, x))
+
+
+class _KeyLoop(NamedTuple):
+    """Step ``n``, from ``start`` to ``stop``, visits the tile ``keys(n)``."""
+
+    start: Index
+    stop: Index
+    most: int  # ``stop`` never exceeds it
+    keys: Callable[[Index], Span]
+    is_edge: bool
+
+
+class StagedOps(LoopOps):
     """Every tile has one shape, and the key loops have traced bounds.
 
     Reverse mode cannot pass through such a loop. With ``reversible``, each one runs over every
@@ -78,120 +119,85 @@ class StagedOps(DenseOps):
         super().__init__(call.q)
         on_cpu = platform == "cpu"
         self.tiles = tiling.choose_tiles(call, _CPU if on_cpu else tiling.ACCELERATOR, uniform=True)
-        self.differentiable, self.reversible = differentiable, reversible
+        self.call, self.differentiable, self.reversible = call, differentiable, reversible
         if not (on_cpu or differentiable or reversible):
             self.operand_dtype = call.q.dtype  # an accelerator multiplies 16 bits the faster
-        self.call, self.key_count = call, call.k.shape[-2]
         self.squeezed: dict[int, Array] = {}
 
-    def read_in_place(self, *arrays: Array) -> None:
-        # XLA copies an array into a loop just to reorder its axes of size 1, so loops get none.
-        self.squeezed = {id(x): jnp.squeeze(x) for x in arrays if x is not None}
-
-    def _repeat(self, start: Any, stop: Any, most: int, body: Callable, state: State) -> State:
-        """``body(n, state)`` for n from ``start`` to ``stop``, which is at most ``most``."""
-        fixed = isinstance(start, int) and isinstance(stop, int)
-        if fixed and stop - start <= 1:
-            return body(start, state) if stop > start else state
-        if not self.reversible:
-            return lax.fori_loop(jnp.int32(start), jnp.int32(stop), body, state)
-
-        @jax.checkpoint
-        def step(state: State, n: Array) -> tuple[State, None]:
-            if fixed:
-                return body(n, state), None
-            return lax.cond((start <= n) & (n < stop), body, lambda _, x: x, n, state), None
-
-        return lax.scan(step, state, lax.iota(jnp.int32, most))[0]
-
     def fold_rows(
-        self, call: Call, body: Callable[[Gradients, Block], Gradients], wanted: Collection[str]
-    ) -> Gradients:
-        return self._fold_blocks(call, body, self.zero_gradients(call, wanted))
+        self, call: Call, body: Callable[[Arrays, Block], Arrays], outputs: Shapes
+    ) -> Arrays:
+        """The outer loop makes a plan, and the inner one is over the heads that share it."""
+        if 0 in call.q.shape[:-1]:
+            return self.zeros(outputs)
+        # XLA copies an array into a loop just to reorder its axes of size 1, so loops get none.
+        self.squeezed = {id(x): jnp.squeeze(x) for x in call.arrays().values()}
+        axes, rules = range(call.q.ndim - 1), call.rules()
+        inner = [axis for axis in axes[:-1] if all(x.shape[axis] == 1 for x in rules)]
+        outer = [axis for axis in axes if axis not in inner]
 
-    def _fold_blocks(self, call: Call, body: Callable[[Any, Block], Any], sums: Any) -> Any:
-        """The outer loop is over blocks that need their own plan, the inner over other heads."""
-        shape, sizes = call.q.shape[:-1], (*self.tiles.heads, self.tiles.queries)
-        if 0 in shape:
-            return sums
-        self.read_in_place(*call[1:])
-        counts = [-(-n // size) for n, size in zip(shape, sizes, strict=True)]
-        rules, axes = call.rules(), range(len(shape))
-        outer = [a for a in axes if a == axes[-1] or any(x.shape[a] != 1 for x in rules)]
-        inner = [a for a in axes if a not in outer]
+        def share_a_plan(sums: Arrays, strip: Block) -> Arrays:
+            strip = strip._replace(plan=self._plan(call, strip))
+            return self._fold_along(inner, strip, body, sums)
 
-        def loop(over: list[int], spans: dict[int, Span], then: Callable, sums: Any) -> Any:
-            def step(n: Any, sums: Any) -> Any:
-                found = dict(spans)
-                for axis in reversed(over):
-                    at: Any = 0
-                    if counts[axis] > 1:
-                        n, at = (
-                            lax.div(n, jnp.int32(counts[axis])),
-                            lax.rem(n, jnp.int32(counts[axis])),
-                        )
-                    found[axis] = _span(at * sizes[axis], sizes[axis], shape[axis], True)
-                return then(found, sums)
+        everything = Block((None,) * (call.q.ndim - 2), Span(0, call.q.shape[-2]))
+        return self._fold_along(outer, everything, share_a_plan, self.zeros(outputs))
 
-            total = prod(counts[axis] for axis in over)
-            return self._repeat(0, total, total, step, sums)
+    def _fold_along(
+        self, axes: list[int], whole: Block, body: Callable[[Arrays, Block], Arrays], sums: Arrays
+    ) -> Arrays:
+        """One loop over the blocks that come of cutting ``whole`` along these axes of q."""
+        shape, sizes = self.call.q.shape, (*self.tiles.heads, self.tiles.queries)
+        counts = {axis: ceil_div(shape[axis], sizes[axis]) for axis in axes}
 
-        def block(spans: dict[int, Span], plan: Any = None) -> Block:
-            return Block(tuple(spans.get(axis) for axis in axes[:-1]), spans[axes[-1]], plan)
+        def step(n: Index, sums: Arrays) -> Arrays:
+            spans: dict[int, Span] = {}
+            for axis in reversed(axes):
+                place = 0
+                if counts[axis] > 1:
+                    count = jnp.int32(counts[axis])
+                    n, place = lax.div(n, count), lax.rem(n, count)
+                spans[axis] = _tile(place * sizes[axis], sizes[axis], shape[axis])
+            heads = tuple(spans.get(axis, span) for axis, span in enumerate(whole.heads))
+            return body(sums, Block(heads, spans.get(len(heads), whole.rows), whole.plan))
 
-        def strip(spans: dict[int, Span], sums: Any) -> Any:
-            plan = self._plan(call, block(spans))
-            return loop(inner, spans, lambda spans, sums: body(sums, block(spans, plan)), sums)
+        total = prod(counts.values())
+        return self._repeat(0, total, total, step, sums)
 
-        return loop(outer, {}, strip, sums)
+    def _plan(self, call: Call, strip: Block) -> list[_KeyLoop]:
+        """A loop over the full tiles, and one over the edges."""
+        spec, width, count = call.spec, self.tiles.keys, call.k.shape[-2]
+        most, has_edges = ceil_div(count, width), call.hides_keys() or count % width != 0
+        if most <= 1 or not has_edges:
+            return [_KeyLoop(0, most, most, lambda n: _tile(n * width, width, count), has_edges)]
 
-    def map_rows(self, call: Call, body: Callable[[Block], Result]) -> Result:
-        def store(results: Result, block: Block) -> Result:
-            box = block.at_rows()
-            return Result(*(_put(x, box, y) for x, y in zip(results, body(block), strict=True)))
-
-        rows, widths = call.q.shape[:-1], (call.v.shape[-1], 1, 1)
-        return self._fold_blocks(call, store, Result(*(self.full((*rows, n), 0.0) for n in widths)))
-
-    def _plan(self, call: Call, strip: Block) -> list[tuple[Any, Any, int, Callable, bool]]:
-        """A loop over the full tiles and one over the edges: bounds, most steps, span, is_edge."""
-        spec, width, count = call.spec, self.tiles.keys, self.key_count
-        most, edges = -(-count // width), call.hides_keys() or count % width != 0
-        if count == 0:
-            return []
-        if most == 1 or not edges:
-            return [(0, most, most, lambda n: _span(n * width, width, count, True), edges)]
-
-        p = positions(call, strip, self)
-        first, last = jnp.min(p), jnp.max(p)
-        lengths = count if call.lengths is None else self.take(call.lengths, strip.at_rows())
-        shortest, longest = (jnp.minimum(extreme(lengths), count) for extreme in (jnp.min, jnp.max))
-        start, stop = key_interval(spec, first, last, longest, jnp.where)
-        low, high = key_interval(spec, last, first, shortest, jnp.where)
-        if call.origin is not None:
-            firsts = -self.take(call.origin, strip.at_rows())
-            start, low = jnp.maximum(start, jnp.min(firsts)), jnp.maximum(low, jnp.max(firsts))
-        aligned = spec.left is None and call.origin is None  # the tiles start at key 0
+        bounds = self.bounds(call, strip)
         if spec.left is not None and spec.right is not None and call.offsets is None:
-            most = min(most, -(-(spec.left + spec.right + strip.rows.size) // width))
+            most = min(most, ceil_div(spec.left + spec.right + strip.rows.size, width))
         if most == 1:  # one tile holds the whole window
-            return [(0, 1, 1, lambda n: Span(jnp.minimum(start, count - width), width), True)]
+            window = Span(jnp.minimum(bounds.start, count - width), width)
+            return [_KeyLoop(0, 1, 1, lambda n: window, is_edge=True)]
 
-        begins = jnp.asarray(start, jnp.int32) + width * lax.iota(jnp.int32, most)
-        seen, full = begins < stop, (low <= begins) & (begins + width <= high)
+        starts = jnp.asarray(bounds.start, jnp.int32) + width * lax.iota(jnp.int32, most)
+        seen = starts < bounds.stop
+        full = (bounds.full_start <= starts) & (starts + width <= bounds.full_stop)
         if call.has_patterns() and call.is_packed():
             full = jnp.zeros_like(full)  # asking about every key would cost all the sequences
         elif call.has_patterns():
-            some, every = (
-                _count_within(flags, begins, width)
-                for flags in key_visibility(call, strip, Span(0, count), self)
-            )
-            seen, full = seen & (some > 0), full & (every == width)
-        _, ordered = lax.sort((jnp.where(full, 0, jnp.where(seen, 1, 2)), begins), num_keys=1)
-        fulls, total = jnp.sum(full), jnp.sum(seen)
+            some, every = key_visibility(call, strip, Span(0, count), self)
+            seen = seen & (_count_within(some, starts, width) > 0)
+            full = full & (_count_within(every, starts, width) == width)
+        # The full tiles come first, then the edges, and the empty ones last.
+        _, starts = lax.sort((jnp.where(full, 0, jnp.where(seen, 1, 2)), starts), num_keys=1)
+        first_edge, first_empty = jnp.sum(full), jnp.sum(seen)
+        aligned = spec.left is None and call.origin is None  # the tiles start at key 0
+
+        def edge(n: Index) -> Span:
+            return _tile(starts[n], width, count, aligned)
+
         return [
-            (0, fulls, most, lambda n: Span(ordered[n], width), False),
-            (fulls, total, most, lambda n: _span(ordered[n], width, count, aligned), True),
+            _KeyLoop(0, first_edge, most, lambda n: Span(starts[n], width), is_edge=False),
+            _KeyLoop(first_edge, first_empty, most, edge, is_edge=True),
         ]
 
     def fold_keys(
@@ -201,47 +207,60 @@ class StagedOps(DenseOps):
         state: State,
         merge: Callable[[State, State], State] | None = None,
     ) -> State:
-        for start, stop, most, span, edge in block.plan:
+        def visit(loop: _KeyLoop, n: Index, so_far: State) -> State:
+            keys = loop.keys(n)
+            if not loop.is_edge or self.call.spec.mask_mod is None:
+                return step(so_far, keys, loop.is_edge)
+            # Intervals could not tell whether this tile is empty.
+            is_empty = jnp.all(hidden_pairs(self.call, block, keys, self))
+            return lax.cond(is_empty, lambda x: x, lambda x: step(x, keys, True), so_far)
 
-            def visit(n: Any, so_far: State, span: Callable = span, edge: bool = edge) -> State:
-                keys = span(n)
-                if not edge or self.call.spec.mask_mod is None:
-                    return step(so_far, keys, edge)
-                # Intervals could not tell whether this tile is empty.
-                unseen = jnp.all(hidden_pairs(self.call, block, keys, self))
-                return lax.cond(unseen, lambda x: x, lambda x: step(x, keys, edge), so_far)
-
-            state = self._repeat(start, stop, most, visit, state)
+        for loop in block.plan:
+            state = self._repeat(loop.start, loop.stop, loop.most, partial(visit, loop), state)
         return state
 
+    def _repeat(
+        self,
+        start: Index,
+        stop: Index,
+        most: int,
+        body: Callable[[Index, State], State],
+        state: State,
+    ) -> State:
+        """``body(n, state)`` for n from ``start`` to ``stop``, which is at most ``most``."""
+        is_fixed = isinstance(start, int) and isinstance(stop, int)
+        if is_fixed and stop - start <= 1:
+            return body(start, state) if stop > start else state
+        if not self.reversible:
+            return lax.fori_loop(jnp.int32(start), jnp.int32(stop), body, state)
+
+        @jax.checkpoint
+        def step(state: State, n: Array) -> tuple[State, None]:
+            if is_fixed:
+                return body(n, state), None
+            return lax.cond((start <= n) & (n < stop), body, lambda _, x: x, n, state), None
+
+        return lax.scan(step, state, lax.iota(jnp.int32, most))[0]
+
     def take(self, x: Array, box: Box) -> Array:
-        starts, sizes = _window(x, box)
+        if id(x) not in self.squeezed:
+            return super().take(x, box)
+        kept = tuple(span for span, n in zip(box, x.shape, strict=True) if n != 1)
+        _, sizes = _window(x, box)
         if sizes == x.shape:
             return x
-        kept = [axis for axis, n in enumerate(x.shape) if n != 1]
-        source = self.squeezed.get(id(x))
-        if source is None:
-            return lax.dynamic_slice(x, starts, sizes, **_NOT_NEGATIVE)
-        part = lax.dynamic_slice(
-            source, [starts[a] for a in kept], [sizes[a] for a in kept], **_NOT_NEGATIVE
-        )
-        return part.reshape(sizes)
-
-    def add_at(self, x: Array, box: Box, update: Array) -> Array:
-        return _put(x, box, self.take(x, box) + self.sum_like(update, x))
+        return jnp.reshape(super().take(self.squeezed[id(x)], kept), sizes)
 
 
-_NOT_NEGATIVE = {"allow_negative_indices": False}
-
-
-def _span(start: Any, size: int, length: int, aligned: bool) -> Span:
+def _tile(start: Index, size: int, length: int, aligned: bool = True) -> Span:
     """The tile from ``start``, moved back if it could pass the end of its axis."""
     if isinstance(start, int) or (aligned and length % size == 0):
         return Span(start, size)
-    return Span(jnp.minimum(start, length - size), size, start)
+    return Span(jnp.minimum(start, length - size), size, fresh=start)
 
 
 def _window(x: Array, box: Box) -> tuple[list[Array], Shape]:
+    """The starts and sizes of a slice, with all of each broadcast axis."""
     spans = [
         Span(0, n) if span is None or n == 1 else span for span, n in zip(box, x.shape, strict=True)
     ]
@@ -251,9 +270,10 @@ def _window(x: Array, box: Box) -> tuple[list[Array], Shape]:
 def _put(x: Array, box: Box, part: Array) -> Array:
     if part.shape == x.shape:
         return part
-    return lax.dynamic_update_slice(x, part, _window(x, box)[0], **_NOT_NEGATIVE)
+    starts, _ = _window(x, box)
+    return lax.dynamic_update_slice(x, part, starts, allow_negative_indices=False)
 
 
-def _count_within(flags: Array, begins: Array, width: int) -> Array:
+def _count_within(flags: Array, starts: Array, width: int) -> Array:
     before = jnp.cumulative_sum(flags, dtype=jnp.int32, include_initial=True)
-    return jnp.take(before, begins + width, mode="clip") - jnp.take(before, begins, mode="clip")
+    return jnp.take(before, starts + width, mode="clip") - jnp.take(before, starts, mode="clip")

@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 
+from xattn._core.array import Arrays, Shapes
 from xattn._core.call import ARRAYS, Array, Call, Gradients, Result, Shape, Spec
 from xattn._core.forward import forward
 from xattn._core.ops import Block, Ops
@@ -38,7 +39,7 @@ class _StripOps(DenseOps):
         super().__init__(like)
         self.block = block
 
-    def map_rows(self, call: Call, body: Callable[[Block], Result]) -> Result:
+    def map_rows(self, call: Call, body: Callable[[Block], Arrays], outputs: Shapes) -> Arrays:
         return body(self.block)
 
 

@@ -1,16 +1,14 @@
 """The core's primitives on tensors."""
 
-from typing import Any
-
 import numpy as np
 import torch
 from array_api_compat import torch as xp
 
-from xattn._core.call import Array
+from xattn._core.array import Array, DType
 from xattn._core.ops import Ops
 from xattn._frameworks.eager import EagerOps
 from xattn._frameworks.torch.modes import constant, is_wrapper, traced
-from xattn._kernels.tiling import Tiles
+from xattn._kernels.tiling import TileShape
 
 
 def to_host(x: Array) -> np.ndarray | None:
@@ -22,7 +20,7 @@ def to_host(x: Array) -> np.ndarray | None:
     return (x.float() if x.dtype == torch.bfloat16 else x).numpy(force=True)
 
 
-def work_dtype(x: Array) -> Any:
+def work_dtype(x: Array) -> DType:
     return torch.float64 if x.dtype == torch.float64 else torch.float32
 
 
@@ -49,6 +47,6 @@ class DenseOps(Ops):
 class TiledOps(EagerOps, DenseOps):
     """Writes its results in place, so it runs only on plain tensors, out of autograd's sight."""
 
-    def __init__(self, like: Array, tiles: Tiles) -> None:
+    def __init__(self, like: Array, tiles: TileShape) -> None:
         DenseOps.__init__(self, like)
         self.tiles, self.to_host, self.on_cpu = tiles, to_host, like.is_cpu and not traced()
