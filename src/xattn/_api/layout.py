@@ -69,7 +69,7 @@ def from_call(x: Array, sizes: Sizes, framework: Framework, layout: str = "bhsd"
     return framework.reshape(joined, (*batch, length, heads, n))
 
 
-def present(out: Array, lse: Array, sizes: Sizes, framework: Framework) -> Any:
+def present(out: Array, lse: Array | None, sizes: Sizes, framework: Framework) -> Any:
     """``out`` in the user's layout, or ``(out, lse)`` if there is an lse."""
     out = from_call(out, sizes, framework, sizes.layout)
     return out if lse is None else (out, from_call(lse, sizes, framework)[..., 0])

@@ -35,7 +35,7 @@ class Execution:
         request: Request,
         result: Result,
         d_out: Array,
-        d_log_sum: Array,
+        d_log_sum: Array | None,
         wanted: Collection[str],
     ) -> Gradients:
         """The backward pass by itself."""

@@ -3,6 +3,7 @@
 import sys
 from collections.abc import Hashable
 from functools import partial
+from types import ModuleType
 from typing import Any, Literal, Unpack, overload
 
 from xattn._api.checks.options import check_flag
@@ -112,7 +113,7 @@ def ring_attention(
         q, k, v: This rank's shards, as PyTorch tensors or as JAX arrays inside ``jax.shard_map``.
         group: PyTorch's process group. The default is the whole world.
         axis_name: The axis of JAX's mesh along which the length is sharded.
-        order: Which tokens a rank holds. ``"contiguous"`` is one stretch, in rank order.
+        order: Which tokens a rank holds. ``"contiguous"`` is one chunk, in rank order.
             ``"zigzag"`` is an early and a late one, which balances causal work: see `ring_shard`.
         segment_ids: This rank's shard of the ids.
         check_ranks: Compare shapes and options across the ranks first, so that a disagreement is
@@ -129,7 +130,8 @@ def ring_attention(
         "score_mod": score_mod, "mask_mod": mask_mod,
     }  # fmt: skip
     # Not checked yet: under PyTorch, the other ranks must hear of it if this one is refused.
-    request = partial(check_request, {"q": q, "k": k, "v": v}, options, refused)
+    arrays: dict[str, Any] = {"q": q, "k": k, "v": v}
+    check = partial(check_request, arrays, options, refused)
 
     torch, jax = sys.modules.get("torch"), sys.modules.get("jax")
     if jax is not None and isinstance(q, jax.Array):
@@ -141,8 +143,8 @@ def ring_attention(
             "ring_attention takes PyTorch tensors or JAX arrays, since their frameworks move the "
             f"shards; q is {type_name(q)}. On one device, use xattn.attention"
         )
-    return attend(request, group, axis_name, bool(check_ranks))
+    return attend(check, group, axis_name, bool(check_ranks))
 
 
-def _has_peers(distributed: Any) -> bool:
+def _has_peers(distributed: ModuleType) -> bool:
     return distributed.is_available() and distributed.is_initialized()

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from typing import Any, Literal, TypeAlias
 
 from xattn._api.checks.options import check_name, is_integer
-from xattn._api.types import ArrayT
-from xattn._core.call import Array
+from xattn._api.types import AnyArray, ArrayT
+from xattn._core.array import Array, Index, Namespace
 from xattn._frameworks.lookup import framework_of
 from xattn._text import describe
 
@@ -14,12 +14,16 @@ ORDERS = ("contiguous", "zigzag")
 _MOST_RANKS = 2**20
 
 
-def chunks_of(rank: Any, ranks: int, order: str) -> list[Any]:
-    """The numbers of a rank's chunks, among the equal chunks of the whole sequence."""
+def chunks_of(rank: Index, ranks: int, order: str) -> list[Index]:
+    """The numbers of a rank's chunks, among the equal chunks of the whole sequence. ::
+
+    zigzag, 3 ranks:  chunk  0 1 2 3 4 5
+                      rank   0 1 2 2 1 0
+    """
     return [rank, 2 * ranks - 1 - rank] if order == "zigzag" else [rank]
 
 
-def split(x: Array, count: int, axis: int) -> list[Array]:
+def split(x: Any, count: int, axis: int) -> list[Array]:
     size, before = x.shape[axis] // count, (slice(None),) * (axis % x.ndim)
     return [x[(*before, slice(n * size, (n + 1) * size), ...)] for n in range(count)]
 
@@ -38,14 +42,14 @@ def ring_shard(
     Without a rank it gives every shard, joined in rank order, for ``jax.shard_map`` to split.
     ``axis`` is the length axis, so tokens, positions, labels and segment ids are sharded alike.
     """
-    xp, held = _check(x, ranks, axis, order)
+    xp, by_rank = _check(x, ranks, axis, order)
     if rank is not None:
         if not is_integer(rank):
             raise TypeError(f"rank must be an int, or None for every rank; got {describe(rank)}")
         if not 0 <= rank < ranks:
             raise ValueError(f"rank must lie in [0, {ranks - 1}]; got {rank}")
-    chunks = split(x, len(held), axis)
-    wanted = held if rank is None else chunks_of(rank, ranks, order)
+    chunks = split(x, len(by_rank), axis)
+    wanted = by_rank if rank is None else chunks_of(rank, ranks, order)
     return xp.concat([chunks[n] for n in wanted], axis=axis)
 
 
@@ -64,7 +68,7 @@ def ring_unshard(
 
     ``shards`` is a list in rank order, or one array of them joined, which needs ``ranks``.
     """
-    joined: Array = shards
+    joined: Any = shards
     if isinstance(shards, (list, tuple)):
         if not shards or ranks not in (None, len(shards)):
             raise ValueError(f"shards must hold one array for each rank; got {len(shards)}")
@@ -73,12 +77,12 @@ def ring_unshard(
             found = ", ".join(describe(x) for x in shards)
             raise ValueError(f"shards must have one array type, shape and dtype; got {found}")
         joined, ranks = xp.concat(list(shards), axis=axis), len(shards)
-    xp, held = _check(joined, ranks, axis, order)
-    chunks = dict(zip(held, split(joined, len(held), axis), strict=True))
-    return xp.concat([chunks[n] for n in range(len(held))], axis=axis)
+    xp, by_rank = _check(joined, ranks, axis, order)
+    chunks = dict(zip(by_rank, split(joined, len(by_rank), axis), strict=True))
+    return xp.concat([chunks[n] for n in range(len(by_rank))], axis=axis)
 
 
-def _check(x: Array, ranks: Any, axis: Any, order: str) -> tuple[Any, list[int]]:
+def _check(x: AnyArray, ranks: Any, axis: Any, order: str) -> tuple[Namespace, list[int]]:
     """The namespace of ``x``, and the chunks of every rank in turn."""
     check_name("order", order, ORDERS)
     framework = framework_of(x)

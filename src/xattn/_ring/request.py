@@ -4,26 +4,32 @@ import zlib
 from typing import Any, NamedTuple, TypeAlias
 
 from xattn._api.checks.call import prepare
-from xattn._api.checks.options import (
-    check_dropout,
-    check_name,
-    check_window,
-)
+from xattn._api.checks.options import check_dropout, check_name, check_window
 from xattn._api.checks.shapes import Sizes
 from xattn._api.layout import present
-from xattn._core.call import Array, Call, Result
+from xattn._core.array import Array, Arrays
+from xattn._core.call import Call, Result
 from xattn._kernels.base import Request
 from xattn._ring import schedule
 from xattn._ring.order import ORDERS
-from xattn._ring.schedule import Ring
+from xattn._ring.ring import Ring
 
-Facts: TypeAlias = dict[str, str]
+Facts: TypeAlias = dict[str, str]  # what the ranks must agree on, in words, by option
 
 _REFUSED = {
     "mask": "it spans the whole sequence. Use causal, window, segment_ids or mask_mod",
     "bias": "it spans the whole sequence. Use alibi or score_mod",
     "kv_lengths": "give the padding its own id in segment_ids",
     "q_offset": "positions come from the rank and the order",
+}
+# The fields of `Call` whose values every rank must share, by the option that they come from
+REPLICATED = {
+    "alibi": "alibi",
+    "sinks": "sinks",
+    "seed": "streams",
+    "scale array": "scale",
+    "floats of the functions": "floats",
+    "integers of the functions": "ints",
 }
 
 
@@ -38,9 +44,10 @@ class Settings(NamedTuple):
         return present(framework.cast(result.out, call.q.dtype), lse, self.sizes, framework)
 
 
-def check_request(
-    arrays: dict[str, Array], options: dict[str, Any], others: dict[str, Any]
-) -> tuple[Settings, Call, Facts]:
+Checked: TypeAlias = tuple[Settings, Call, Facts]
+
+
+def check_request(arrays: Arrays, options: dict[str, Any], others: dict[str, Any]) -> Checked:
     """The call is not yet arranged. ``others`` holds the keywords that the ring does not take."""
     for name, value in others.items():
         if name not in _REFUSED:
@@ -59,14 +66,16 @@ def check_request(
             f"got {sizes.queries} queries and {sizes.keys} keys"
         )
 
-    ids = [] if call.q_ids is None else [call.q_ids[..., 0, 0, :, 0], call.k_ids[..., 0, 0, 0, :]]
+    ids = []
+    if call.q_ids is not None and call.k_ids is not None:
+        ids = [call.q_ids[..., 0, 0, :, 0], call.k_ids[..., 0, 0, 0, :]]
     facts = {
         **{name: _kind(getattr(call, name)) for name in arrays},
         **{name: options[name] for name in ("layout", "causal")},
         "window": check_window(options["window"], False),
         **{name: getattr(call.spec, name) for name in ("scale", "softcap", "dropout")},
         "segment_ids": " and ".join(map(_kind, ids)) or None,
-        **{name: "given" if x is not None else None for name, x in replicated(call).items()},
+        **{name: "given" if name in replicated(call) else None for name in REPLICATED},
         **{name: _digest(getattr(call.spec, name)) for name in ("score_mod", "mask_mod")},
         "order": order,
         "implementation": request.implementation,
@@ -84,16 +93,9 @@ def _kind(x: Array) -> str:
     return f"{x.dtype} of shape {tuple(x.shape)}"
 
 
-def replicated(call: Call) -> dict[str, Array]:
-    """The arrays whose values every rank must share, or None, by the option that they come from."""
-    return {
-        "alibi": call.alibi,
-        "sinks": call.sinks,
-        "seed": call.streams,
-        "scale array": call.scale,
-        "floats of the functions": call.floats,
-        "integers of the functions": call.ints,
-    }
+def replicated(call: Call) -> Arrays:
+    arrays = call.arrays()
+    return {option: arrays[name] for option, name in REPLICATED.items() if name in arrays}
 
 
 def with_checksums(facts: Facts, checksums: dict[str, int]) -> Facts:

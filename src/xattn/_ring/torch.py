@@ -1,21 +1,33 @@
 """The ring on a ``torch.distributed`` process group."""
 
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any
+from itertools import compress
+from typing import Any, NoReturn, TypeAlias
 
 import torch
 import torch.distributed as dist
+from torch import Tensor
 
 from xattn._api.layout import arrange
-from xattn._core.call import ARRAYS, DIFFERENTIABLE, Array, Call, Result, Spec
+from xattn._core.call import ARRAYS, DIFFERENTIABLE, Call, Result, Spec
 from xattn._kernels.table import choose
 from xattn._ring import schedule
-from xattn._ring.request import Facts, Settings, check_agreement, replicated, with_checksums
-from xattn._ring.schedule import Ring, Shard
+from xattn._ring.request import (
+    Checked,
+    Facts,
+    Settings,
+    check_agreement,
+    replicated,
+    with_checksums,
+)
+from xattn._ring.ring import Ring
 from xattn._text import describe, type_name
+
+Group: TypeAlias = "dist.ProcessGroup | None"  # None is the whole world
+Shard: TypeAlias = list[dict[str, Tensor]]
 
 
 @contextmanager
@@ -32,13 +44,13 @@ def _talking() -> Iterator[None]:
 
 @dataclass(frozen=True)
 class TorchRing(Ring):
-    group: Any
+    group: Group
 
     def rank(self) -> int:
         return dist.get_rank(self.group)
 
-    def send(self, shard: Shard, hop: int) -> Callable[[], Shard]:
-        to, source = ((self.rank() + n) % self.size for n in (hop, -hop))
+    def send(self, shard: Shard, shift: int) -> Callable[[], Shard]:
+        to, source = ((self.rank() + n) % self.size for n in (shift, -shift))
         leaving = [x.contiguous() for arrays in shard for x in arrays.values()]
         arriving = [{n: x.new_empty(x.shape) for n, x in arrays.items()} for arrays in shard]
         buffers = [x for arrays in arriving for x in arrays.values()]
@@ -56,7 +68,15 @@ class TorchRing(Ring):
         return wait
 
 
-def _agree(group: Any, facts: Facts) -> list[Facts]:
+def _detached(tensors: tuple[Tensor | None, ...]) -> list[Any]:
+    return [x if x is None else x.detach() for x in tensors]
+
+
+def _checksum(x: Tensor) -> int:
+    return zlib.crc32(x.numpy(force=True).tobytes())
+
+
+def _gather_facts(group: Group, facts: Facts) -> list[Facts]:
     by_rank: list[Any] = [None] * dist.get_world_size(group)
     with _talking():
         dist.all_gather_object(by_rank, facts, group=group)
@@ -65,47 +85,47 @@ def _agree(group: Any, facts: Facts) -> list[Facts]:
 
 class _FirstOrder(torch.autograd.Function):
     @staticmethod
-    def jvp(ctx: Any, *tangents: Array) -> Any:
+    def jvp(ctx: Any, *tangents: Tensor) -> NoReturn:
         raise NotImplementedError("ring_attention has no forward-mode derivative: use backward")
 
     @staticmethod
-    def vmap(info: Any, *arguments: Any) -> Any:
+    def vmap(info: Any, *arguments: Any) -> NoReturn:
         raise NotImplementedError("ring_attention does not run under vmap: use a batch axis")
 
 
 class _Forward(_FirstOrder):
     @staticmethod
-    def forward(ring: TorchRing, facts: Facts | None, spec: Spec, *tensors: Array) -> Any:
-        call = Call(spec, *(x if x is None else x.detach() for x in tensors))
+    def forward(ring: TorchRing, facts: Facts | None, spec: Spec, *tensors: Tensor) -> Any:
+        call = Call(spec, *_detached(tensors))
         # Values can be read here, where the transforms of torch.func have unwrapped them.
         if facts is not None:
-            given = {name: x for name, x in replicated(call).items() if x is not None}
-            checksums = {n: zlib.crc32(x.numpy(force=True).tobytes()) for n, x in given.items()}
-            check_agreement(_agree(ring.group, with_checksums(facts, checksums)))
+            checksums = {name: _checksum(x) for name, x in replicated(call).items()}
+            check_agreement(_gather_facts(ring.group, with_checksums(facts, checksums)))
         return tuple(schedule.forward(ring, call))
 
     @staticmethod
-    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Array, ...]) -> None:
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
         ctx.ring, _, ctx.spec, *tensors = inputs
         ctx.set_materialize_grads(False)
         ctx.save_for_backward(*output, *tensors)
 
     @staticmethod
-    def backward(ctx: Any, d_out: Array, _: Array, d_log_sum: Array) -> tuple[Array, ...]:
-        saved = ctx.saved_tensors
-        wanted = [name for name, w in zip(ARRAYS, ctx.needs_input_grad[3:], strict=True) if w]
+    def backward(ctx: Any, d_out: Tensor, _: Tensor, d_log_sum: Tensor) -> tuple[Tensor, ...]:
+        saved, (_, _, _, *needs_grad) = ctx.saved_tensors, ctx.needs_input_grad
+        wanted = list(compress(ARRAYS, needs_grad))
         d_out = torch.zeros_like(saved[0]) if d_out is None else d_out
         found = _Backward.apply(ctx.ring, wanted, ctx.spec, d_out, d_log_sum, *saved)
-        return None, None, None, *map(dict(zip(wanted, found, strict=True)).get, ARRAYS)
+        grads = dict(zip(wanted, found, strict=True))
+        return None, None, None, *map(grads.get, ARRAYS)
 
 
 class _Backward(_FirstOrder):
     """A function of its own, so that differentiating a gradient raises instead of giving zero."""
 
     @staticmethod
-    def forward(ring: TorchRing, wanted: list[str], spec: Spec, *tensors: Array) -> Any:
-        d_out, d_log_sum, *saved = (x if x is None else x.detach() for x in tensors)
-        call, result = Call(spec, *saved[3:]), Result(*saved[:3])
+    def forward(ring: TorchRing, wanted: list[str], spec: Spec, *tensors: Tensor) -> Any:
+        d_out, d_log_sum, out, row_max, log_sum, *arrays = _detached(tensors)
+        call, result = Call(spec, *arrays), Result(out, row_max, log_sum)
         grads = schedule.backward(ring, wanted, call, result, d_out, d_log_sum)
         return tuple(grads[name] for name in wanted)
 
@@ -114,11 +134,11 @@ class _Backward(_FirstOrder):
         pass
 
     @staticmethod
-    def backward(ctx: Any, *gradients: Array) -> Any:
+    def backward(ctx: Any, *gradients: Tensor) -> NoReturn:
         raise NotImplementedError("ring_attention has no second derivative")
 
 
-def _check_group(group: Any) -> None:
+def _check_group(group: Group) -> None:
     if not (dist.is_available() and dist.is_initialized()):
         raise ValueError(
             "ring_attention on PyTorch needs a process group: start the program with torchrun, "
@@ -132,7 +152,7 @@ def _check_group(group: Any) -> None:
         )
 
 
-def _check_tensors(settings: Settings, call: Call, group: Any, axis_name: Any) -> None:
+def _check_tensors(settings: Settings, call: Call, group: Group, axis_name: Hashable) -> None:
     if settings.request.framework.name != "torch":
         raise TypeError(f"a process group moves PyTorch tensors; q is {type_name(call.q)}")
     if axis_name is not None:
@@ -147,21 +167,23 @@ def _check_tensors(settings: Settings, call: Call, group: Any, axis_name: Any) -
         )
 
 
-def attend(request: Callable[[], Any], group: Any, axis_name: Any, check_ranks: bool) -> Any:
+def attend(
+    check: Callable[[], Checked], group: Group, axis_name: Hashable, check_ranks: bool
+) -> Any:
     if torch.compiler.is_compiling():  # a graph break: the schedule depends on the rank
-        return torch.compiler.disable(attend)(request, group, axis_name, check_ranks)
+        return torch.compiler.disable(attend)(check, group, axis_name, check_ranks)
     _check_group(group)
     size = dist.get_world_size(group)
     check_ranks = check_ranks and size > 1
     try:
-        settings, given, facts = request()
+        settings, given, facts = check()
         _check_tensors(settings, given, group, axis_name)
         call = arrange(given, settings.sizes, settings.request.framework)
         ring = TorchRing(settings.request, size, settings.order, group)
         choose(call, ring.pair_request)  # hear a refusal before any shard is on its way
     except Exception as error:
         if check_ranks:
-            _agree(group, {"error": str(error)})
+            _gather_facts(group, {"error": str(error)})
         raise
 
     # A rank that wants other gradients would send other arrays, or none, on the way back.
