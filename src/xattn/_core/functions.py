@@ -28,8 +28,9 @@ def function_inputs(
     if call.origin is not None:
         origin = ops.take(call.origin, box)
         q_idx, kv_idx = q_idx + origin, kv_idx + origin
-    b, h = (None if x is None else ops.take(x, box) for x in (call.items, call.heads))
-    return {"b": b, "h": h, "q_idx": q_idx, "kv_idx": kv_idx}
+    given = {"b": call.items, "h": call.heads}  # only those that some function reads
+    inputs = {name: ops.take(x, box) for name, x in given.items() if x is not None}
+    return {**inputs, "q_idx": q_idx, "kv_idx": kv_idx}
 
 
 class Evaluator:
@@ -74,7 +75,9 @@ class Evaluator:
             return ops.xp.astype(args[0], self.dtype(kind))
         if op != "gather":
             return self.tape.apply(op, *args)
+        table = call.ints if kind == "int" else call.floats
+        assert table is not None
+        x = ops.gather(table, self.block, args[0])
         if kind == "int":
-            return ops.gather(call.ints, self.block, args[0])
-        x = ops.gather(call.floats, self.block, args[0])
+            return x
         return self.tape.watch("floats", x if self.on_read is None else self.on_read(x), args[0])

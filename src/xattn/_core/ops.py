@@ -14,7 +14,7 @@ State = TypeVar("State")
 
 
 class Span(NamedTuple):
-    """A stretch of one axis. ``start`` may be traced; ``size`` never is.
+    """Consecutive indices of one axis. ``start`` may be traced; ``size`` never is.
 
     Where all tiles must have one size, the last is moved back to fit, and so repeats the end of
     the one before. ``fresh`` is then the first index that is not a repeat. Or the last is padded,
@@ -83,7 +83,7 @@ class Ops:
     ) -> State:
         """Run ``step(state, keys, is_edge)`` over the key tiles that some query of ``block`` sees.
 
-        An edge tile has hidden pairs. With ``merge``, a kernel may fold stretches of keys apart,
+        An edge tile has hidden pairs. With ``merge``, a kernel may fold chunks of keys apart,
         each from the first ``state``, and join them.
         """
         for keys, edge in block.plan:

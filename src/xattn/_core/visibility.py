@@ -93,7 +93,7 @@ def block_bounds(
     return BlockBounds(start, stop, full_start, full_stop)
 
 
-def hidden_pairs(call: Call, block: Block, keys: Span, ops: Ops) -> Array:
+def hidden_pairs(call: Call, block: Block, keys: Span, ops: Ops) -> Array | None:
     """True where a query of the block does not see a key of the span; None if there is no rule."""
     spec, pairs = call.spec, block.at_pairs(keys)
     j = ops.indices(keys)[None, :]
@@ -109,7 +109,7 @@ def hidden_pairs(call: Call, block: Block, keys: Span, ops: Ops) -> Array:
         reasons.append(j < start)
     if spec.right is not None or spec.length is not None or call.lengths is not None:
         reasons.append(j >= stop)
-    if call.q_ids is not None:
+    if call.q_ids is not None and call.k_ids is not None:
         reasons.append(ops.take(call.q_ids, pairs) != ops.take(call.k_ids, pairs))
     reasons += masked_pairs(call, block, keys, ops)
     if spec.mask_mod is not None:
@@ -183,7 +183,7 @@ def key_visibility(call: Call, block: Block, keys: Span, ops: Ops) -> tuple[Arra
         surely, possibly = mask_mod_bounds(call, block, ends, (j, j), ops)
         some = some & xp.any(possibly & ones, axis=others)
         every = every & xp.all(surely & ones, axis=others)
-    if call.q_ids is not None:
+    if call.q_ids is not None and call.k_ids is not None:
         # Looking each key's id up among the queries' avoids comparing every pair.
         q_ids, k_ids = ops.take(call.q_ids, pairs), ops.take(call.k_ids, pairs)
         known = xp.sort(xp.reshape(q_ids, (-1,)))

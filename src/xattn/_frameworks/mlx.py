@@ -5,7 +5,7 @@ from typing import Any
 import mlx.core as mx
 import numpy as np
 
-from xattn._core.call import Array
+from xattn._core.array import Shape
 from xattn._frameworks.lazy import LazyFramework
 
 
@@ -17,27 +17,29 @@ class _Namespace:
     def __getattr__(self, name: str) -> Any:
         return getattr(mx, name)
 
-    def full(self, shape: Any, value: Any, *, dtype: Any, device: None = None) -> Array:
+    def full(self, shape: Shape, value: float, *, dtype: mx.Dtype, device: None = None) -> mx.array:
         return mx.full(shape, mx.array(value, dtype))
 
-    def arange(self, start: int, stop: int, *, dtype: Any, device: None = None) -> Array:
+    def arange(self, start: int, stop: int, *, dtype: mx.Dtype, device: None = None) -> mx.array:
         return mx.arange(start, stop, dtype=dtype)
 
-    def asarray(self, x: Any, *, dtype: Any = None, device: None = None) -> Array:
+    def asarray(self, x: Any, *, dtype: mx.Dtype | None = None, device: None = None) -> mx.array:
         return mx.asarray(x, dtype)
 
 
 class MlxFramework(LazyFramework):
-    def owns(self, x: Any) -> bool:
+    def owns(self, x: object) -> bool:
         return isinstance(x, mx.array)
 
-    def device(self, x: Array) -> None:
+    def device(self, x: mx.array) -> None:
         return None
 
-    def to_device(self, x: Array, like: Array) -> Array:
+    def to_device(self, x: mx.array, like: mx.array) -> mx.array:
+        if self.owns(x):
+            return x
         # MLX would round NumPy's float64 to float32.
-        is_wide = isinstance(x, np.ndarray) and x.dtype == np.float64 and like.dtype == mx.float64
-        return mx.array(x, mx.float64) if is_wide else x if self.owns(x) else mx.array(x)
+        is_wide = x.dtype == np.float64 and like.dtype == mx.float64
+        return mx.array(x, mx.float64) if is_wide else mx.array(x)
 
 
 MLX = MlxFramework(_Namespace())

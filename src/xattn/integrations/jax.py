@@ -7,7 +7,6 @@ from typing import Any, Literal
 
 from xattn._api.attention import attention
 from xattn._api.checks.options import is_integer
-from xattn._core.call import Array
 from xattn._text import describe
 from xattn.integrations._extras import require
 
@@ -15,6 +14,8 @@ require("jax", "jax")
 
 import jax  # noqa: E402
 import jax.numpy as jnp  # noqa: E402
+from jax import Array  # noqa: E402
+from jax.typing import ArrayLike  # noqa: E402
 
 __all__ = ["dot_product_attention"]
 
@@ -73,7 +74,7 @@ def dot_product_attention(
     return out.reshape(out_shape), residual.reshape(shape[:-1])
 
 
-def _four_axes(name: str, x: Any) -> Array:
+def _four_axes(name: str, x: ArrayLike) -> Array:
     x = jnp.asarray(x)
     if x.ndim > 4:
         raise ValueError(
@@ -82,7 +83,7 @@ def _four_axes(name: str, x: Any) -> Array:
     return x if x.ndim == 4 else x[(None,) * (4 - x.ndim)]
 
 
-def _lengths(name: str, value: Any, q: Array) -> Array:
+def _lengths(name: str, value: ArrayLike, q: Array) -> Array:
     x = jnp.asarray(value)
     if x.shape != q.shape[:1] or not jnp.issubdtype(x.dtype, jnp.integer):
         raise ValueError(f"{name} must be integers of shape {q.shape[:1]}; got {describe(x)}")

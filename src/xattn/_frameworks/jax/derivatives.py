@@ -9,16 +9,18 @@ differentiate the core's tiled pass.
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from functools import lru_cache, partial
-from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax import Array
+from jax.core import ShapedArray
 from jax.custom_derivatives import SymbolicZero
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
+from jax.tree_util import PyTreeDef
 
 from xattn._core.backward import backward
-from xattn._core.call import DIFFERENTIABLE, Array, Call, Gradients, Result
+from xattn._core.call import DIFFERENTIABLE, Call, Gradients, Result
 from xattn._core.forward import forward
 from xattn._frameworks.jax import passes
 from xattn._frameworks.jax.loops import DenseOps, StagedOps
@@ -26,7 +28,7 @@ from xattn._frameworks.jax.symbolic import has_symbolic_size
 from xattn._kernels.base import Request
 from xattn._kernels.table import choose
 
-# (reversible, constants, x) -> y, where x and y are lists of arrays and y is linear in x
+# (reversible, constants, x) -> y, which is linear in x. For ``reversible``, see `StagedOps`.
 Map = Callable[[bool, list[Array], list[Array]], list[Array]]
 
 
@@ -34,7 +36,7 @@ Map = Callable[[bool, list[Array], list[Array]], list[Array]]
 class _Linear:
     apply: Map
     transpose: Map
-    constants: int  # how many of the primitive's operands are constants
+    constants: int  # how many operands of the primitive come before x
 
     def transposed(self) -> "_Linear":
         return _Linear(self.transpose, self.apply, self.constants)
@@ -47,12 +49,18 @@ class _Linear:
 
 @partial(jax.custom_jvp, nondiff_argnums=(0,))
 def attend(request: Request, call: Call) -> Result:
-    result = passes.forward(call, request)
-    return result if request.for_backward else result._replace(out=result.out.astype(call.q.dtype))
+    return _as_requested(passes.forward(call, request), call, request)
+
+
+def _as_requested(result: Result, call: Call, request: Request) -> Result:
+    dtype = result.out.dtype if request.for_backward else call.q.dtype
+    return result._replace(out=jnp.astype(result.out, dtype))
 
 
 @partial(attend.defjvp, symbolic_zeros=True)
-def _attend_jvp(request: Request, primals: tuple[Call], tangents: tuple[Call]) -> tuple[Any, Any]:
+def _attend_jvp(
+    request: Request, primals: tuple[Call], tangents: tuple[Call]
+) -> tuple[Result, ...]:
     (call,), (d_call,) = primals, tangents
     precise = request._replace(for_backward=True)
     result = attend(precise, call)
@@ -64,9 +72,8 @@ def _attend_jvp(request: Request, primals: tuple[Call], tangents: tuple[Call]) -
     constants, structure = jax.tree.flatten((call, result))
     jacobian = _jacobian(precise, structure, tuple(moving))
     d_out, d_log_sum = _linear_p.bind(*constants, *moving.values(), linear=jacobian)
-    dtype = result.out.dtype if request.for_backward else call.q.dtype
-    tangent = Result(d_out.astype(dtype), jnp.zeros_like(result.row_max), d_log_sum)
-    return result._replace(out=result.out.astype(dtype)), tangent
+    tangent = Result(d_out, jnp.zeros_like(result.row_max), d_log_sum)
+    return _as_requested(result, call, request), _as_requested(tangent, call, request)
 
 
 def pull_back(
@@ -74,7 +81,7 @@ def pull_back(
     request: Request,
     result: Result,
     d_out: Array,
-    d_log_sum: Array,
+    d_log_sum: Array | None,
     wanted: Collection[str],
 ) -> Gradients:
     constants, structure = jax.tree.flatten((call, result))
@@ -92,10 +99,10 @@ def _differentiable_ops(call: Call, request: Request, reversible: bool) -> Dense
 
 
 @lru_cache(maxsize=256)
-def _jacobian(request: Request, structure: Any, names: tuple[str, ...]) -> _Linear:
+def _jacobian(request: Request, structure: PyTreeDef, names: tuple[str, ...]) -> _Linear:
     """From the tangents of ``names`` to those of ``(out, log_sum)``, in the working precision."""
 
-    def push(reversible: bool, constants: list[Array], tangents: list[Array]) -> list[Array]:
+    def apply(reversible: bool, constants: list[Array], tangents: list[Array]) -> list[Array]:
         call, _ = jax.tree.unflatten(structure, constants)
         ops = _differentiable_ops(call, request, reversible)
 
@@ -105,7 +112,7 @@ def _jacobian(request: Request, structure: Any, names: tuple[str, ...]) -> _Line
 
         return jax.jvp(run, [getattr(call, name).astype(ops.dtype) for name in names], tangents)[1]
 
-    def pull(reversible: bool, constants: list[Array], cotangents: list[Array]) -> list[Array]:
+    def transpose(reversible: bool, constants: list[Array], cotangents: list[Array]) -> list[Array]:
         (call, result), (d_out, d_log_sum) = jax.tree.unflatten(structure, constants), cotangents
         if reversible:
             ops = _differentiable_ops(call, request, reversible)
@@ -116,20 +123,21 @@ def _jacobian(request: Request, structure: Any, names: tuple[str, ...]) -> _Line
             grads = passes.backward(call, request, result, d_out, d_log_sum, names)
         return [grads[name] for name in names]
 
-    return _Linear(
-        jax.jit(push, static_argnums=0), jax.jit(pull, static_argnums=0), structure.num_leaves
-    )
+    jit = partial(jax.jit, static_argnums=0)
+    return _Linear(jit(apply), jit(transpose), structure.num_leaves)
 
 
 def _evaluate(*operands: Array, linear: _Linear) -> list[Array]:
     return linear(*operands)
 
 
-def _result_types(*operands: Any, linear: _Linear) -> list[Any]:
+def _result_types(*operands: ShapedArray, linear: _Linear) -> list[ShapedArray]:
     return jax.make_jaxpr(linear.__call__)(*operands).out_avals
 
 
-def _transpose(cotangents: Sequence[Any], *operands: Any, linear: _Linear) -> list[Any]:
+def _transpose(
+    cotangents: Sequence[Array], *operands: Array, linear: _Linear
+) -> list[Array | None]:
     at = linear.constants
     cotangents = [ad.instantiate_zeros(x) for x in cotangents]
     grads = _linear_p.bind(*operands[:at], *cotangents, linear=linear.transposed())
@@ -137,7 +145,9 @@ def _transpose(cotangents: Sequence[Any], *operands: Any, linear: _Linear) -> li
     return [None] * at + [grad if want else None for grad, want in zip(grads, wanted, strict=True)]
 
 
-def _jvp(primals: Sequence[Array], tangents: Sequence[Any], *, linear: _Linear) -> tuple[Any, Any]:
+def _jvp(
+    primals: list[Array], tangents: list[Array], *, linear: _Linear
+) -> tuple[list[Array], ...]:
     """Higher derivatives, by JAX's own rules, through loops that reverse mode can transpose."""
     moving = [n for n, tangent in enumerate(tangents) if not isinstance(tangent, ad.Zero)]
 
@@ -148,7 +158,9 @@ def _jvp(primals: Sequence[Array], tangents: Sequence[Any], *, linear: _Linear) 
     return jax.jvp(run, [primals[n] for n in moving], [tangents[n] for n in moving])
 
 
-def _batch(operands: Sequence[Array], axes: Sequence[Any], *, linear: _Linear) -> tuple[Any, Any]:
+def _batch(
+    operands: Sequence[Array], axes: Sequence[int | None], *, linear: _Linear
+) -> tuple[list[Array], list[int]]:
     at = linear.constants
     size = next(x.shape[axis] for x, axis in zip(operands, axes, strict=True) if axis is not None)
     # Every x and y is batched along axis 0, so that the transpose maps the same axes.

@@ -7,9 +7,9 @@ from typing import NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
-from jax import lax
+from jax import Array, lax
 
-from xattn._core.array import Array, Arrays, Index, Shape, Shapes
+from xattn._core.array import Arrays, Index, Shape, Shapes
 from xattn._core.call import Call
 from xattn._core.intervals import Interval
 from xattn._core.ops import Block, Box, Ops, Span, State

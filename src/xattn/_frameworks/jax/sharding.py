@@ -8,49 +8,62 @@ Only the compiler knows how Auto mesh axes are used, so `on_auto_shards` answers
 `on_explicit_shards` makes Explicit axes Auto for the length of a call, and types its results.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from math import prod
-from typing import Any
+from typing import Any, TypeAlias, TypeVar
 
 import jax
 import numpy as np
+from jax import Array, ShapeDtypeStruct
+from jax.core import ShapedArray
 from jax.experimental.custom_partitioning import custom_partitioning
 from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
 
-from xattn._core.call import Array, Shape
+from xattn._core.call import Call, Shape
 
-Axes = Sequence[tuple[str, ...]]  # for each of (*batch, Hkv, G), the mesh axes that divide it
-
-
-def _spec(x: Any, heads: Axes, rows: Any = None) -> PartitionSpec:
-    pairs = zip(heads, x.shape, strict=False)
-    return PartitionSpec(*(names if names and n != 1 else None for names, n in pairs), rows, None)
+T = TypeVar("T")
+MeshAxes: TypeAlias = tuple[str, ...]
+HeadAxes: TypeAlias = Sequence[MeshAxes]  # for each of (*batch, Hkv, G), those that divide it
 
 
-def _broadcast_along(x: Any, heads: Axes) -> tuple[str, ...]:
+def _spec(x: ShapedArray, heads: HeadAxes, rows: MeshAxes = ()) -> PartitionSpec:
+    """Shard ``x`` as q is, but for the axes along which it is broadcast."""
+    leading = [names if n != 1 else () for names, n in zip(heads, x.shape, strict=False)]
+    return PartitionSpec(*(names or None for names in (*leading, rows, ())))
+
+
+def _shardings(arrays: Sequence[ShapedArray], mesh: Mesh, heads: HeadAxes) -> list[NamedSharding]:
+    return [NamedSharding(mesh, _spec(x, heads)) for x in arrays]
+
+
+def _broadcast_along(x: ShapedArray, heads: HeadAxes) -> MeshAxes:
     """The mesh axes whose devices share ``x``, and so each hold one term of its gradient."""
     return tuple(a for names, n in zip(heads, x.shape, strict=False) if n == 1 for a in names)
 
 
-def _names(entry: Any) -> tuple[str, ...]:
-    return () if entry is None else entry if isinstance(entry, tuple) else (entry,)
+def _mesh_axes(entry: MeshAxes | str | None) -> MeshAxes:
+    if entry is None:
+        return ()
+    return entry if isinstance(entry, tuple) else (entry,)
 
 
-def on_explicit_shards(run: Callable[..., Any], call: Any, *rest: Any, wanted: Any = None) -> Any:
+def on_explicit_shards(
+    run: Callable[..., T], call: Call, *rest: Any, wanted: Collection[str] | None = None
+) -> T:
     """``run(call, *rest)``: a `Result`, or the gradients of the ``wanted`` arrays."""
     arguments = call, *rest
     shardings = [jax.typeof(x).sharding for x in jax.tree.leaves(arguments)]
     mesh = next((s.mesh for s in shardings if s.mesh.explicit_axes), None)
     if mesh is None:
         return run(*arguments)
-    *heads, rows, _ = map(_names, jax.typeof(call.q).sharding.spec)
+    *heads, rows, _ = map(_mesh_axes, jax.typeof(call.q).sharding.spec)
     specs = jax.tree.map(lambda x: _spec(x, heads), arguments)
 
     def place(x: Array, spec: PartitionSpec) -> Array:
         return jax.sharding.reshard(x, NamedSharding(mesh, spec))
 
     if wanted is None:
-        out_specs: Any = _spec(call.q, heads, rows or None)
+        out_specs = _spec(call.q, heads, rows)
     else:
         out_specs = {name: jax.typeof(getattr(call, name)).sharding.spec for name in wanted}
     # Not shard_map, which gathers an Explicit axis that vmap maps over.
@@ -60,30 +73,31 @@ def on_explicit_shards(run: Callable[..., Any], call: Any, *rest: Any, wanted: A
 
 
 def on_auto_shards(
-    run: Callable[..., list[Array]], devices: Sequence[Any], operands: Sequence[Any], results: Any
+    run: Callable[..., list[Array]],
+    devices: Sequence[jax.Device],
+    operands: Sequence[ShapedArray],
+    results: Sequence[ShapedArray],
 ) -> Callable[..., list[Array]]:
     """``run`` as one operation that XLA can partition. ``operands`` and ``results`` are its types.
 
     q is the first operand. A result that is broadcast along an axis is summed over that axis.
     """
-    wide = jax.config.jax_enable_x64
+    x64 = jax.config.jax_enable_x64
 
-    def partition(_: Mesh, given: Any, __: Any) -> Any:
+    def partition(_: Mesh, given: Sequence[ShapeDtypeStruct], __: object) -> tuple[Any, ...]:
         mesh, heads = _layout(given[0], devices)
 
         def on_shard(*shards: Array) -> list[Array]:
             # The compiler calls this from any thread, and perhaps inside the user's mesh.
-            with jax.enable_x64(wide), jax.sharding.use_abstract_mesh(AbstractMesh((), ())):
+            with jax.enable_x64(x64), jax.sharding.use_abstract_mesh(AbstractMesh((), ())):
                 found = zip(run(*shards), results, strict=True)
                 return [jax.lax.psum(x, _broadcast_along(whole, heads)) for x, whole in found]
 
-        def shardings(arrays: Any) -> list[NamedSharding]:
-            return [NamedSharding(mesh, _spec(x, heads)) for x in arrays]
+        operand_shardings = tuple(_shardings(operands, mesh, heads))
+        return mesh, on_shard, _shardings(results, mesh, heads), operand_shardings
 
-        return mesh, on_shard, shardings(results), tuple(shardings(operands))
-
-    def like_q(mesh: Mesh, given: Any, found: Any) -> Any:
-        return partition(mesh, given, found)[2]
+    def like_q(_: Mesh, given: Sequence[ShapeDtypeStruct], __: object) -> list[NamedSharding]:
+        return _shardings(results, *_layout(given[0], devices))
 
     whole = custom_partitioning(lambda *arrays: run(*arrays))
     rule, gathered = _sharding_rule([x.shape for x in operands], [x.shape for x in results])
@@ -98,20 +112,21 @@ def on_auto_shards(
 
 
 def _sharding_rule(operands: list[Shape], results: list[Shape]) -> tuple[str, tuple[str, ...]]:
-    """An einsum-like rule in which arrays share their batch and head axes, and the other axes."""
+    """An einsum-like rule, and the axes in it that are gathered.
+
+    Arrays share their batch and head axes, and own the rest: "axis0 axis1 own0_2 own0_3, ...".
+    """
     terms, gathered = [], []
     for number, shape in enumerate((*operands, *results)):
-        own = [n == 1 or axis >= len(shape) - 2 for axis, n in enumerate(shape)]
-        names = [
-            f"own{number}_{axis}" if alone else f"axis{axis}" for axis, alone in enumerate(own)
-        ]
-        gathered += [name for name, alone in zip(names, own, strict=True) if alone]
-        terms.append(" ".join(names))
+        names = [f"own{number}_{axis}" for axis in range(len(shape))]
+        shared = {axis: f"axis{axis}" for axis, n in enumerate(shape[:-2]) if n != 1}
+        gathered += [name for axis, name in enumerate(names) if axis not in shared]
+        terms.append(" ".join(shared.get(axis, name) for axis, name in enumerate(names)))
     count = len(operands)
     return f"{', '.join(terms[:count])} -> {', '.join(terms[count:])}", tuple(gathered)
 
 
-def _layout(q: Any, devices: Sequence[Any]) -> tuple[Mesh, Axes]:
+def _layout(q: ShapeDtypeStruct, devices: Sequence[jax.Device]) -> tuple[Mesh, HeadAxes]:
     """A mesh that can express q's sharding, and that sharding.
 
     Its axes have prime sizes, since one of the user's may be split between ``Hkv`` and ``G``.
@@ -126,7 +141,7 @@ def _layout(q: Any, devices: Sequence[Any]) -> tuple[Mesh, Axes]:
     return mesh, heads  # if none is equivalent, XLA moves the data to match the last
 
 
-def _dividing_axes(q: Any, mesh: Mesh) -> Axes:
+def _dividing_axes(q: ShapeDtypeStruct, mesh: Mesh) -> HeadAxes:
     """Read q's sharding from where its shard starts, one step along each mesh axis."""
     sharding, shape = q.sharding, q.shape
     # The partitioner allows shards of unequal size, which an index map does not.
@@ -135,7 +150,7 @@ def _dividing_axes(q: Any, mesh: Mesh) -> Axes:
         name: [part.start or 0 for part in starts[mesh.devices[tuple(step)]]]
         for name, step in zip(mesh.axis_names, np.eye(mesh.devices.ndim, dtype=int), strict=True)
     }
-    heads: list[tuple[str, ...]] = []
+    heads: list[MeshAxes] = []
     for axis, n in enumerate(shape[:-2]):
         names = sorted((a for a in steps if steps[a][axis]), key=lambda a: -steps[a][axis])
         while n % prod(mesh.shape[a] for a in names):
@@ -146,6 +161,7 @@ def _dividing_axes(q: Any, mesh: Mesh) -> Axes:
 
 
 def _orders(factors: list[int]) -> list[list[int]]:
+    """The distinct permutations. `itertools` would give ten factors of 2 in 10! ways."""
     orders = []
     for first in sorted(set(factors)):
         at = factors.index(first)

@@ -4,9 +4,9 @@ from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
-from jax import lax
+from jax import Array, lax
 
-from xattn._core.array import Array, Arrays, Index, Shapes
+from xattn._core.array import Arrays, Index, Shapes
 from xattn._core.call import Call
 from xattn._core.ops import Block, Span, State
 from xattn._frameworks.jax.loops import LoopOps

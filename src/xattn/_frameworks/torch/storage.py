@@ -1,25 +1,26 @@
 """The buffers of a `KVCache` on PyTorch: written in place, unless a derivative forbids it."""
 
 import threading
-from typing import Any
+from collections.abc import Hashable
 
 import torch
 from array_api_compat import torch as xp
+from torch import Tensor
 from torch.utils import _pytree as pytree
 
-from xattn._core.call import Array, Shape
-from xattn._frameworks.storage import Storage
+from xattn._core.array import Index, Namespace, Shape
+from xattn._frameworks.storage import Container, Storage
 from xattn._frameworks.torch.modes import constant, transformed
 
 _LOCK = threading.Lock()
 
 
-def _register(container: Any) -> None:
-    def flatten(x: Any) -> tuple[list[Array], Any]:
+def _register(container: type[Container]) -> None:
+    def flatten(x: Container) -> tuple[list[Tensor], Hashable]:
         arrays, static = x._flatten()
         return list(arrays.values()), static
 
-    def flatten_with_keys(x: Any) -> tuple[list[tuple[Any, Array]], Any]:
+    def flatten_with_keys(x: Container) -> tuple[list[tuple[pytree.GetAttrKey, Tensor]], Hashable]:
         arrays, static = x._flatten()
         return [(pytree.GetAttrKey(name), a) for name, a in arrays.items()], static
 
@@ -35,31 +36,31 @@ def _register(container: Any) -> None:
 
 
 class TorchStorage(Storage):
-    def register(self, container: Any) -> None:
+    def register(self, container: type[Container]) -> None:
         constant(_register, container)
 
-    def namespace(self, x: Array) -> Any:
+    def namespace(self, x: Tensor) -> Namespace:
         return xp  # torch.compile warns of the cache behind `array_namespace`
 
-    def zeros(self, shape: Shape, dtype: Any, like: Array) -> Array:
+    def zeros(self, shape: Shape, dtype: torch.dtype, like: Tensor) -> Tensor:
         return like.new_zeros(shape, dtype=dtype)
 
-    def copy(self, x: Array) -> Array:
+    def copy(self, x: Tensor) -> Tensor:
         return x.clone()
 
-    def is_traced(self, x: Array) -> bool:
+    def is_traced(self, x: Tensor) -> bool:
         return torch.compiler.is_compiling() or transformed()
 
-    def may_reuse(self, *arrays: Array) -> bool:
+    def may_reuse(self, *arrays: Tensor) -> bool:
         recorded = torch.is_grad_enabled() and any(x.requires_grad for x in arrays)
         return not (recorded or transformed())
 
-    def is_recorded(self, result: Array) -> bool:
+    def is_recorded(self, result: Tensor) -> bool:
         return result.requires_grad
 
     def write(
-        self, buffer: Array, new: Array, starts: int | Array, counts: int | Array, reuse: bool
-    ) -> Array:
+        self, buffer: Tensor, new: Tensor, starts: Index, counts: Index, reuse: bool
+    ) -> Tensor:
         # Autograd may hold the buffer for the gradient of an earlier query. The cache then reuses
         # it only for rows that the query did not see, so the write goes through `.data`, which
         # autograd does not count.
@@ -74,16 +75,16 @@ class TorchStorage(Storage):
         starts, counts = (torch.as_tensor(x, device=buffer.device) for x in (starts, counts))
         column = (*starts.shape, *[1] * (len(axes) + 1 - starts.ndim))
         starts, counts = starts.reshape(column), counts.reshape(column)
-        heads = [
+        leading = [
             torch.arange(n, device=buffer.device).reshape(n, *[1] * (len(axes) - axis))
             for axis, n in enumerate(axes)
         ]
         rows = torch.arange(min(new.shape[-2], capacity), device=buffer.device)
         if new.shape[-2] > capacity:  # no slot may be written twice
             rows = rows + (counts - capacity).clamp(min=0)
-            new = new[(*heads, rows)]
+            new = new[(*leading, rows)]
         # A scatter cannot leave rows out, so those past the count get their own contents back.
-        index = (*heads, (starts + rows) % capacity)
+        index = (*leading, (starts + rows) % capacity)
         new = torch.where((rows < counts)[..., None], new, target[index])
         if not reuse:
             return buffer.index_put(index, new)
