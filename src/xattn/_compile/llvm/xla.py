@@ -22,7 +22,7 @@ OFFSETS = {
     "CallFrame.args.args": 72,
     "CallFrame.rets.rets": 112,
     "CallFrame.attrs.attrs": 160,
-    "Extension_Base.type": 8,
+    "Metadata_Extension.extension_base.type": 8,
     "Metadata_Extension.metadata": 24,
     "Metadata.api_version.major_version": 24,
     "Metadata.api_version.minor_version": 28,
@@ -96,7 +96,8 @@ def _answer_version_query(f: Function, frame: Value, then: str) -> None:
     }
     extension = _field(frame, "CallFrame.extension_start")
     with f.when(extension.differs(0)):
-        is_query = _field(extension, "Extension_Base.type", "i32").equals(_METADATA_EXTENSION)
+        kind = _field(extension, "Metadata_Extension.extension_base.type", "i32")
+        is_query = kind.equals(_METADATA_EXTENSION)
         with f.when(is_query):
             metadata = _field(extension, "Metadata_Extension.metadata")
             for name, number in answers.items():
