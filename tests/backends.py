@@ -47,9 +47,20 @@ _forced = []  # the tile sizes in force: a jitted function is only reused under 
 
 def need(module):
     """Import a CPU framework. Its absence skips the test, but fails it in CI."""
-    if os.environ.get("CI", "").lower() == "true":
+    may_be_absent = module in ("triton", "mlx.core") and sys.platform != "linux"
+    if os.environ.get("CI", "").lower() == "true" and not may_be_absent:
         return importlib.import_module(module)
     return pytest.importorskip(module)
+
+
+def need_nnx():
+    need("flax")
+    try:
+        return importlib.import_module("flax.nnx")
+    except ImportError as error:  # Flax 0.12.12 reads a private name that JAX 0.12.2 has dropped
+        if not error.name.startswith("jax._src"):
+            raise
+        pytest.skip(f"Flax's own nnx does not import on this JAX: {error.msg}")
 
 
 @functools.cache

@@ -200,6 +200,7 @@ def test_changing_the_lengths_that_it_gave_leaves_the_cache_alone(backend):
 @pytest.mark.parametrize("kind", [np.float32, np.float16])
 def test_a_step_allocates_nothing_of_the_capacitys_size(counts, kind):
     x = np.ones((2, 1, 2, 64), kind)
+    step(KVCache.empty(x, x, capacity=2**16, layout="bshd"), x, x, x, counts)  # to compile
     cache = KVCache.empty(x, x, capacity=2**16, layout="bshd")
     tracemalloc.start()
     try:

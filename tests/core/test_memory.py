@@ -40,6 +40,7 @@ CASES = list(options_at(LENGTH))
 
 
 def numpy_peak(function):
+    function()  # compiles
     tracemalloc.start()
     try:
         function()

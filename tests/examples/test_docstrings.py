@@ -5,7 +5,7 @@ import importlib
 from pathlib import Path
 
 import pytest
-from backends import need
+from backends import need, need_nnx
 
 import xattn
 
@@ -24,6 +24,8 @@ def test_examples_run(name):
     for package in OPTIONAL:
         if package in name or any(package in line for line in prompts):
             need(package)
+    if any("nnx" in line for line in prompts):
+        need_nnx()
     results = doctest.testmod(importlib.import_module(name), verbose=False)
     # doctest passes over some docstrings in silence, such as those of nested functions.
     assert (results.failed, results.attempted) == (0, len(prompts))

@@ -1,11 +1,10 @@
 """`attention_fn` gives what Flax's own attention does, in nnx and in linen."""
 
-import importlib
 from functools import partial
 
 import numpy as np
 import pytest
-from backends import assert_close, need, normal
+from backends import assert_close, need, need_nnx, normal
 
 jax, jnp = need("jax"), need("jax.numpy")
 linen = need("flax.linen")
@@ -18,12 +17,7 @@ PADDING = linen.make_attention_mask(jnp.ones((2, 7)), np.arange(9) < np.array([[
 
 @pytest.fixture
 def nnx():
-    try:
-        return importlib.import_module("flax.nnx")
-    except ImportError as error:  # Flax 0.12.12 reads a private name that JAX 0.12.2 has dropped
-        if not error.name.startswith("jax._src"):
-            raise
-        pytest.skip(f"Flax's own nnx does not import on this JAX: {error.msg}")
+    return need_nnx()
 
 
 def nnx_pair(nnx, **settings):
