@@ -40,6 +40,7 @@ import pytest
 pytest.register_assert_rewrite("backends")
 
 import backends  # noqa: E402
+import quick  # noqa: E402
 from kernel_table import NAMED, kernel_for  # noqa: E402
 from mixes import EFFORT  # noqa: E402
 
@@ -67,6 +68,22 @@ AXES = {
 }
 
 
+def pytest_addoption(parser):
+    parser.addoption(
+        "--part",
+        choices=("quick", "rest", "all"),
+        help="the sample of tests/quick.py, all but that, or both. "
+        "The default is quick, or all once a path, -k, -m or --lf selects tests",
+    )
+
+
+def pytest_configure(config):
+    option = config.option
+    has_paths = config.args_source == pytest.Config.ArgsSource.ARGS
+    selects = has_paths or option.keyword or option.markexpr or config.getoption("lf", False)
+    option.part = option.part or ("all" if selects else "quick")
+
+
 def pytest_generate_tests(metafunc):
     test = metafunc.definition
     own = {name for mark in test.iter_markers("parametrize") for name in _names(*mark.args)}
@@ -82,19 +99,16 @@ def _names(names, *_):
     return names.replace(",", " ").split() if isinstance(names, str) else names
 
 
-@pytest.hookimpl(tryfirst=True)  # before -m reads the marks
-def pytest_collection_modifyitems(items):
-    """A test's own parameters can rule a cell out too: they may be axes, or carry marks."""
+@pytest.hookimpl(wrapper=True)
+def pytest_collection_modifyitems(config, items):
+    # A test's own parameters can rule a cell out too: they may be axes, or carry marks.
     items[:] = [x for x in items if not hasattr(x, "callspec") or _in_matrix(x, x.callspec.params)]
-    for item in items:
-        if hasattr(item, "callspec") and _is_slow(item.callspec.params):
-            item.add_marker("slow")
-
-
-def _is_slow(params):
-    """Each JAX cell compiles its own programs, so a quick run keeps one dtype, under jit."""
-    cell = params.get("backend"), params.get("dtype")
-    return cell[0] in backends.JAX and cell[1] is not None and cell != ("jax-jit", "float32")
+    yield  # to -k and -m, so that the sample is of what they select
+    if config.option.part != "all":
+        sample = quick.sample(items)
+        kept = sample if config.option.part == "quick" else set(items) - sample
+        config.hook.pytest_deselected(items=[item for item in items if item not in kept])
+        items[:] = [item for item in items if item in kept]
 
 
 def _in_matrix(test, params):
@@ -135,7 +149,9 @@ def _kept_by(test, name, params):
     )
 
 
-def pytest_terminal_summary(terminalreporter):
+def pytest_terminal_summary(terminalreporter, config):
+    if config.option.part == "quick":
+        terminalreporter.write_line("This was the quick run. `pytest --part rest` runs the rest.")
     absent = [name for name, module in backends.ON_GPU.items() if not backends.has_gpu(module)]
     if absent:
         terminalreporter.write_line(f"No GPU: the cells of {' and '.join(absent)} are left out.")

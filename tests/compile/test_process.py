@@ -41,6 +41,7 @@ def nothing_compiled(tmp_path, monkeypatch):
     monkeypatch.setenv("XATTN_CACHE_DIR", str(tmp_path))
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("before", ["pass", "import xattn; xattn.attention(x, x, x, softcap=1.0)"])
 def test_auto_is_tiled_where_no_memory_may_become_executable(mdwe, before):
     result, kernel, reason, refusal = run(f"""

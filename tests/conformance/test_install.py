@@ -35,6 +35,7 @@ def git_url(source):
 
 @pytest.mark.parametrize("package", [wheel, git_url])
 @pytest.mark.slow
+@pytest.mark.network
 def test_xattn_check_passes_with_numpy_alone(package, tmp_path):
     source, home = tmp_path / "source", tmp_path / "env"
     shutil.copytree(ROOT / "src", source / "src", ignore=shutil.ignore_patterns("__pycache__"))
