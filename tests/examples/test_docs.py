@@ -2,6 +2,7 @@
 
 import re
 import sys
+import tomllib
 import types
 
 import pytest
@@ -40,3 +41,10 @@ def test_relative_links_exist(page):
     prose = BLOCK.sub("", page.read_text(encoding="utf-8"))
     targets = re.findall(r"\]\((?!\w+:)([^)#\s]+)", prose)
     assert not [target for target in targets if not (page.parent / target).exists()]
+
+
+def test_the_install_without_llvmlite_names_every_other_dependency():
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text(encoding="utf-8"))["project"]
+    names = {re.match(r"[\w-]+", requirement)[0] for requirement in project["dependencies"]}
+    command = f"$ pip install --only-binary :all: {' '.join(sorted(names - {'llvmlite'}))}\n"
+    assert command in (ROOT / "docs/platforms.md").read_text(encoding="utf-8")
