@@ -1,6 +1,7 @@
 """JAX compiles a call once, to a program whose size does not depend on the length."""
 
 import contextlib
+import functools
 
 import numpy as np
 import pytest
@@ -140,3 +141,22 @@ def test_float32_products_ask_for_full_precision(backend, implementation):
     products = [line for line in program.as_text().splitlines() if "dot_general" in line]
     assert products
     assert all("HIGHEST" in line for line in products)
+
+
+@pytest.mark.parametrize("outer", ["reverse", "forward"])
+def test_first_and_second_derivatives_are_those_of_jax(backend, quick_compiler, outer):
+    """The table of transforms needs PyTorch. This runs where JAX is alone, as the newest is."""
+    jax, (x, t) = backend.module, backend.arrays(normal(*[(3, 1, 5, 2, 4)] * 2), "float32")
+
+    def derivatives(attention):
+        gradient = jax.grad(lambda x: jax.numpy.sin(attention(*x)).sum())
+        if outer == "forward":
+            return jax.jvp(gradient, (x,), (t,))
+        first, pullback = jax.vjp(gradient, x)
+        return first, pullback(t)[0]
+
+    ours = functools.partial(xattn.attention, causal=True, layout="bshd")
+    theirs = functools.partial(jax.nn.dot_product_attention, is_causal=True)
+    with jax.default_matmul_precision("highest"):
+        actual, expected = backend.jit(lambda: (derivatives(ours), derivatives(theirs)))()
+    assert_close(actual, expected, "float32")
