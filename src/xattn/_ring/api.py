@@ -25,6 +25,15 @@ from xattn._ring.request import check_request
 from xattn._text import type_name
 
 
+class _Options(SequenceOptions, total=False):
+    group: Any
+    axis_name: Hashable | None
+    order: Order
+    causal: bool
+    layout: Layout
+    check_ranks: bool
+
+
 @overload
 def ring_attention(
     q: ArrayT,
@@ -32,46 +41,16 @@ def ring_attention(
     v: ArrayT,
     /,
     *,
-    group: Any = None,
-    axis_name: Hashable | None = None,
-    order: Order = "contiguous",
-    causal: bool = False,
-    layout: Layout = "bhsd",
-    check_ranks: bool = True,
     return_lse: Literal[False] = False,
-    **options: Unpack[SequenceOptions],
+    **options: Unpack[_Options],
 ) -> ArrayT: ...
 @overload
 def ring_attention(
-    q: ArrayT,
-    k: ArrayT,
-    v: ArrayT,
-    /,
-    *,
-    group: Any = None,
-    axis_name: Hashable | None = None,
-    order: Order = "contiguous",
-    causal: bool = False,
-    layout: Layout = "bhsd",
-    check_ranks: bool = True,
-    return_lse: Literal[True],
-    **options: Unpack[SequenceOptions],
+    q: ArrayT, k: ArrayT, v: ArrayT, /, *, return_lse: Literal[True], **options: Unpack[_Options]
 ) -> tuple[ArrayT, ArrayT]: ...
 @overload
 def ring_attention(
-    q: ArrayT,
-    k: ArrayT,
-    v: ArrayT,
-    /,
-    *,
-    group: Any = None,
-    axis_name: Hashable | None = None,
-    order: Order = "contiguous",
-    causal: bool = False,
-    layout: Layout = "bhsd",
-    check_ranks: bool = True,
-    return_lse: bool,
-    **options: Unpack[SequenceOptions],
+    q: ArrayT, k: ArrayT, v: ArrayT, /, *, return_lse: bool, **options: Unpack[_Options]
 ) -> ArrayT | tuple[ArrayT, ArrayT]: ...
 def ring_attention(
     q: ArrayT,
