@@ -1,6 +1,7 @@
 """The package is light to import, its core names no framework, and imports run one way."""
 
 import ast
+import graphlib
 import importlib.util
 from pathlib import Path
 
@@ -101,3 +102,19 @@ def test_imports_run_one_way(part):
 def test_the_reference_shares_no_code_with_the_library():
     names = imports(PACKAGE / "conformance" / "_reference.py")
     assert not [name for name in names if name.startswith("xattn")]
+
+
+def import_graph(paths):
+    """For each of these modules, the others among them that it imports."""
+    names = {".".join(x.relative_to(PACKAGE.parent).with_suffix("").parts): x for x in paths}
+    return {
+        name: {x for full in imports(path) for x in (full, full.rpartition(".")[0]) if x in names}
+        for name, path in names.items()
+    }
+
+
+def test_the_llvm_generator_has_no_import_circle():
+    """Imports for annotations count too."""
+    graph = import_graph(sources("_compile/llvm"))
+    assert "xattn._compile.llvm.planner" in graph["xattn._compile.llvm.kernel"]
+    graphlib.TopologicalSorter(graph).prepare()  # it raises, and names the circle

@@ -91,7 +91,7 @@ CROSS = {
 @pytest.mark.parametrize("cpu", CROSS.values(), ids=CROSS)
 def test_the_products_do_not_spill(program, cpu):
     loops = list(product_loops(program, cpu))
-    sums = [len(re.findall("vfmadd|fmla", loop)) for name, loop in loops if name == "product"]
+    sums = [len(re.findall("vfmadd|fmla", loop)) for name, loop in loops if "product" in name]
     assert cpu.vectors * cpu.columns in sums
     assert [(name, spills(loop)) for name, loop in loops if spills(loop)] == []
 

@@ -15,7 +15,9 @@ from variants import FUNCTIONS, attend, bind, make_tables, results, seen_pairs
 
 import xattn
 from xattn._compile.ir import KEYS, ROWS
-from xattn._compile.llvm import jit, kernel
+from xattn._compile.llvm import jit, kernel, planner
+from xattn._compile.llvm.emitter import Emitter
+from xattn._compile.llvm.walk import Walker
 from xattn._compile.user.namespace import Functions
 from xattn._compile.user.trace import trace_function
 from xattn._core import scores
@@ -138,7 +140,7 @@ SHARES = [31 / 256, 1 / 4, 1, 1 / 4]
 @pytest.fixture
 def computed(cell, monkeypatch, tmp_path):
     """A counter of the scores that are computed, by array operations or by native code."""
-    counter, matmul, emit = ctypes.c_int64(), scores.grouped_matmul, kernel._Kernel.emit
+    counter, matmul, run, plans = ctypes.c_int64(), scores.grouped_matmul, Emitter.run, []
 
     def count(size):
         counter.value += size
@@ -152,22 +154,21 @@ def computed(cell, monkeypatch, tmp_path):
             count(size)
         return product
 
-    def counting_emit(self):
-        step, sizes = self.tiles.step, self.scratch.count
+    def counting_run(self, code):
+        if any(code is step for plan in plans for step in (plan.full, plan.edge)):
+            address = self.f.word(ctypes.addressof(counter)).cast("inttoptr", "ptr")
+            address.atomic("add", self.cursor.count[ROWS] * self.cursor.count[KEYS])
+        run(self, code)
 
-        def counting_step(which, *args):
-            if which is self.program.full or which is self.program.edge:
-                address = self.f.word(ctypes.addressof(counter)).cast("inttoptr", "ptr")
-                address.atomic("add", sizes[ROWS] * sizes[KEYS])
-            step(which, *args)
-
-        self.tiles.step = counting_step
-        emit(self)
+    def recording_plan(*args):
+        plans.append(planner.plan(*args))
+        return plans[-1]
 
     if cell.implementation == "llvm":
         monkeypatch.setenv("XATTN_CACHE_DIR", str(tmp_path))
         monkeypatch.setattr(jit, "_compiled", {})
-        monkeypatch.setattr(kernel._Kernel, "emit", counting_emit)
+        monkeypatch.setattr(kernel, "plan", recording_plan)
+        monkeypatch.setattr(Emitter, "run", counting_run)
     else:
         monkeypatch.setattr(scores, "grouped_matmul", counting_matmul)
     return counter
@@ -195,7 +196,7 @@ def test_hidden_tiles_are_skipped_forward_and_backward(cell, computed):
 @pytest.mark.slow
 @pytest.mark.only(backend="numpy", implementation="llvm")
 def test_blocks_of_any_size_cost_few_more_probes_than_there_are_tiles(cell, monkeypatch, tmp_path):
-    probes, probe = ctypes.c_int64(), kernel._Kernel._probe
+    probes, probe = ctypes.c_int64(), Walker._probe
 
     def counting_probe(self, *args, **kwargs):
         self.f.word(ctypes.addressof(probes)).cast("inttoptr", "ptr").atomic("add", 1)
@@ -206,7 +207,7 @@ def test_blocks_of_any_size_cost_few_more_probes_than_there_are_tiles(cell, monk
 
     monkeypatch.setenv("XATTN_CACHE_DIR", str(tmp_path))
     monkeypatch.setattr(jit, "_compiled", {})
-    monkeypatch.setattr(kernel._Kernel, "_probe", counting_probe)
+    monkeypatch.setattr(Walker, "_probe", counting_probe)
     (x,), count = cell.normal((1024, 4)), 1024 // 16
     for size in (16, 23, 64):
         probes.value, block = 0, np.arange(len(x)) // size

@@ -3,24 +3,29 @@
 import struct
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import TypeAlias, TypeVar
 
 _REAL = ("float", "double")
 
+Operand: TypeAlias = "Value | float"  # a Python number takes the type of the value beside it
+Word: TypeAlias = "Value | int"  # an address, or an int64
+W = TypeVar("W", bound=Word)  # a routine's arguments: words in a call, and values inside
+
 
 def vector(element: str, lanes: int) -> str:
-    return f"<{lanes} x {element}>"
+    """With no lanes, a scalar."""
+    return f"<{lanes} x {element}>" if lanes else element
 
 
-def _arithmetic(integer: str, real: str = "") -> Callable[["Value", Any], "Value"]:
-    def method(x: "Value", y: Any) -> "Value":
+def _arithmetic(integer: str, real: str = "") -> Callable[["Value", Operand], "Value"]:
+    def method(x: "Value", y: Operand) -> "Value":
         return x.function.emit(x.type, f"{real if x.is_real else integer} {x}, {x.like(y).name}")
 
     return method
 
 
-def _comparison(integer: str, real: str) -> Callable[["Value", Any], "Value"]:
-    def method(x: "Value", y: Any) -> "Value":
+def _comparison(integer: str, real: str) -> Callable[["Value", Operand], "Value"]:
+    def method(x: "Value", y: Operand) -> "Value":
         test = f"fcmp {real}" if x.is_real else f"icmp {integer}"
         return x.function.emit(x.of("i1"), f"{test} {x}, {x.like(y).name}")
 
@@ -40,29 +45,30 @@ class Value:
 
     def of(self, element: str) -> str:
         """The type with as many lanes, of another element."""
-        return vector(element, self.lanes) if self.lanes else element
+        return vector(element, self.lanes)
 
-    def like(self, x: Any) -> "Value":
+    def like(self, x: Operand) -> "Value":
         return x if isinstance(x, Value) else self.function.constant(self.type, x)
 
     def cast(self, how: str, element: str) -> "Value":
         return self.function.emit(self.of(element), f"{how} {self} to {self.of(element)}")
 
-    def select(self, x: Any, y: Any) -> "Value":
+    def select(self, x: Operand, y: Operand) -> "Value":
         like = x if isinstance(x, Value) else y
+        assert isinstance(like, Value)
         return self.function.emit(like.type, f"select {self}, {like.like(x)}, {like.like(y)}")
 
-    def max(self, y: Any) -> "Value":
+    def max(self, y: Operand) -> "Value":
         """``self`` if either is NaN, as one instruction does it."""
         return (self < y).select(y, self)
 
-    def min(self, y: Any) -> "Value":
+    def min(self, y: Operand) -> "Value":
         return (self > y).select(y, self)
 
-    def round_up(self, multiple: Any) -> "Value":
+    def round_up(self, multiple: Word) -> "Value":
         return self.divide_up(multiple) * multiple
 
-    def divide_up(self, y: Any) -> "Value":
+    def divide_up(self, y: Operand) -> "Value":
         return (self + y - 1) // y
 
     def splat(self, lanes: int) -> "Value":
@@ -75,6 +81,10 @@ class Value:
         kind = vector(self.element, len(order))
         return self.function.emit(kind, f"shufflevector {self}, {other}, {indices}")
 
+    def join(self, other: "Value") -> "Value":
+        """The lanes of both, in one vector."""
+        return self.shuffle(other, list(range(2 * self.lanes)))
+
     def lane(self, n: int) -> "Value":
         return self.function.emit(self.element, f"extractelement {self}, i32 {n}")
 
@@ -86,7 +96,7 @@ class Value:
             x = x.shuffle(x, list(range(half))) + x.shuffle(x, list(range(half, 2 * half)))
         return x.lane(0)
 
-    def intrinsic(self, name: str, *others: Any) -> "Value":
+    def intrinsic(self, name: str, *others: Operand) -> "Value":
         suffix = {"float": "f32", "double": "f64"}.get(self.element, self.element)
         full_name = f"llvm.{name}.{f'v{self.lanes}' if self.lanes else ''}{suffix}"
         result = self.element if name.startswith("vector.reduce") else self.type
@@ -94,7 +104,7 @@ class Value:
 
     # Pointers. Offsets are in bytes, and nothing is assumed to be aligned.
 
-    def at(self, offset: Any) -> "Value":
+    def at(self, offset: Word) -> "Value":
         return self.function.emit("ptr", f"getelementptr i8, {self}, {self.function.word(offset)}")
 
     def load(self, type: str) -> "Value":
@@ -103,7 +113,7 @@ class Value:
     def store(self, x: "Value") -> None:
         self.function.write(f"store {x}, {self}, align 1")
 
-    def atomic(self, op: str, x: Any) -> "Value":
+    def atomic(self, op: str, x: Word) -> "Value":
         """Change the word at this address, and give what it was."""
         return self.function.emit("i64", f"atomicrmw {op} {self}, {self.function.word(x)} acq_rel")
 
@@ -137,20 +147,12 @@ class Variable:
         self.slot.store(x)
 
 
-class Section:
-    """A place in a function where more code can be put later, to run before what follows."""
-
-    def __init__(self, block: list[str], then: str) -> None:
-        self.block, self.then = block, then
-
-
 class Function:
     def __init__(self, module: "Module", header: str, types: list[str]) -> None:
         self.module, self.header, self.count = module, header, 0
         self.args = [Value(self, kind, f"%a{n}") for n, kind in enumerate(types)]
         self.block = ["entry:"]
         self.blocks: list[list[str]] = [self.block]
-        self.sections: list[Section] = []
 
     def _name(self, prefix: str) -> str:
         self.count += 1
@@ -164,7 +166,7 @@ class Function:
         self.write(f"{value.name} = {text}")
         return value
 
-    def constant(self, type: str, x: Any) -> Value:
+    def constant(self, type: str, x: float) -> Value:
         value = Value(self, type, "null" if type == "ptr" else str(int(x) if x is True else x))
         if value.is_real:
             if value.element == "float":
@@ -174,7 +176,7 @@ class Function:
             value.name = f"splat ({value.element} {value.name})"
         return value
 
-    def word(self, x: Any) -> Value:
+    def word(self, x: Word) -> Value:
         return x if isinstance(x, Value) else self.constant("i64", x)
 
     def lane_numbers(self, lanes: int) -> Value:
@@ -185,7 +187,7 @@ class Function:
         self.blocks[0].insert(1, f"{slot.name} = alloca {type}")
         return slot
 
-    def call(self, result: str, callee: str | Value, *args: Any, flags: str = "") -> Value:
+    def call(self, result: str, callee: str | Value, *args: Word, flags: str = "") -> Value:
         values = [self.word(x) for x in args]
         if isinstance(callee, str):
             self.module.declare(result, callee, [x.type for x in values])
@@ -232,7 +234,7 @@ class Function:
         self._begin(done)
 
     @contextmanager
-    def loop(self, start: Any, stop: Any, step: Any = 1) -> Iterator[Value]:
+    def loop(self, start: Word, stop: Word, step: Word = 1) -> Iterator[Value]:
         counter = Variable(self.word(start))
         with self.repeat() as done:
             n = counter.get()
@@ -240,26 +242,12 @@ class Function:
             yield n
             counter.set(n + step)
 
-    def section(self) -> Section:
-        section = Section(self.block, self.label())
-        self.sections.append(section)
-        self._begin(section.then)
-        return section
-
-    @contextmanager
-    def inside(self, section: Section) -> Iterator[None]:
-        here, self.block = self.block, section.block
-        yield
-        section.block, self.block = self.block, here
-
     def return_and_begin(self, result: Value, label: str) -> None:
         self.write(f"ret {result}")
         self._begin(label)
 
     def finish(self, result: Value | None = None) -> None:
         self.write(f"ret {result or 'void'}")
-        for section in self.sections:
-            section.block.append(f"br label %{section.then}")
         body = "\n".join(line for block in self.blocks for line in block)
         self.module.definitions.append(f"{self.header} #0 {{\n{body}\n}}")
 

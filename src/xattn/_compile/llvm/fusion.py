@@ -69,3 +69,22 @@ def plan_storage(
         else:
             waiting += node.args
     return kept, needed
+
+
+def accumulation(state: Node, update: Node) -> tuple[Node, Node | None] | None:
+    """``(x @ y, column)`` of ``state * column + x @ y``, in which the column may be left out."""
+    if update.op != "add" or update.args[1].op != "matmul":
+        return None
+    old, product = update.args
+    if old is state:
+        return product, None
+    if old.op == "multiply" and old.args[0] is state and old.args[1].axes == (ROWS,):
+        return product, old.args[1]
+    return None
+
+
+def dot_factors(node: Node) -> tuple[Node, ...]:
+    """``(x, y)`` if ``node`` is ``sum(x * y)`` of two arrays."""
+    (terms,) = node.args
+    is_dot = node.op == "sum" and terms.op == "multiply" and all(x.op == "load" for x in terms.args)
+    return terms.args if is_dot else ()

@@ -1,14 +1,17 @@
-"""The routines that move tiles. A module holds each once, which keeps compiling short.
-
-Only `copy` and the second factor of a product touch the caller's arrays, and only within the
-counts that they are given. All else works on scratch memory, which is padded to whole vectors.
-"""
+"""Routines, and moves within scratch memory. A module holds a routine once, to compile sooner."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import NamedTuple
 
-from xattn._compile.llvm.builder import Function, Value, Variable, vector
-from xattn._compile.llvm.elementwise import SIZES, STORED_AS, TYPES, from_stored, to_stored
+from xattn._compile.llvm.builder import Function, Value, Word, vector
+from xattn._compile.llvm.elementwise import SIZES, TYPES
+
+
+class Lines(NamedTuple):
+    """A matrix in scratch memory. ``pitch`` is the distance between its lines, in bytes."""
+
+    address: Value
+    pitch: Value
 
 
 def scratch_type(dtype: str) -> str:
@@ -17,8 +20,7 @@ def scratch_type(dtype: str) -> str:
 
 def read_scratch(address: Value, dtype: str, lanes: int) -> Value:
     """A vector, or with no lanes a scalar."""
-    kind = scratch_type(dtype)
-    x = address.load(vector(kind, lanes) if lanes else kind)
+    x = address.load(vector(scratch_type(dtype), lanes))
     return x < 0 if dtype == "bool" else x
 
 
@@ -26,7 +28,7 @@ def write_scratch(address: Value, x: Value) -> None:
     address.store(x.cast("sext", "i32") if x.element == "i1" else x)
 
 
-def call_routine(f: Function, name: str, define: Callable[..., None], *args: Any) -> None:
+def call_routine(f: Function, name: str, define: Callable[..., None], *args: Word) -> None:
     """Call the routine ``name``. On first use, ``define(function, *arguments)`` emits it."""
     values = [f.word(x) for x in args]
     if name not in f.module.declared:
@@ -36,37 +38,9 @@ def call_routine(f: Function, name: str, define: Callable[..., None], *args: Any
     f.call("void", name, *values)
 
 
-def copy(f: Function, lanes: int, mode: str, stored: str, dtype: str, *args: Any) -> None:
-    """Read, write or add rows between an array and scratch memory, as ``mode`` says.
-
-    Row ``r`` is number ``first + r`` of the array's (position, head of the group) pairs.
-    """
-    size, scratch_size = SIZES[STORED_AS[stored]], SIZES[scratch_type(dtype)]
-
-    def move(outside: Value, inside: Value, count: int) -> None:
-        kind = vector(STORED_AS[stored], count) if count else STORED_AS[stored]
-        if mode == "read":
-            write_scratch(inside, from_stored(outside.load(kind), stored, dtype))
-        else:
-            x = read_scratch(inside, dtype, count)
-            outside.store(outside.load(kind) + x if mode == "add" else to_stored(x, stored))
-
-    def define(g: Function, array: Value, scratch: Value, *numbers: Value) -> None:
-        group_stride, row_stride, stride, groups, first, rows, columns, pitch = numbers
-        position, head = Variable(first // groups), Variable(first % groups)
-        in_vectors = stride.equals(size).select(columns & -lanes, 0)
-        with g.loop(0, rows) as r:
-            outside = array.at(position.get() * row_stride + head.get() * group_stride)
-            inside = scratch.at(r * pitch)
-            with g.loop(0, in_vectors, lanes) as c:
-                move(outside.at(c * size), inside.at(c * scratch_size), lanes)
-            with g.loop(in_vectors, columns) as c:
-                move(outside.at(c * stride), inside.at(c * scratch_size), 0)
-            wraps = (head.get() + 1).equals(groups)
-            head.set(wraps.select(0, head.get() + 1))
-            position.set(position.get() + wraps.cast("zext", "i64"))
-
-    call_routine(f, f"{mode}_{stored}_{dtype}", define, *args)
+def prefetch(address: Value) -> None:
+    read, into_level_2, data = (address.function.constant("i32", n) for n in (0, 2, 1))
+    address.function.call("void", "llvm.prefetch.p0", address, read, into_level_2, data)
 
 
 def transposed(square: list[Value], side: int) -> list[Value]:
@@ -84,20 +58,20 @@ def transposed(square: list[Value], side: int) -> list[Value]:
     return square
 
 
-def transpose(f: Function, lanes: int, dtype: str, *args: Any) -> None:
-    """From scratch memory to scratch memory, in squares of one vector a side."""
+def transpose(
+    f: Function, lanes: int, dtype: str, source: Lines, result: Lines, shape: tuple[Value, Value]
+) -> None:
+    """In squares of one vector a side. ``shape`` is the source's: its lines, and their length."""
     element = scratch_type(dtype)
-    size = SIZES[element]
+    kind, size = vector(element, lanes), SIZES[element]
 
-    def define(g: Function, source: Value, result: Value, *numbers: Value) -> None:
-        source_pitch, result_pitch, rows, columns = numbers
+    def define(g: Function, *arguments: Value) -> None:
+        source, source_pitch, result, result_pitch, rows, columns = arguments
         with g.loop(0, rows, lanes) as r, g.loop(0, columns, lanes) as c:
             corner = source.at(r * source_pitch + c * size)
-            square = [
-                corner.at(source_pitch * n).load(vector(element, lanes)) for n in range(lanes)
-            ]
+            square = [corner.at(source_pitch * n).load(kind) for n in range(lanes)]
             corner = result.at(c * result_pitch + r * size)
             for n, x in enumerate(transposed(square, lanes)):
                 corner.at(result_pitch * n).store(x)
 
-    call_routine(f, f"transpose_{element}", define, *args)
+    call_routine(f, f"transpose_{element}", define, *source, *result, *shape)

@@ -4,11 +4,11 @@ Indices are cut to the array here too, since the spare lanes of a vector hold an
 tile they are often all equal, as a relative bias's are far from the diagonal, and that is fast.
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from xattn._compile.llvm.builder import Function, Value, Variable, vector
 from xattn._compile.llvm.elementwise import SIZES, TYPES, convert
-from xattn._compile.llvm.routines import call_routine
+from xattn._compile.llvm.routines import Lines, call_routine
 
 _SLOTS = 128  # of sums that wait to be added; each is an index and a float64
 
@@ -43,7 +43,15 @@ def gather(table: Flat, index: Value, dtype: str) -> Value:
     return result.get()
 
 
-def scatter_add(f: Function, lanes: int, dtype: str, table: Flat, *tiles: Any) -> None:
+def scatter_add(
+    f: Function,
+    lanes: int,
+    dtype: str,
+    table: Flat,
+    indices: Lines,
+    values: Lines,
+    shape: tuple[Value, Value],
+) -> None:
     """Add a tile of values at a tile of indices.
 
     Other threads add to the same array, so terms are first summed in a small table of this
@@ -92,4 +100,4 @@ def scatter_add(f: Function, lanes: int, dtype: str, table: Flat, *tiles: Any) -
         with g.loop(0, _SLOTS) as n:
             flush(g, slots.at(n * 16), flat)
 
-    call_routine(f, "scatter_add", define, *table, *tiles)
+    call_routine(f, "scatter_add", define, *table, *indices, *values, *shape)

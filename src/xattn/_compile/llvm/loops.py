@@ -1,0 +1,159 @@
+"""Emits the fused elementwise loops, and the reductions that end them."""
+
+import math
+import operator
+from collections.abc import Callable
+from typing import NamedTuple
+
+from xattn._compile.ir import KEYS, Node
+from xattn._compile.llvm import tables
+from xattn._compile.llvm.arrays import Arrays
+from xattn._compile.llvm.builder import Value, Variable, vector
+from xattn._compile.llvm.elementwise import FUNCTIONS, TYPES, convert, fma
+from xattn._compile.llvm.instructions import Body, Buffer, Dot, Query, Reduce
+from xattn._compile.llvm.routines import read_scratch, write_scratch
+from xattn._compile.llvm.scratch import Index, Scratch
+
+
+class _Fold(NamedTuple):
+    first: float
+    step: Callable[[Value, Value], Value]
+    across_lanes: Callable[[Value], Value]
+
+
+def _intrinsic(name: str) -> Callable[[Value], Value]:
+    return lambda x: x.intrinsic(f"vector.reduce.{name}")
+
+
+_FOLDS = {
+    "sum": _Fold(0.0, operator.add, Value.sum),
+    "max": _Fold(-math.inf, Value.max, _intrinsic("fmax")),
+    "all": _Fold(1, operator.and_, _intrinsic("and")),
+    "any": _Fold(0, operator.or_, _intrinsic("or")),
+    "least": _Fold(2**31 - 1, Value.min, _intrinsic("smin")),
+    "greatest": _Fold(-(2**31), Value.max, _intrinsic("smax")),
+}
+
+
+class Loops:
+    def __init__(self, arrays: Arrays, scratch: Scratch, vectors: int) -> None:
+        """A reduction keeps up to ``vectors`` totals going at once."""
+        self.arrays, self.scratch, self.vectors = arrays, scratch, vectors
+        self.f, self.lanes, self.count = arrays.f, arrays.lanes, arrays.cursor.count
+
+    def map(self, body: Body) -> None:
+        f, (lane, other) = self.f, body.layout
+        with f.loop(0, self._lines(body)) as line, f.loop(0, self.count[lane], self.lanes) as at:
+            self._run(body, {other: line, lane: at})
+
+    def reduce(self, reduction: Reduce) -> None:
+        body, result = reduction.body, self.scratch[reduction.result]
+        f, kept = self.f, result.layout.lane
+        if body.layout.lane != kept:
+            with f.loop(0, self.count[kept]) as line:
+                total = self._total(reduction.op, reduction.value.dtype)
+                self._fold_line(body, reduction.value, line, {reduction.op: total})
+                write_scratch(
+                    result.at({kept: line}), _FOLDS[reduction.op].across_lanes(total.get())
+                )
+            return
+        span = self.vectors * self.lanes
+        in_spans = (self.count[kept] + (self.lanes - 1)) // span * span
+        with f.loop(0, in_spans, span) as first:
+            self._fold_lines(reduction, first, self.vectors)
+        with f.loop(in_spans, self.count[kept], self.lanes) as first:
+            self._fold_lines(reduction, first, 1)
+
+    def query(self, query: Query) -> list[Value]:
+        totals = {op: self._total(op, query.value.dtype) for op in query.ops}
+        with self.f.loop(0, self._lines(query.body)) as line:
+            self._fold_line(query.body, query.value, line, totals)
+        return [_FOLDS[op].across_lanes(total.get()) for op, total in totals.items()]
+
+    def dot(self, dot: Dot) -> None:
+        f, (lane, summed) = self.f, dot.x.layout
+        assert summed
+        with f.loop(0, self.count[lane], self.lanes) as at:
+            total = self._total("sum", dot.result.dtype)
+            with f.loop(0, self.count[summed]) as line:
+                x, y = (self._read(z, lane, {lane: at, summed: line}) for z in (dot.x, dot.y))
+                total.set(fma(x, y, total.get()))
+            write_scratch(self.scratch[dot.result].at({lane: at}), total.get())
+
+    def _lines(self, body: Body) -> Value:
+        return self.count[body.layout.other] if body.layout.other else self.f.word(1)
+
+    def _total(self, op: str, dtype: str) -> Variable:
+        return Variable(self.f.constant(vector(TYPES[dtype], self.lanes), _FOLDS[op].first))
+
+    def _fold_lines(self, reduction: Reduce, first: Value, vectors: int) -> None:
+        """Each lane has a total. Several vectors go at once, since each waits for its last step."""
+        body, value, op, result = reduction
+        lane, other = body.layout
+        totals = {first + n * self.lanes: self._total(op, value.dtype) for n in range(vectors)}
+        with self.f.loop(0, self._lines(body)) as line:
+            for at, total in totals.items():
+                x = self._run(body, {lane: at, other: line})[value]
+                total.set(_FOLDS[op].step(total.get(), x))
+        for at, total in totals.items():
+            write_scratch(self.scratch[result].at({lane: at}), total.get())
+
+    def _fold_line(self, body: Body, value: Node, line: Value, totals: dict[str, Variable]) -> None:
+        """Fold a line's vectors into each total, without the spare lanes of the last."""
+        lane, other = body.layout
+        with self.f.loop(0, self.count[lane], self.lanes) as at:
+            left = self._int32s((self.count[lane] - at).min(self.lanes))
+            inside = self.f.lane_numbers(self.lanes) < left
+            x = self._run(body, {lane: at, other: line})[value]
+            for op, total in totals.items():
+                total.set(_FOLDS[op].step(total.get(), inside.select(x, _FOLDS[op].first)))
+
+    # One vector
+
+    def _run(self, body: Body, index: Index) -> dict[Node, Value]:
+        lane = body.layout.lane
+        values = {x: self._read(buffer, lane, index) for x, buffer in body.inputs.items()}
+        for node in body.computed:
+            values[node] = self._evaluate(node, [values[x] for x in node.args], lane, index)
+        for node, buffer in body.outputs:
+            write_scratch(self.scratch[buffer].at(index), values[node])
+        return values
+
+    def _read(self, buffer: Buffer, lane: str, index: Index) -> Value:
+        address = self.scratch[buffer].at(index)
+        if buffer.layout.lane == lane:
+            return read_scratch(address, buffer.dtype, self.lanes)
+        return read_scratch(address, buffer.dtype, 0).splat(self.lanes)
+
+    def _evaluate(self, node: Node, args: list[Value], lane: str, index: Index) -> Value:
+        match node.op:
+            case "constant":
+                return self.f.constant(vector(TYPES[node.dtype], self.lanes), node.detail)
+            case "parameter":
+                return self.arrays.job.parameters[node].splat(self.lanes)
+            case "load":
+                return self.arrays.scalar(node.detail, node.dtype).splat(self.lanes)
+            case "probe":
+                return self._int32s(self.arrays.cursor.probes[node.detail])
+            case "gather":
+                return tables.gather(self.arrays.table(node.detail), args[0], node.dtype)
+            case "index":
+                return self._indices(node.axes[0], lane, index)
+            case "astype":
+                return convert(args[0], node.dtype)
+        return FUNCTIONS[node.op](*args)
+
+    def _int32s(self, word: Value) -> Value:
+        return word.cast("trunc", "i32").splat(self.lanes)
+
+    def _indices(self, axis: str, lane: str, index: Index) -> Value:
+        first = self.arrays.cursor.first[axis] + index[axis]
+        steps = self.f.lane_numbers(self.lanes) * int(axis == lane)
+        if axis == KEYS:
+            return self._int32s(first) + steps
+        # Rows run through the heads of a group before they move to the next position. Vectors
+        # divide only floats.
+        groups = self.arrays.job.header.groups
+        heads = (self._int32s(first % groups) + steps).cast("sitofp", "double")
+        passed = heads / self._int32s(groups).cast("sitofp", "double")
+        return self._int32s(first // groups) + passed.cast("fptosi", "i32")

@@ -1,0 +1,122 @@
+"""Emits a block's walk over the tiles of keys: which it skips, and which are full or edges."""
+
+from functools import reduce
+from typing import NamedTuple
+
+from xattn._compile.ir import KEYS, ROWS
+from xattn._compile.llvm.builder import Value, Variable
+from xattn._compile.llvm.emitter import Emitter
+from xattn._compile.llvm.instructions import Plan, Query
+from xattn._compile.llvm.job import header_field
+
+
+class Reach(NamedTuple):
+    """Some row of the block sees keys in ``[start, stop)``. All see those of the ``full`` ends."""
+
+    start: Value
+    stop: Value
+    full_start: Value
+    full_stop: Value
+
+
+class Walker:
+    def __init__(self, emitter: Emitter, plan: Plan, cancelled: str) -> None:
+        """``cancelled`` is the label at which a thread stops."""
+        self.emitter, self.plan, self.cancelled = emitter, plan, cancelled
+        self.f, self.cursor, self.header = emitter.f, emitter.cursor, emitter.job.header
+
+    def stop_if_cancelled(self) -> None:
+        flag = header_field(self.emitter.job.job, "cancelled").atomic_load()
+        self.f.leave(flag.differs(0), self.cancelled)
+
+    def go_to_block(self, block: Value) -> Reach:
+        header, walk = self.header, self.plan.walk
+        self.stop_if_cancelled()
+        first = self.cursor.first[ROWS] = block * header.block_rows
+        self.cursor.count[ROWS] = (header.queries * header.groups - first).min(header.block_rows)
+        self.emitter.run(walk.code)
+
+        least_starts, greatest_starts = self._extremes(walk.starts)
+        least_stops, greatest_stops = self._extremes(walk.stops)
+        least_full_stops, _ = self._extremes(walk.full_stops)
+        # Bounds come from the caller's lengths and offsets, so they are cut to the arrays here.
+        start = reduce(Value.max, least_starts).max(0)
+        stop = reduce(Value.min, greatest_stops).min(header.keys).max(0)
+        if walk.some_see_some:
+            start = self._first_visible_key(walk.some_see_some, start, stop)
+            stop = self._end_of_visible_keys(walk.some_see_some, start, stop)
+        full_start = reduce(Value.max, greatest_starts)
+        return Reach(start, stop, full_start, reduce(Value.min, least_stops + least_full_stops))
+
+    def _extremes(self, columns: list[Query]) -> tuple[list[Value], list[Value]]:
+        """The least of each column, and the greatest."""
+        found = [[x.cast("sext", "i64") for x in self.emitter.ask(query)] for query in columns]
+        return [least for least, _ in found], [greatest for _, greatest in found]
+
+    def _probe(self, query: Query, start: Value, stop: Value) -> Value:
+        self.cursor.probes = {"first": start, "last": stop - 1}
+        (answer,) = self.emitter.ask(query)
+        return answer
+
+    # These two move an end in, past the keys that no row can see, by ever shorter steps. Long
+    # steps end on the grid of tiles, where a mask of blocks has its borders.
+
+    def _first_visible_key(self, some_see_some: Query, start: Value, stop: Value) -> Value:
+        first, length = Variable(start), Variable(stop - start)
+        with self.f.repeat() as found:
+            step = length.get().min(stop - first.get())
+            self.f.leave(step <= 0, found)
+            grid = self._grid(step)
+            moved = (first.get() + step) // grid * grid
+            seen = self._probe(some_see_some, first.get(), moved)
+            first.set(seen.select(first.get(), moved))
+            length.set(self._next_step(step, seen))
+        return first.get()
+
+    def _end_of_visible_keys(self, some_see_some: Query, start: Value, stop: Value) -> Value:
+        end, length = Variable(stop), Variable(stop - start)
+        with self.f.repeat() as found:
+            step = length.get().min(end.get() - start)
+            self.f.leave(step <= 0, found)
+            moved = (end.get() - step).round_up(self._grid(step))
+            seen = self._probe(some_see_some, moved, end.get())
+            end.set(seen.select(end.get(), moved))
+            length.set(self._next_step(step, seen))
+        return end.get()
+
+    def _grid(self, step: Value) -> Value:
+        return (step < self.header.tile_keys).select(1, self.header.tile_keys)
+
+    def _next_step(self, step: Value, seen: Value) -> Value:
+        """A step within a tile is tried once, so there are few more probes than tiles."""
+        size = self.header.tile_keys
+        half = (step > size).select((step >> 1).max(size), step >> 1)
+        return (seen | (step < size)).select(half, step)
+
+    def fold_tiles(self, reach: Reach, first: Value, last: Value, every: Value) -> None:
+        """Tiles ``first``, ``first + every`` and so on below ``last``, trimmed to the reach."""
+        f, size = self.f, self.header.tile_keys
+        with f.loop(first, last.min(reach.stop.divide_up(size)), every) as tile:
+            self.stop_if_cancelled()
+            start, stop = (tile * size).max(reach.start), ((tile + 1) * size).min(reach.stop)
+            with f.when(start < stop):
+                self._fold_tile(reach, start, stop)
+
+    def _fold_tile(self, reach: Reach, start: Value, stop: Value) -> None:
+        f, emitter, walk, skip = self.f, self.emitter, self.plan.walk, self.f.label()
+        self.cursor.first[KEYS], self.cursor.count[KEYS] = start, stop - start
+        is_edge = (start < reach.full_start) | (stop > reach.full_stop)
+        if walk.some_see_some and walk.all_see_all:
+            f.leave(~self._probe(walk.some_see_some, start, stop), skip)
+            is_edge = is_edge | ~self._probe(walk.all_see_all, start, stop)
+        if walk.masked:
+            some_masked, all_masked = emitter.ask(walk.masked)
+            f.leave(all_masked, skip)
+            is_edge = is_edge | some_masked
+        with f.when(~is_edge):
+            emitter.run(self.plan.full)
+        with f.when(is_edge):
+            if walk.all_hidden:
+                f.leave(emitter.ask(walk.all_hidden)[0], skip)
+            emitter.run(self.plan.edge)
+        f.place(skip)
