@@ -131,7 +131,7 @@ def tiles(queries, keys):
     _forced.append((queries, keys))
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(tiling, "choose_tiles", choose_tiles)
-        patch.setattr(launch, "TILING", launch.Tiling(queries, keys, stretch=2))
+        patch.setattr(launch, "TILING", launch.Tiling(queries, keys, chunk_tiles=2))
         smallest = triton_tiles.Config(*map(triton_tiles.padded, (queries, keys)), 4, 2)
         patch.setattr(triton_tiles, "choose_config", lambda *_: smallest)
         patch.setattr(triton_tiles, "FEW_ROWS", queries)

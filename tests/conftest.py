@@ -44,6 +44,8 @@ import quick  # noqa: E402
 from kernel_table import NAMED, kernel_for  # noqa: E402
 from mixes import EFFORT  # noqa: E402
 
+from xattn._kernels import table  # noqa: E402
+
 backends.import_triton()
 
 hypothesis.settings.register_profile(
@@ -167,6 +169,12 @@ def backend(request):
             stack.enter_context(backend.module.enable_x64(wide))
             stack.enter_context(backend.module.default_device(backend.device))
         yield backend
+
+
+@pytest.fixture(autouse=True)
+def no_kept_answers():
+    """Tests change what the machine seems to be, and kernels are asked about that only once."""
+    table.answers_by_kind.clear()
 
 
 @pytest.fixture

@@ -14,10 +14,11 @@ import xattn
 PACKAGE = Path(xattn.__file__).parent
 # A module may import from its own part of the package and from lower layers.
 LAYERS = [
-    {"_text"},
+    {"_text", "_memo"},
     {"_core", "_backends"},
     {"_compile"},
-    {"_kernels", "_frameworks"},
+    {"_kernels"},
+    {"_frameworks"},
     {"_api"},
     {"conformance", "_cache", "cost", "_ring"},
     {"cli", "integrations"},

@@ -42,7 +42,7 @@ def test_it_runs_and_compiles_nothing(cell, monkeypatch):
 
     monkeypatch.setattr(jit, "compiled", fail)
     for (kernel,) in (row for row in TABLE.values() if len(row) == 1):
-        monkeypatch.setattr(type(kernel), "forward", fail)
+        monkeypatch.setattr(type(kernel), "prepare", fail)
     found = []
 
     def explain(*args, **options):

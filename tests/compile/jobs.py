@@ -30,12 +30,12 @@ def watch_jobs(threads=None):
 def both_passes(q, k, v, d_out, implementation="llvm", **options):
     """The result and, unlike `attention_vjp`, the gradients of the options too. For NumPy."""
     arrays = {"q": q, "k": k, "v": v}
-    request, sizes, given = prepare(arrays, implementation=implementation, **options)
+    framework, request, sizes, given = prepare(arrays, implementation=implementation, **options)
     request = request._replace(need_lse=True, for_backward=True)
-    call, execution = arrange(given, sizes, request.framework), request.framework.execution
+    call, execution = arrange(given, sizes, framework), framework.execution
     wanted = [name for name in DIFFERENTIABLE if getattr(call, name) is not None]
     result = execution.attend(call, request)
-    d_out = to_call(d_out, sizes, sizes.groups, request.framework)
+    d_out = to_call(d_out, sizes, sizes.groups, framework)
     return {"out": result.out, **execution.pull_back(call, request, result, d_out, None, wanted)}
 
 

@@ -17,7 +17,7 @@ import xattn
 from xattn._compile.llvm import jit
 from xattn._core.call import Result
 from xattn._frameworks import cores
-from xattn._kernels.llvm import Llvm
+from xattn._kernels import table
 
 SHAPES = [(2, 700, 32)] * 3
 posix = pytest.mark.skipif(os.name != "posix", reason="it needs fork and signals")
@@ -87,7 +87,7 @@ def interrupt(name, phase):
     x = backend.module.broadcast_to(x, (length, 8))
     with pytest.MonkeyPatch.context() as patch:
         # The pullback needs some result, and a real forward pass would not end.
-        patch.setattr(Llvm, "forward", lambda _, c, __: Result(c.q, c.q[..., :1], c.q[..., :1]))
+        patch.setattr(table, "forward", lambda c, _: Result(c.q, c.q[..., :1], c.q[..., :1]))
         pullback = xattn.attention_vjp(x, x, x, implementation="llvm")[1]
 
     def press_ctrl_c():

@@ -34,7 +34,7 @@ def test_code_that_xla_may_call_is_never_freed(monkeypatch):
     monkeypatch.setattr(jit, "_compiled", {})
     xattn.attention(*[jax.numpy.asarray(x)] * 3, mask_mod=mask_mod).block_until_ready()
     kernel = weakref.ref(jit._compiled.popitem()[1])
-    launch._make_job.cache_clear()
+    launch.jobs.clear()
     gc.collect()
     assert kernel() is not None
 

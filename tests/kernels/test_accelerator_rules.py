@@ -245,8 +245,10 @@ def test_the_ring_gives_its_pairs_to_triton_and_reads_no_segment(torch, host_rea
     passes = []
     monkeypatch.setattr(launch, "run", lambda *arguments: passes.append(arguments))
     q, ids = meta(torch, 2, 4, 512, 64), meta(torch, 2, 512, dtype="int64")
-    request, sizes, given = prepare(dict.fromkeys("qkv", q), causal=True, segment_ids=ids)
-    schedule.forward(Alone(request, 1, "zigzag"), arrange(given, sizes, request.framework))
+    framework, request, sizes, given = prepare(
+        dict.fromkeys("qkv", q), causal=True, segment_ids=ids
+    )
+    schedule.forward(Alone(request, 1, "zigzag"), arrange(given, sizes, framework))
     assert len(passes) == 3 and not host_reads
 
 

@@ -2,24 +2,12 @@
 
 from typing import Any, Literal, Unpack, overload
 
-from xattn._api import repeats
-from xattn._api.checks.call import prepare
+from xattn._api.checks.call import Checked, prepare
 from xattn._api.checks.shapes import Sizes
+from xattn._api.keywords import Options, check_keywords, with_keywords
 from xattn._api.layout import arrange, from_call, present
-from xattn._api.types import (
-    AnyArray,
-    ArrayLike,
-    ArrayT,
-    Implementation,
-    Integer,
-    Layout,
-    MaskMod,
-    Options,
-    Real,
-    ScoreMod,
-    Window,
-)
-from xattn._core.call import Array, Call, Result
+from xattn._api.types import ArrayT
+from xattn._core.call import Call, Result
 from xattn._core.forward import log_sum_exp, weights
 from xattn._frameworks.base import Framework
 from xattn._kernels.base import Request
@@ -43,30 +31,15 @@ def attention(
 def attention(
     q: ArrayT, k: ArrayT, v: ArrayT, /, *, return_lse: bool, **options: Unpack[Options]
 ) -> ArrayT | tuple[ArrayT, ArrayT]: ...
+@with_keywords
 def attention(
     q: ArrayT,
     k: ArrayT,
     v: ArrayT,
     /,
     *,
-    causal: bool = False,
-    window: Window | None = None,
-    q_offset: Integer | ArrayLike | None = None,
-    kv_lengths: Integer | ArrayLike | None = None,
-    segment_ids: ArrayLike | None = None,
-    mask: ArrayLike | bool | None = None,
-    scale: Real | AnyArray | None = None,
-    softcap: Real | None = None,
-    bias: ArrayLike | float | None = None,
-    alibi: ArrayLike | None = None,
-    sinks: ArrayLike | None = None,
-    score_mod: ScoreMod | None = None,
-    mask_mod: MaskMod | None = None,
-    dropout: Real = 0.0,
-    seed: Integer | AnyArray | None = None,
-    layout: Layout = "bhsd",
     return_lse: bool = False,
-    implementation: Implementation = "auto",
+    **options: Unpack[Options],
 ) -> Any:
     """Scaled dot-product attention on NumPy, PyTorch, JAX or any other array-API arrays.
 
@@ -101,6 +74,8 @@ def attention(
         seed: An int or a 0-d integer array. It gives the same dropout on every backend.
         layout: ``"bshd"`` puts length before heads in q, k, v and the output.
         return_lse: Also return the log of each row's denominator, ``(..., Hq, L)``.
+        precision: ``"high"`` lets a kernel multiply float32 as pairs of bfloat16s, accurate to
+            1e-4, where that is faster. Other dtypes ignore it.
         implementation: ``"auto"`` takes the fastest kernel that can run the call, and `explain`
             names it. ``"llvm"``, ``"triton"``, ``"sdpa"``, ``"cudnn"``, ``"tiled"`` and ``"dense"``
             name one, and ``"fused"`` is ``"auto"`` without ``"tiled"``.
@@ -108,66 +83,37 @@ def attention(
     Returns:
         ``out`` ``(..., Hq, L, Dv)`` with q's array type, device and dtype, or ``(out, lse)``.
     """
-    seen = repeats.sight(
-        (q, k, v, mask, bias), window,
-        (causal, q_offset, kv_lengths, segment_ids, scale, softcap, alibi, sinks, score_mod,
-         mask_mod, dropout, seed, layout, return_lse, implementation),
-    )  # fmt: skip
-    if seen and (plan := repeats.plans.get(seen.key)):
-        return plan.run(seen)
-    request, sizes, given = prepare(
-        {"q": q, "k": k, "v": v},
-        causal=causal, window=window, q_offset=q_offset, kv_lengths=kv_lengths,
-        segment_ids=segment_ids, mask=mask, scale=scale, softcap=softcap, bias=bias, alibi=alibi,
-        sinks=sinks, dropout=dropout, seed=seed, layout=layout, return_lse=return_lse,
-        implementation=implementation, score_mod=score_mod, mask_mod=mask_mod,
-    )  # fmt: skip
-    if seen and (plan := repeats.make_plan(seen, request, sizes, given)):
-        return plan.run(seen)
-    return attend(request, sizes, given)
+    check_keywords("attention", options)
+    return attend(prepare({"q": q, "k": k, "v": v}, return_lse=return_lse, **options))
 
 
-def attend(request: Request, sizes: Sizes, given: Call) -> Any:
+def attend(checked: Checked) -> Any:
     """`attention` on what `prepare` gave."""
-    return request.framework.execution.jit(_attend, 2)(request, sizes, given)
+    return checked.framework.execution.jit(_attend, 3)(*checked)
 
 
-def _attend(request: Request, sizes: Sizes, given: Call) -> Any:
-    call = arrange(given, sizes, request.framework)
-    return results(request, sizes, call, request.framework.execution.attend(call, request))
+def _attend(framework: Framework, request: Request, sizes: Sizes, given: Call) -> Any:
+    call = arrange(given, sizes, framework)
+    return results(framework, request, sizes, call, framework.execution.attend(call, request))
 
 
-def results(request: Request, sizes: Sizes, call: Call, result: Result) -> Any:
+def results(
+    framework: Framework, request: Request, sizes: Sizes, call: Call, result: Result
+) -> Any:
     """``out``, or ``(out, lse)``, as the user gets them."""
-    framework, lse = request.framework, None
+    lse = None
     if request.need_lse:
         with framework.execution.exact(call.q):
             lse = log_sum_exp(call, result, framework.execution.dense_ops(call.q))
     return present(framework.cast(result.out, call.q.dtype), lse, sizes, framework)
 
 
+@with_keywords
 def attention_weights(
     q: ArrayT,
     k: ArrayT,
     /,
-    *,
-    causal: bool = False,
-    window: Window | None = None,
-    q_offset: Integer | ArrayLike | None = None,
-    kv_lengths: Integer | ArrayLike | None = None,
-    segment_ids: ArrayLike | None = None,
-    mask: ArrayLike | bool | None = None,
-    scale: Real | AnyArray | None = None,
-    softcap: Real | None = None,
-    bias: ArrayLike | float | None = None,
-    alibi: ArrayLike | None = None,
-    sinks: ArrayLike | None = None,
-    score_mod: ScoreMod | None = None,
-    mask_mod: MaskMod | None = None,
-    dropout: Real = 0.0,
-    seed: Integer | AnyArray | None = None,
-    layout: Layout = "bhsd",
-    implementation: Implementation = "auto",
+    **options: Unpack[Options],
 ) -> ArrayT:
     """The weights ``(..., Hq, L, S)`` that `attention` gives the values, in both layouts.
 
@@ -179,19 +125,16 @@ def attention_weights(
     The options are those of `attention`, dropout included. The weights are always made as one
     tile, and no fused kernel returns them.
     """
-    request, sizes, given = prepare(
-        {"q": q, "k": k},
-        causal=causal, window=window, q_offset=q_offset, kv_lengths=kv_lengths,
-        segment_ids=segment_ids, mask=mask, scale=scale, softcap=softcap, bias=bias, alibi=alibi,
-        sinks=sinks, dropout=dropout, seed=seed, layout=layout,
-        implementation=implementation, score_mod=score_mod, mask_mod=mask_mod,
-    )  # fmt: skip
-    if implementation not in ("auto", "tiled", "dense"):
-        raise ValueError(f'implementation="{implementation}" cannot return the weights. Use "auto"')
-    return request.framework.execution.jit(_weigh, 2)(request.framework, sizes, given)
+    check_keywords("attention_weights", options)
+    framework, request, sizes, given = prepare({"q": q, "k": k}, **options)
+    if request.implementation not in ("auto", "tiled", "dense"):
+        raise ValueError(
+            f'implementation="{request.implementation}" cannot return the weights. Use "auto"'
+        )
+    return framework.execution.jit(_weigh, 2)(framework, sizes, given)
 
 
-def _weigh(framework: Framework, sizes: Sizes, given: Call) -> Array:
+def _weigh(framework: Framework, sizes: Sizes, given: Call) -> Any:
     with framework.execution.exact(given.q):
         found = weights(arrange(given, sizes, framework), framework.execution.dense_ops(given.q))
     return from_call(framework.cast(found, given.q.dtype), sizes, framework)

@@ -5,19 +5,9 @@ from typing import Any, Literal, Unpack, overload
 from xattn._api.attention import attention, attention_weights
 from xattn._api.checks.arrays import check_arrays
 from xattn._api.checks.options import check_flag, is_integer
+from xattn._api.keywords import PlacedOptions, check_keywords, with_keywords
 from xattn._api.layout import swap_heads_and_length
-from xattn._api.types import (
-    AnyArray,
-    ArrayLike,
-    ArrayT,
-    Implementation,
-    Integer,
-    MaskMod,
-    PlacedOptions,
-    Real,
-    ScoreMod,
-    Window,
-)
+from xattn._api.types import ArrayT
 from xattn._core.call import Array
 from xattn._text import describe
 
@@ -61,6 +51,7 @@ def self_attention(
     return_weights: bool,
     **options: Unpack[PlacedOptions],
 ) -> ArrayT | tuple[ArrayT, ArrayT]: ...
+@with_keywords
 def self_attention(
     x: ArrayT,
     wq: ArrayT,
@@ -71,21 +62,7 @@ def self_attention(
     causal: bool,
     heads: int = 1,
     return_weights: bool = False,
-    window: Window | None = None,
-    q_offset: Integer | ArrayLike | None = None,
-    kv_lengths: Integer | ArrayLike | None = None,
-    segment_ids: ArrayLike | None = None,
-    mask: ArrayLike | bool | None = None,
-    scale: Real | AnyArray | None = None,
-    softcap: Real | None = None,
-    bias: ArrayLike | float | None = None,
-    alibi: ArrayLike | None = None,
-    sinks: ArrayLike | None = None,
-    score_mod: ScoreMod | None = None,
-    mask_mod: MaskMod | None = None,
-    dropout: Real = 0.0,
-    seed: Integer | AnyArray | None = None,
-    implementation: Implementation = "auto",
+    **options: Unpack[PlacedOptions],
 ) -> Any:
     """Project ``x`` by ``x @ w``, attend in ``heads`` heads, join them and apply ``wo``.
 
@@ -106,6 +83,7 @@ def self_attention(
 
     The other options are those of `attention`.
     """
+    check_keywords("self_attention", options)
     check_flag("return_weights", return_weights)
     given = {"x": x, "wq": wq, "wk": wk, "wv": wv} | ({} if wo is None else {"wo": wo})
     framework, given = check_arrays(given)
@@ -121,18 +99,10 @@ def self_attention(
         )
 
     q, k, v = project("wq", heads), project("wk", kv_heads), project("wv", kv_heads)
-    if dropout and seed is None:  # drawn here, so that the weights are the ones that were used
-        seed = framework.fresh_seed(x)
-    options: dict[str, Any] = dict(  # noqa: C408
-        causal=causal, window=window, q_offset=q_offset, kv_lengths=kv_lengths,
-        segment_ids=segment_ids, mask=mask, scale=scale, softcap=softcap, bias=bias, alibi=alibi,
-        sinks=sinks, dropout=dropout, seed=seed,
-        score_mod=score_mod, mask_mod=mask_mod,
-    )  # fmt: skip
-    weights = None
-    if return_weights:
-        weights = attention_weights(q, k, implementation=implementation, **options)
-    y = attention(q, k, v, implementation=implementation, **options)
+    if options.get("dropout") and options.get("seed") is None:
+        options["seed"] = framework.fresh_seed(q)  # so that the weights are the ones that were used
+    weights = attention_weights(q, k, causal=causal, **options) if return_weights else None
+    y = attention(q, k, v, causal=causal, **options)
     if y.ndim > x.ndim:
         y = xp.reshape(swap_heads_and_length(y, xp), (*x.shape[:-1], heads * y.shape[-1]))
     if wo is not None:

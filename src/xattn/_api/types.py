@@ -1,7 +1,7 @@
 """The types of the public signatures."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, Literal, Protocol, TypeAlias, TypedDict, TypeVar
+from typing import Any, Literal, Protocol, TypeAlias, TypeVar
 
 import numpy as np
 
@@ -27,40 +27,7 @@ Window: TypeAlias = tuple[Side, Side] | list[int | None] | list[int]
 ScoreMod: TypeAlias = Callable[[Any, Any, Any, Any, Any], Any]  # (score, b, h, q_idx, kv_idx)
 MaskMod: TypeAlias = Callable[[Any, Any, Any, Any], Any]  # (b, h, q_idx, kv_idx)
 Layout: TypeAlias = Literal["bhsd", "bshd"]
+Precision: TypeAlias = Literal["highest", "high"]
 Implementation: TypeAlias = Literal[
     "auto", "fused", "llvm", "triton", "sdpa", "cudnn", "tiled", "dense"
 ]
-
-
-# The keywords of overloads, which differ only in the flag that decides the result's type.
-
-
-class SequenceOptions(TypedDict, total=False):
-    """Those that every function takes, the ring too."""
-
-    window: Window | None
-    segment_ids: ArrayLike | None
-    scale: Real | AnyArray | None
-    softcap: Real | None
-    alibi: ArrayLike | None
-    sinks: ArrayLike | None
-    score_mod: ScoreMod | None
-    mask_mod: MaskMod | None
-    dropout: Real
-    seed: Integer | AnyArray | None
-    implementation: Implementation
-
-
-class PairOptions(SequenceOptions, total=False):
-    mask: ArrayLike | bool | None
-    bias: ArrayLike | float | None
-
-
-class PlacedOptions(PairOptions, total=False):
-    q_offset: Integer | ArrayLike | None
-    kv_lengths: Integer | ArrayLike | None
-
-
-class Options(PlacedOptions, total=False):
-    causal: bool
-    layout: Layout

@@ -2,24 +2,15 @@
 
 from typing import Any, Literal, Unpack, overload
 
+import numpy as np
+
 from xattn._api.attention import attend
-from xattn._api.checks.arrays import check_arrays
+from xattn._api.checks.array_options import reads_positions
 from xattn._api.checks.call import prepare
-from xattn._api.checks.options import MAX_OFFSET
 from xattn._api.checks.sequences import Sequences, check_sequences
-from xattn._api.types import (
-    AnyArray,
-    ArrayLike,
-    ArrayT,
-    Implementation,
-    Integer,
-    MaskMod,
-    PlacedOptions,
-    Real,
-    ScoreMod,
-    Window,
-)
-from xattn._core.call import Array
+from xattn._api.keywords import PlacedOptions, check_keywords, with_keywords
+from xattn._api.types import ArrayLike, ArrayT
+from xattn._core.call import MAX_OFFSET, Array
 from xattn._core.ops import Span
 from xattn._frameworks.base import Framework
 
@@ -63,6 +54,7 @@ def varlen_attention(
     return_lse: bool,
     **options: Unpack[PlacedOptions],
 ) -> ArrayT | tuple[ArrayT, ArrayT]: ...
+@with_keywords
 def varlen_attention(
     q: ArrayT,
     k: ArrayT,
@@ -72,22 +64,8 @@ def varlen_attention(
     cu_seqlens_k: ArrayLike,
     *,
     causal: bool = False,
-    window: Window | None = None,
-    q_offset: Integer | ArrayLike | None = None,
-    kv_lengths: Integer | ArrayLike | None = None,
-    segment_ids: ArrayLike | None = None,
-    mask: ArrayLike | bool | None = None,
-    scale: Real | AnyArray | None = None,
-    softcap: Real | None = None,
-    bias: ArrayLike | float | None = None,
-    alibi: ArrayLike | None = None,
-    sinks: ArrayLike | None = None,
-    score_mod: ScoreMod | None = None,
-    mask_mod: MaskMod | None = None,
-    dropout: Real = 0.0,
-    seed: Integer | AnyArray | None = None,
     return_lse: bool = False,
-    implementation: Implementation = "auto",
+    **options: Unpack[PlacedOptions],
 ) -> Any:
     """One `attention` call for each of several sequences that are packed end to end.
 
@@ -114,29 +92,27 @@ def varlen_attention(
     Returns:
         ``out`` ``(tokens, Hq, Dv)``, or ``(out, lse)`` with lse ``(Hq, tokens)``.
     """
-    framework, arrays = check_arrays({"q": q, "k": k, "v": v})
-    if any(x.ndim != 3 for x in arrays.values()):
-        shapes = ", ".join(f"{name} {tuple(x.shape)}" for name, x in arrays.items())
+    check_keywords("varlen_attention", options)
+    arrays = {"q": q, "k": k, "v": v}
+    if any(getattr(x, "ndim", 3) != 3 for x in arrays.values()):
+        shapes = ", ".join(f"{name} {tuple(np.shape(x))}" for name, x in arrays.items())
         raise ValueError(
             f"q, k and v must have the axes (tokens, heads, D), with no batch axis; got {shapes}"
         )
-    request, sizes, call = prepare(
-        arrays,
-        causal=causal, window=window, q_offset=0, segment_ids=segment_ids, mask=mask, scale=scale,
-        softcap=softcap, bias=bias, alibi=alibi, sinks=sinks, dropout=dropout, seed=seed,
-        layout="bshd", return_lse=return_lse, implementation=implementation,
-        score_mod=score_mod, mask_mod=mask_mod,
-    )  # fmt: skip
-    readers = call.spec.left, call.spec.right, alibi, score_mod, mask_mod
-    given = Sequences(cu_seqlens_q, cu_seqlens_k, q_offset, kv_lengths)
+    given = Sequences(
+        cu_seqlens_q, cu_seqlens_k, options.pop("q_offset", None), options.pop("kv_lengths", None)
+    )
+    options["q_offset"] = 0  # the columns below place each sequence
+    checked = prepare(arrays, causal=causal, layout="bshd", return_lse=return_lse, **options)
+    framework, _, sizes, call = checked
     sequences, is_checked = check_sequences(
-        framework, sizes, call.q, given, reads_positions=any(x is not None for x in readers)
+        framework, sizes, call.q, given, reads_positions(call.spec, options)
     )
     place_rows = framework.execution.jit(_place_rows, 3)
     columns, is_valid = place_rows(framework, sizes.queries, sizes.keys, sequences)
     if call.items is None:  # no function reads b
         del columns["items"]
-    result = attend(request, sizes, call._replace(**columns))
+    result = attend(checked.with_arrays(columns))
     if is_checked:
         return result
 

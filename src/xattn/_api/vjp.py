@@ -5,20 +5,9 @@ from typing import Any, Literal, Unpack, overload
 
 from xattn._api.attention import results
 from xattn._api.checks.call import prepare
+from xattn._api.keywords import Options, check_keywords, with_keywords
 from xattn._api.layout import arrange, from_call, to_call
-from xattn._api.types import (
-    AnyArray,
-    ArrayLike,
-    ArrayT,
-    Implementation,
-    Integer,
-    Layout,
-    MaskMod,
-    Options,
-    Real,
-    ScoreMod,
-    Window,
-)
+from xattn._api.types import ArrayT
 from xattn._core.call import Array
 from xattn._text import describe
 
@@ -46,30 +35,15 @@ def attention_vjp(
     tuple[ArrayT, Callable[[ArrayT], tuple[ArrayT, ArrayT, ArrayT]]]
     | tuple[tuple[ArrayT, ArrayT], Callable[[tuple[ArrayT, ArrayT]], tuple[ArrayT, ArrayT, ArrayT]]]
 ): ...
+@with_keywords
 def attention_vjp(
     q: ArrayT,
     k: ArrayT,
     v: ArrayT,
     /,
     *,
-    causal: bool = False,
-    window: Window | None = None,
-    q_offset: Integer | ArrayLike | None = None,
-    kv_lengths: Integer | ArrayLike | None = None,
-    segment_ids: ArrayLike | None = None,
-    mask: ArrayLike | bool | None = None,
-    scale: Real | AnyArray | None = None,
-    softcap: Real | None = None,
-    bias: ArrayLike | float | None = None,
-    alibi: ArrayLike | None = None,
-    sinks: ArrayLike | None = None,
-    score_mod: ScoreMod | None = None,
-    mask_mod: MaskMod | None = None,
-    dropout: Real = 0.0,
-    seed: Integer | AnyArray | None = None,
-    layout: Layout = "bhsd",
     return_lse: bool = False,
-    implementation: Implementation = "auto",
+    **options: Unpack[Options],
 ) -> tuple[Any, Any]:
     """`attention`, and a function from the output's gradient to ``(dq, dk, dv)``.
 
@@ -82,14 +56,10 @@ def attention_vjp(
     result is ``(out, lse)``, and the pullback takes ``(d_out, d_lse)``. The pullback reads q, k
     and v again, so leave them unchanged until it has run.
     """
-    request, sizes, given = prepare(
-        {"q": q, "k": k, "v": v},
-        causal=causal, window=window, q_offset=q_offset, kv_lengths=kv_lengths,
-        segment_ids=segment_ids, mask=mask, scale=scale, softcap=softcap, bias=bias, alibi=alibi,
-        sinks=sinks, dropout=dropout, seed=seed, layout=layout, return_lse=return_lse,
-        implementation=implementation, score_mod=score_mod, mask_mod=mask_mod,
-    )  # fmt: skip
-    framework, xp, execution = request.framework, request.framework.xp, request.framework.execution
+    check_keywords("attention_vjp", options)
+    arrays = {"q": q, "k": k, "v": v}
+    framework, request, sizes, given = prepare(arrays, return_lse=return_lse, **options)
+    xp, execution = framework.xp, framework.execution
     if given.k.shape != k.shape:  # see `repeat_key_heads`
         raise ValueError(
             "attention_vjp cannot divide a group of query heads among devices: repeat the heads "
@@ -104,7 +74,7 @@ def attention_vjp(
         if saved.out.dtype == call.q.dtype
         else saved
     )
-    result = results(request, sizes, call, own)
+    result = results(framework, request, sizes, call, own)
 
     def checked(name: str, gradient: Any, like: Array) -> Array:
         if not framework.owns(gradient) or not framework.is_float(gradient.dtype):
@@ -116,10 +86,10 @@ def attention_vjp(
             )
         return framework.unify({name: gradient})[name]
 
-    def like_input(gradient: Array, x: Array, groups: int) -> Array:
+    def like_input(gradient: Array, x: Any, groups: int) -> Array:
         gradient = execution.dense_ops(x).sum_like(gradient, to_call(x, sizes, groups, framework))
         return xp.reshape(
-            from_call(framework.cast(gradient, x.dtype), sizes, framework, layout), x.shape
+            from_call(framework.cast(gradient, x.dtype), sizes, framework, sizes.layout), x.shape
         )
 
     def pullback(d_result: Any) -> tuple[Array, Array, Array]:

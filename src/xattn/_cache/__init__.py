@@ -8,19 +8,8 @@ from typing import Any, Literal, Self, Unpack, overload
 
 from xattn._api.checks.arrays import check_arrays
 from xattn._api.checks.options import LAYOUTS, check_flag, check_name
-from xattn._api.types import (
-    AnyArray,
-    ArrayLike,
-    ArrayT,
-    Implementation,
-    Integer,
-    Layout,
-    MaskMod,
-    PairOptions,
-    Real,
-    ScoreMod,
-    Window,
-)
+from xattn._api.keywords import PairOptions, check_keywords, with_keywords
+from xattn._api.types import ArrayLike, ArrayT, Integer, Layout
 from xattn._cache import checks, edits
 from xattn._cache.attend import attend_to
 from xattn._cache.state import Shared, State, find_shared, swap
@@ -212,26 +201,15 @@ class KVCache:
         return_lse: bool,
         **options: Unpack[PairOptions],
     ) -> ArrayT | tuple[ArrayT, ArrayT]: ...
+    @with_keywords
     def attend(
         self,
         q: ArrayT,
         *,
         causal: bool = True,
-        window: Window | None = None,
-        segment_ids: ArrayLike | None = None,
-        mask: ArrayLike | bool | None = None,
-        scale: Real | AnyArray | None = None,
-        softcap: Real | None = None,
-        bias: ArrayLike | float | None = None,
-        alibi: ArrayLike | None = None,
-        sinks: ArrayLike | None = None,
-        score_mod: ScoreMod | None = None,
-        mask_mod: MaskMod | None = None,
-        dropout: Real = 0.0,
-        seed: Integer | AnyArray | None = None,
         layout: Layout | None = None,
         return_lse: bool = False,
-        implementation: Implementation = "auto",
+        **options: Unpack[PairOptions],
     ) -> Any:
         """`attention` of ``q`` ``(..., Hq, L, D)`` to the stored tokens; causal by default.
 
@@ -240,19 +218,12 @@ class KVCache:
         as long as the filled part. ``layout``, if given, must be the cache's. A rolling cache
         raises ValueError if the window reaches a token that it has dropped.
         """
+        check_keywords("KVCache.attend", options)
         framework, state = self._framework(), self._state
-        q = checks.check_queries(state, self._layout, q, layout)
+        queries = checks.check_queries(framework, state, self._layout, q, layout)
         shared = None if framework.storage.is_traced(state.lengths) else self._shared
-        by_key: dict[str, Any] = {}
-        if mask is not None or bias is not None or segment_ids is not None:
-            given = {"segment_ids": segment_ids, "mask": mask, "bias": bias}
-            by_key = {name: x for name, x in given.items() if x is not None}
-        options = {
-            "causal": causal, "window": window, "scale": scale, "softcap": softcap, "alibi": alibi,
-            "sinks": sinks, "score_mod": score_mod, "mask_mod": mask_mod, "dropout": dropout,
-            "seed": seed, "return_lse": return_lse, "implementation": implementation,
-        }  # fmt: skip
-        out, lse = attend_to(framework, state, shared, q, by_key, options)
+        given = {"causal": causal, "return_lse": return_lse, **options}
+        out, lse = attend_to(framework, state, shared, queries, given)
         if framework.storage.is_recorded(out):
             self._is_lent = True
         out = self._present(framework, out)

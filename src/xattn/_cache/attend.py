@@ -5,10 +5,11 @@ from typing import Any
 import numpy as np
 
 from xattn._api.attention import attend
-from xattn._api.checks.array_options import ArrayOptions
+from xattn._api.checks.array_options import CHECKS, ArrayOptions
 from xattn._api.checks.call import prepare
 from xattn._api.checks.options import check_window, is_integer, is_real
 from xattn._api.checks.shapes import Sizes
+from xattn._api.keywords import DEFAULTS
 from xattn._cache import views
 from xattn._cache.edits import count_up
 from xattn._cache.state import MOST_TOKENS, Shared, State, read
@@ -19,17 +20,17 @@ from xattn._text import describe
 Options = dict[str, Any]
 
 _FEW_QUERIES = 16
+_BY_KEY = "segment_ids", "mask", "bias"  # the options that have a key axis
 
 
 def attend_to(
-    framework: Framework,
-    state: State,
-    shared: Shared | None,
-    q: Array,
-    by_key: Options,
-    options: Options,
-) -> tuple[Array, Array]:
-    """``out``, and lse or None. ``by_key`` holds the given options that have a key axis."""
+    framework: Framework, state: State, shared: Shared | None, q: Array, options: Options
+) -> tuple[Array, Array | None]:
+    """``out``, and lse if it is asked for."""
+    by_key = {}
+    for name in _BY_KEY:
+        if options.get(name) is not None:
+            by_key[name] = options.pop(name)
     queries, covered = q.shape[-2], state.capacity()
     if by_key:
         columns = {name: _columns(framework, state, name, x) for name, x in by_key.items()}
@@ -37,7 +38,7 @@ def attend_to(
     if state.dropped is None:
         view, is_masked = views.prefix(framework, state, shared, queries, covered), False
     else:
-        reach = _reach(queries, state.capacity(), covered, bool(by_key), options)
+        reach = _reach(queries, state.capacity(), covered, bool(by_key), DEFAULTS | options)
         view = views.newest(framework, state, shared, reach)
         is_masked = reach.in_place and not reach.is_whole()
         if reach.in_place:
@@ -45,25 +46,23 @@ def attend_to(
 
     arrays = {"q": q, "k": view.keys, "v": view.values}
     lengths = None if is_masked else view.lengths
-    request, sizes, call = prepare(arrays, q_offset=view.offsets, kv_lengths=lengths, **options)
+    checked = prepare(arrays, q_offset=view.offsets, kv_lengths=lengths, **options)
+    sizes, spec, fields = checked.sizes, checked.call.spec, {}
     if is_masked:
         numbers = [
             _by_item(framework, sizes, x, q) for x in (view.first, view.lengths, view.offsets)
         ]
-        mask = framework.execution.jit(views.slot_mask, 2)(framework, reach, *numbers)
-        call = call._replace(mask=mask)
+        fields["mask"] = framework.execution.jit(views.slot_mask, 2)(framework, reach, *numbers)
     for name, value in by_key.items():
-        fields = _fit(framework, state, view, sizes, name, value, columns[name])
-        call = call._replace(**fields)
-    spec = call.spec
+        fields.update(_fit(framework, state, view, sizes, name, value, columns[name]))
     if state.dropped is not None and (spec.dropout or spec.score_mod or spec.mask_mod):
-        call = call._replace(origin=_by_item(framework, sizes, view.first, q))
+        fields["origin"] = _by_item(framework, sizes, view.first, q)
 
-    result = attend(request, sizes, call)
-    out, lse = result if request.need_lse else (result, None)
-    if view.spoilt is None:
+    result = attend(checked.with_arrays(fields) if fields else checked)
+    out, lse = result if checked.request.need_lse else (result, None)
+    if view.failed is None:
         return out, lse
-    return framework.execution.jit(_nan_where, 1)(framework, view.spoilt, out, lse)
+    return framework.execution.jit(_nan_where, 1)(framework, view.failed, out, lse)
 
 
 def _reach(
@@ -116,13 +115,12 @@ def _fit(
     """An option's fields of the `Call`. Column ``j`` is token ``j + max(length - columns, 0)``."""
     xp = framework.xp
     own_sizes = sizes if columns is None else sizes._replace(keys=columns)
-    given, fields = ArrayOptions(framework, own_sizes, view.keys), {}
-    if name == "segment_ids":
-        name, (fields["q_ids"], x) = "k_ids", given.segments(value)
-    else:
-        x = given.mask(value) if name == "mask" else given.bias(value)
+    given = ArrayOptions(framework, own_sizes, view.keys)
+    CHECKS[name](given, name, value)
+    fields, name = given.fields, "k_ids" if name == "segment_ids" else name
     if columns is None:
-        return fields | {name: x}
+        return fields
+    x = fields[name]
     if state.dropped is None or columns == 0:
         # With no columns a rolling cache is empty, so any value will do.
         x = x if columns else framework.storage.zeros((*x.shape[:-1], sizes.keys), x.dtype, x)
@@ -139,10 +137,12 @@ def _by_item(framework: Framework, sizes: Sizes, x: Any, like: Array) -> Array:
     return framework.reshape(x, (*[1] * (len(sizes.batch) - x.ndim), *x.shape, 1, 1, 1, 1))
 
 
-def _nan_where(framework: Framework, spoilt: Array, out: Array, lse: Array) -> tuple[Array, Array]:
+def _nan_where(
+    framework: Framework, failed: Array, out: Array, lse: Array | None
+) -> tuple[Array, Array | None]:
     """A product, so that the gradients are NaN too."""
-    xp, (*batch, rows) = framework.xp, spoilt.shape
-    factor = xp.where(spoilt, xp.nan, xp.ones_like(spoilt, dtype=xp.float32))
+    xp, (*batch, rows) = framework.xp, failed.shape
+    factor = xp.where(failed, xp.nan, xp.ones_like(failed, dtype=xp.float32))
     shape = (*batch, 1, rows) if batch else (rows,)
     factor = xp.reshape(factor, (*[1] * (out.ndim - 1 - len(shape)), *shape))
     out = out * framework.cast(factor, out.dtype)[..., None]

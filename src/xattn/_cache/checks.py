@@ -47,16 +47,18 @@ def check_tokens(state: State, layout: Layout, k: Array, v: Array) -> list[Array
     return [framework.cast(x, state.keys.dtype) for x in found]
 
 
-def check_queries(state: State, layout: Layout, q: Array, given_layout: Layout | None) -> Array:
+def check_queries(
+    framework: Framework, state: State, layout: Layout, q: Any, given_layout: Layout | None
+) -> Array:
     """q in the layout and dtype of the buffers."""
     if given_layout is not None and given_layout != layout:
         raise ValueError(
             f'layout must be that of the cache, "{layout}"; got {describe(given_layout)}. '
             "Give it to KVCache.empty"
         )
-    framework, given = check_arrays({"the cache": state.like, "q": q})
+    _, given = check_arrays({"the cache": state.like, "q": q})
     keys, x = state.keys, swap(given["q"], layout, framework)
-    heads, kv_heads = (a.shape[-3] if a.ndim > 2 else 1 for a in (x, keys))
+    heads, kv_heads = x.shape[-3] if x.ndim > 2 else 1, keys.shape[-3] if keys.ndim > 2 else 1
     if x.ndim < 2 or x.shape[-1] != keys.shape[-1] or heads % max(kv_heads, 1):
         raise ValueError(
             f"q must have shape {_expected(keys, layout, f'a multiple of {kv_heads}', 'L')}; "

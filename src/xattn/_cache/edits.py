@@ -29,7 +29,7 @@ def advance(
 def shorten(
     framework: Framework, limit: int, lengths: Array, dropped: Array, wanted: Array
 ) -> tuple[Array, Array, Array]:
-    """Each item's length, padding and dropped after a truncation. Only 0 mends a spoilt item."""
+    """Each item's length, padding and dropped after a truncation. Only 0 mends a failed item."""
     xp = framework.xp
     wanted = xp.broadcast_to(int32_within(framework, wanted, -1, limit + 1), lengths.shape)
     is_held = (wanted > (0 if dropped is None else dropped)) & (wanted <= lengths)

@@ -1,17 +1,16 @@
 """What a cache holds. Token ``t`` of an item lies in slot ``t % capacity`` of its buffers.
 
-A compiled step cannot raise. Where an eager one would, it spoils the item instead: the length
-becomes ``limit + 1``, nothing more is stored, and the item's output is NaN until it is freed.
+A compiled step cannot raise. Where an eager one would, the item fails instead: its length becomes
+``limit + 1``, nothing more is stored, and its output is NaN until it is freed.
 """
 
 from typing import NamedTuple
 
 import numpy as np
 
-from xattn._api.checks.options import MAX_OFFSET
 from xattn._api.layout import swap_heads_and_length
 from xattn._api.types import Layout
-from xattn._core.call import Array
+from xattn._core.call import MAX_OFFSET, Array
 from xattn._frameworks.base import Framework
 
 MOST_TOKENS = MAX_OFFSET - 1

@@ -19,7 +19,7 @@ class View(NamedTuple):
     lengths: Any  # kv_lengths
     offsets: Any  # q_offset
     first: Any = 0  # the token that key 0 is
-    spoilt: Array = None  # (..., L or 1): the rows whose result must be NaN
+    failed: Array = None  # (..., L or 1): the rows whose result must be NaN
 
 
 def prefix(
@@ -38,9 +38,9 @@ def prefix(
 def _place(
     framework: Framework, count: int, queries: int, lengths: Array, padding: Array
 ) -> tuple[Array, Array, None, Array]:
-    spoilt = lengths > count
-    lengths = framework.xp.where(spoilt, 0, lengths)
-    return lengths, lengths + padding - queries, None, spoilt[..., None]
+    failed = lengths > count
+    lengths = framework.xp.where(failed, 0, lengths)
+    return lengths, lengths + padding - queries, None, failed[..., None]
 
 
 class Reach(NamedTuple):
@@ -66,10 +66,10 @@ def newest(framework: Framework, state: State, shared: Shared | None, reach: Rea
         if queries and max(position - left, 0) < shared.dropped:
             raise _needs_dropped_keys(reach, shared.dropped)
         first: Any = max(position - left, shared.dropped)
-        lengths, offsets, spoilt = shared.length - first, position - first, None
+        lengths, offsets, failed = shared.length - first, position - first, None
     else:
         place = framework.execution.jit(_place_in_ring, 2)
-        lengths, offsets, first, spoilt, is_refused = place(
+        lengths, offsets, first, failed, is_refused = place(
             framework, reach, state.lengths, state.padding, state.dropped
         )
         if read(is_refused, framework):
@@ -78,15 +78,15 @@ def newest(framework: Framework, state: State, shared: Shared | None, reach: Rea
     if not in_place:
         count = min(capacity, left + queries)
         keys, values = (framework.storage.read(x, first, count) for x in (keys, values))
-    return View(keys, values, lengths, offsets, first, spoilt)
+    return View(keys, values, lengths, offsets, first, failed)
 
 
 def _place_in_ring(
     framework: Framework, reach: Reach, lengths: Array, padding: Array, dropped: Array
 ) -> tuple[Array, ...]:
     xp, (queries, left, _, capacity, covered, _) = framework.xp, reach
-    spoilt = lengths > (MOST_TOKENS if covered >= capacity else covered)
-    lengths, dropped = (xp.where(spoilt, 0, x) for x in (lengths, dropped))
+    failed = lengths > (MOST_TOKENS if covered >= capacity else covered)
+    lengths, dropped = (xp.where(failed, 0, x) for x in (lengths, dropped))
     position = lengths + padding - queries
     rows, gone = position[..., None] + count_up(framework, lengths, queries), dropped[..., None]
     is_real = rows < lengths[..., None]  # a row of padding needs nothing
@@ -95,8 +95,8 @@ def _place_in_ring(
     seen = lengths - first
     if reach.is_whole():  # then a slot that holds a truncated token cannot be hidden by itself
         seen = xp.where((first == 0) | (seen == capacity), seen, 0)
-    spoilt = lacks_keys | spoilt[..., None]
-    return seen, position - first, xp.asarray(first), spoilt, xp.asarray(xp.any(lacks_keys))
+    failed = lacks_keys | failed[..., None]
+    return seen, position - first, xp.asarray(first), failed, xp.asarray(xp.any(lacks_keys))
 
 
 def slot_mask(

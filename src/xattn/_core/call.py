@@ -5,6 +5,7 @@ counts the query heads that share a key head. An axis that an array does not var
 One slicing rule therefore serves every array, and mapping over a call is one more leading axis.
 """
 
+from collections.abc import Mapping
 from typing import Annotated, Any, NamedTuple, TypeAlias
 
 from xattn._core.array import Array as Array
@@ -31,6 +32,18 @@ Gradients: TypeAlias = Arrays  # by field name of `Call`
 Maybe: TypeAlias = Array | None
 
 MAX_INDEX = 2**31 - 1  # positions and key indices are int32
+MAX_OFFSET = 2**30
+# An offset plus a row, and the end of the last tile, must still be an index.
+MOST_KEYS, MOST_QUERIES = 2**31 - 2**16, MAX_OFFSET - 2**16
+
+
+def check_lengths(queries: int, keys: int) -> None:
+    """A size that is symbolic is checked when the program runs."""
+    for name, size, most in ("queries", queries, MOST_QUERIES), ("keys", keys, MOST_KEYS):
+        if type(size) is int and size > most:
+            raise ValueError(
+                f"a call may have at most {most:,} {name}, since positions are int32; got {size:,}"
+            )
 
 
 class Spec(NamedTuple):
@@ -58,6 +71,17 @@ class Spec(NamedTuple):
         attribute, _, place = name.partition(".")
         return getattr(self, attribute)[int(place)] if place else getattr(self, attribute)
 
+    def absent(self) -> tuple[str, ...]:
+        """The steps that a compiled kernel leaves out: those whose real number is None."""
+        return tuple([name for name in _OPTIONAL_REALS if getattr(self, name) is None])
+
+    def at(self, offset: int, length: int | None) -> "Spec":
+        return self._make((self.left, self.right, offset, length, *self[_AFTER_LENGTH:]))
+
+    def settings(self) -> tuple[object, ...]:
+        """All but `offset` and `length`, which change from one step of decoding to the next."""
+        return (self.left, self.right, *self[_AFTER_LENGTH:])
+
     @property
     def query_scale(self) -> float:
         """What multiplies ``q . k``. Dividing by the softcap here spares each tile that step."""
@@ -71,6 +95,10 @@ class Spec(NamedTuple):
     @property
     def dropout_gain(self) -> float:
         return 1 / (1 - self.dropout)
+
+
+_OPTIONAL_REALS = [name for name, kind in Spec.__annotations__.items() if kind == float | None]
+_AFTER_LENGTH = Spec._fields.index("length") + 1
 
 
 class Call(NamedTuple):
@@ -108,6 +136,10 @@ class Call(NamedTuple):
     def arrays(self) -> Arrays:
         """Those that are present."""
         return {name: x for name, x in zip(ARRAYS, self[1:], strict=True) if x is not None}
+
+    def with_arrays(self, arrays: Mapping[str, Any]) -> "Call":
+        """The call with these in place of its own."""
+        return self._replace(**arrays)
 
     def rules(self) -> list[Array]:
         """The arrays that decide which keys a query sees."""

@@ -149,8 +149,11 @@ class Ops:
         return x
 
     def sum_like(self, x: Array, like: Array) -> Array:
-        """Sum over the axes along which ``like`` is broadcast."""
-        axes = tuple(a for a in range(x.ndim) if like.shape[a] == 1 and x.shape[a] != 1)
+        return self.sum_to(x, like.shape)
+
+    def sum_to(self, x: Array, shape: Shape) -> Array:
+        """Sum over the axes along which an array of this shape is broadcast."""
+        axes = tuple(a for a in range(x.ndim) if shape[a] == 1 and x.shape[a] != 1)
         return self.xp.sum(x, axis=axes, keepdims=True) if axes else x
 
     def cast(self, x: Array, dtype: DType) -> Array:

@@ -4,18 +4,18 @@ Kernels, compilers and frameworks run any pass, and learn all that they need fro
 """
 
 from collections.abc import Callable, Iterable
-from enum import Enum
+from enum import StrEnum
 from typing import NamedTuple
 
-from xattn._core.array import Arrays, Shape
+from xattn._core.array import Array, Arrays, Shape
 from xattn._core.backward import backward
-from xattn._core.call import FIELDS, RESULT_FIELDS, Call, Result
+from xattn._core.call import FIELDS, RESULT_FIELDS, Call, Gradients, Result
 from xattn._core.fields import Field
 from xattn._core.forward import forward
 from xattn._core.ops import Ops
 
 
-class Schedule(Enum):
+class Schedule(StrEnum):
     """How a pass's work may be divided."""
 
     # A block of rows folds its keys into states, and writes only its own rows. Chunks of keys may
@@ -26,6 +26,7 @@ class Schedule(Enum):
 
 
 class Pass(NamedTuple):
+    name: str
     function: Callable[[Call, Arrays, tuple[str, ...], Ops], Arrays]
     inputs: tuple[str, ...]  # beyond the call's own arrays
     outputs: tuple[str, ...]
@@ -47,13 +48,24 @@ def _backward(call: Call, given: Arrays, outputs: tuple[str, ...], ops: Ops) -> 
     return {f"d_{name}": grads[name] for name in wanted}
 
 
-FORWARD = Pass(_forward, inputs=(), outputs=Result._fields, schedule=Schedule.MERGE)
+FORWARD = Pass("forward", _forward, inputs=(), outputs=Result._fields, schedule=Schedule.MERGE)
 
 
 def backward_pass(wanted: Iterable[str]) -> Pass:
     """It gives the gradients of these arrays of the call, such as "d_q" for "q"."""
     inputs = *Result._fields, "d_out", "d_log_sum"  # the last may be left out
-    return Pass(_backward, inputs, tuple([f"d_{name}" for name in wanted]), Schedule.ADD)
+    outputs = tuple([f"d_{name}" for name in wanted])
+    return Pass("backward", _backward, inputs, outputs, Schedule.ADD)
+
+
+def backward_inputs(result: Result, d_out: Array, d_log_sum: Array | None) -> Arrays:
+    given = result._asdict() | {"d_out": d_out}
+    return given if d_log_sum is None else given | {"d_log_sum": d_log_sum}
+
+
+def by_array(outputs: Arrays) -> Gradients:
+    """The outputs of a backward pass, under the names of the arrays: "q" for "d_q"."""
+    return {differentiated(name): x for name, x in outputs.items()}
 
 
 def differentiated(name: str) -> str:

@@ -1,6 +1,7 @@
 """`Framework`: how to read and convert one library's arrays. As it stands, it serves any."""
 
 import secrets
+from collections.abc import Hashable, Iterable
 from typing import Any
 
 import numpy as np
@@ -8,8 +9,8 @@ from array_api_compat import array_namespace, device, is_array_api_obj, to_devic
 
 from xattn._core.call import Array, Shape
 from xattn._frameworks.execution import Execution
-from xattn._frameworks.native import Native
 from xattn._frameworks.storage import Storage
+from xattn._kernels.host import Native
 from xattn._text import describe, type_name
 
 _NUMPY_KINDS = {"b": "bool", "i": "int", "u": "int", "f": "float"}
@@ -33,6 +34,16 @@ class Framework:
     def unify(self, arrays: dict[str, Array]) -> dict[str, Array]:
         """Apply the conversions that the framework's own operations would."""
         return arrays
+
+    def describe(self, arrays: Iterable[Array]) -> Hashable | None:
+        """The arrays' dtypes and devices, as a key under which answers about them are kept.
+
+        None if no answer should be kept: an array is unusual, or a compiler is watching.
+        """
+        return None
+
+    def check_memory(self, arrays: Iterable[Array]) -> None:
+        """Raise if an array claims more memory than it has."""
 
     # Devices
 
@@ -87,6 +98,9 @@ class Framework:
 
     def work_dtype(self, x: Array) -> Any:
         return x.dtype if x.dtype == self.xp.float64 else self.xp.float32
+
+    def work_name(self, x: Array) -> str:
+        return "float64" if x.dtype == self.xp.float64 else "float32"
 
     def widest_integer(self) -> Any:
         return self.xp.int64

@@ -9,9 +9,8 @@ import numpy as np
 from xattn._core.call import Array, Call, Gradients, Result
 from xattn._core.ops import Ops
 from xattn._frameworks.eager import EagerOps
-from xattn._kernels import tiling
+from xattn._kernels import table, tiling
 from xattn._kernels.base import Request
-from xattn._kernels.table import choose
 
 if TYPE_CHECKING:
     from xattn._frameworks.base import Framework
@@ -27,7 +26,7 @@ class Execution:
 
     def attend(self, call: Call, request: Request) -> Result:
         """The forward pass of the table's kernel, such that the framework can differentiate it."""
-        return choose(call, request).forward(call, request)
+        return table.forward(call, request)
 
     def pull_back(
         self,
@@ -39,7 +38,7 @@ class Execution:
         wanted: Collection[str],
     ) -> Gradients:
         """The backward pass by itself."""
-        return choose(call, request).backward(call, request, result, d_out, d_log_sum, wanted)
+        return table.backward(call, request, result, d_out, d_log_sum, wanted)
 
     def dense_ops(self, like: Array) -> Ops:
         framework = self.framework
@@ -62,6 +61,10 @@ class Execution:
     def constant(self, function: Callable[[], T]) -> T:
         """``function()``: a fact about the machine, which a compiler must not trace."""
         return function()
+
+    def is_transforming(self) -> bool:
+        """Whether a derivative beyond plain reverse mode, or a map, may be under way."""
+        return False
 
     def rewrites_python(self) -> bool:
         """Whether a compiler is interpreting this very code, as ``torch.compile`` does."""

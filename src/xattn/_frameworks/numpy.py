@@ -1,16 +1,18 @@
 """NumPy, with bfloat16 from ``ml_dtypes``."""
 
 import importlib
+from collections.abc import Hashable, Iterable
 from functools import cache
 from typing import Any
 
 import numpy as np
 
-from xattn._compile.llvm.launch import Layout
+from xattn._compile.llvm.launch import Layouts
 from xattn._core.call import Array, Shape
 from xattn._frameworks.base import Framework
 from xattn._frameworks.cores import blas_threads
-from xattn._frameworks.native import EagerNative, memory_order
+from xattn._frameworks.native import EagerNative
+from xattn._kernels.memory import memory_order
 
 _FLOAT32, _FLOAT64 = np.dtype("float32"), np.dtype("float64")
 
@@ -28,13 +30,12 @@ def _in_native_form(x: np.ndarray) -> np.ndarray:
 
 
 class NumpyNative(EagerNative):
-    grain = 10**7
     strides_in_bytes = True
 
     def dtype_name(self, x: Array) -> str:
         return _name(x.dtype)
 
-    def locate(self, arrays: list[Array]) -> tuple[list[int], tuple[Layout | None, ...]]:
+    def locate(self, arrays: list[Array | None]) -> tuple[list[int], Layouts]:
         layouts = [None if x is None else (x.shape, x.strides) for x in arrays]
         return [0 if x is None else x.ctypes.data for x in arrays], tuple(layouts)
 
@@ -64,6 +65,14 @@ class NumpyFramework(Framework):
             if type(x) is not np.ndarray or not x.dtype.isnative:
                 arrays = arrays | {name: np.asarray(x, x.dtype.newbyteorder("="))}
         return arrays
+
+    def describe(self, arrays: Iterable[Array]) -> Hashable | None:
+        dtypes = []
+        for x in arrays:
+            if type(x) is not np.ndarray:
+                return None
+            dtypes.append(x.dtype)
+        return tuple(dtypes)
 
     def device(self, x: Array) -> Any:
         return None

@@ -1,16 +1,17 @@
 """What a kernel is, and what it is told about a call beyond the arrays."""
 
-from collections.abc import Collection
-from typing import TYPE_CHECKING, NamedTuple
+from collections.abc import Callable
+from typing import NamedTuple, TypeAlias
 
-from xattn._core.call import Array, Call, Gradients, Result
-
-if TYPE_CHECKING:
-    from xattn._frameworks.base import Framework
+from xattn._core.array import Arrays
+from xattn._core.call import Call, Result
+from xattn._core.fields import Kind
+from xattn._core.passes import Pass, field_of
+from xattn._kernels.host import Host
 
 
 class Request(NamedTuple):
-    framework: "Framework"
+    framework: Host
     implementation: str  # as the user gave it
     platform: str | None  # "cpu", "cuda" and so on; None until JAX's compiler knows
     need_lse: bool = False
@@ -18,32 +19,42 @@ class Request(NamedTuple):
     for_backward: bool = False
     exporting: bool = False  # the program must run without xattn
 
+    def needs(self, output: str) -> bool:
+        """Whether anybody will read this output of a pass."""
+        return self.need_lse or self.for_backward or output not in Result._field_defaults
+
+    def dtype_of(self, output: str) -> Kind:
+        return "work" if self.for_backward else field_of(output).dtype
+
+
+# From a call and a pass's other inputs to its outputs. Those that nobody needs may be left out.
+Runner: TypeAlias = Callable[[Call, Arrays], Arrays]
+
 
 class Kernel:
+    """`unsupported_reason` and `prepare` are asked once for each kind of call.
+
+    So they may read the dtypes, the head sizes and the options, but no length, offset or other
+    size. No method reads an array's values.
+    """
+
     name: str
-    # The framework differentiates `forward` by itself. Otherwise it is given `backward`.
+    # The framework differentiates its forward pass by itself. Otherwise it runs the backward pass.
     is_differentiable = False
     gives_lse = True  # otherwise `Result.row_max` and `Result.log_sum` mean nothing
 
-    def unsupported_reason(self, call: Call, request: Request) -> str | None:
-        """Why the kernel cannot take the call, if it cannot."""
+    def unsupported_reason(self, pass_: Pass, call: Call, request: Request) -> str | None:
+        """Why the kernel can take no call of this kind."""
+        return None
+
+    def misfit_reason(self, call: Call, request: Request) -> str | None:
+        """Why it cannot take this one, with these lengths and the framework's present settings."""
         return None
 
     def avoid_reason(self, call: Call, request: Request) -> str | None:
         """Why a later kernel of the table should have a call that this one can take."""
         return None
 
-    def forward(self, call: Call, request: Request) -> Result:
-        raise NotImplementedError
-
-    def backward(
-        self,
-        call: Call,
-        request: Request,
-        result: Result,
-        d_out: Array,
-        d_log_sum: Array,
-        wanted: Collection[str],
-    ) -> Gradients:
-        """Gradients in the working precision, each shaped like its array."""
+    def prepare(self, pass_: Pass, call: Call, given: Arrays, request: Request) -> Runner:
+        """A function that runs the pass on any call of this kind. It holds no array."""
         raise NotImplementedError

@@ -1,12 +1,14 @@
 """cuDNN's kernel on a whole call, through ``jax.nn.dot_product_attention``."""
 
-from collections.abc import Collection
+from collections.abc import Callable, Iterable
+from functools import partial
 from math import prod
-from typing import Any
 
-from xattn._core.call import Array, Call, Gradients, Result
-from xattn._kernels.base import Kernel, Request
-from xattn._kernels.sdpa import float16_scale_reason, scaled_in_advance
+from xattn._core.array import Array, Arrays
+from xattn._core.call import Call
+from xattn._core.passes import FORWARD, Pass, differentiated
+from xattn._kernels import library
+from xattn._kernels.base import Kernel, Request, Runner
 
 
 def _has_kernel() -> bool:
@@ -23,34 +25,30 @@ class Cudnn(Kernel):
     name = "cudnn"
     gives_lse = False
 
-    def unsupported_reason(self, call: Call, request: Request) -> str | None:
+    def unsupported_reason(self, pass_: Pass, call: Call, request: Request) -> str | None:
         if request.framework.name != "jax":
             return "it takes JAX arrays"
         if request.platform == "cpu" or not _has_kernel():
             return "it needs an NVIDIA GPU of compute capability 8"
-        spec, (rows, depth), keys = call.spec, call.q.shape[-2:], call.k.shape[-2]
-        options = {
-            "return_lse or attention_vjp": request.need_lse,
-            "softcap": spec.softcap is not None,
-            "dropout": call.streams is not None,
-            "sinks": call.sinks is not None,
-            "score_mod": spec.score_mod is not None,
-            "mask_mod": spec.mask_mod is not None,
-            "alibi": call.alibi is not None,
-            "bias": call.bias is not None,
-            "mask": call.mask is not None,
-            "segment_ids": call.q_ids is not None,
-            "kv_lengths": call.lengths is not None,
-            "window": spec.right not in (None, 0) or (spec.left is not None and spec.right is None),
-            "q_offset": spec.right == 0 and (spec.offset != 0 or call.offsets is not None),
-        }
-        for name, given in options.items():
-            if given:
-                return f"it cannot keep the promises with {name}"
+        if pass_.name not in ("forward", "backward"):
+            return f"it has no pass for the {pass_.name}"
+        spec, depth = call.spec, call.q.shape[-1]
+        if reason := library.option_reason(call, request, library.PLAIN):
+            return reason
+        if spec.right not in (None, 0) or (spec.left is not None and spec.right is None):
+            return "it takes only a causal window"
         if call.q.dtype.name not in ("float16", "bfloat16"):
             return f"it needs the dtype float16 or bfloat16, not {call.q.dtype}"
         if depth % 8 or depth > 128 or depth != call.v.shape[-1]:
             return "it needs head sizes D == Dv, a multiple of 8 up to 128"
+        return None
+
+    def misfit_reason(self, call: Call, request: Request) -> str | None:
+        spec, rows, keys = call.spec, call.q.shape[-2], call.k.shape[-2]
+        if spec.length is not None:
+            return "it does not take kv_lengths"
+        if spec.right == 0 and (spec.offset != 0 or call.offsets is not None):
+            return "it takes only q_offset=0 if causal"
         if 0 in call.q.shape or keys == 0 or (spec.right == 0 and rows > keys):
             return "it needs lengths above 0, and L <= S if causal"
         return None
@@ -58,32 +56,33 @@ class Cudnn(Kernel):
     def avoid_reason(self, call: Call, request: Request) -> str | None:
         if request.exporting:
             return "jax.export does not take its call"
-        return float16_scale_reason(call, request)
+        return library.float16_scale_reason(call, request)
 
-    def forward(self, call: Call, request: Request) -> Result:
-        # This is the very call that the backward pass makes, so that XLA can make it once.
-        out = _vjp(call, request, "qkv")[0] if request.for_backward else _attend(call, request)
-        unknown = request.framework.xp.zeros((*out.shape[:-1], 1), "float32")
-        return Result(out, unknown, unknown)
-
-    def backward(
-        self,
-        call: Call,
-        request: Request,
-        result: Result,
-        d_out: Array,
-        d_log_sum: Array,
-        wanted: Collection[str],
-    ) -> Gradients:
-        (grads,) = _vjp(call, request, wanted)[1](d_out.astype(call.q.dtype))
-        return {name: x.astype("float32") for name, x in grads.items()}
+    def prepare(self, pass_: Pass, call: Call, given: Arrays, request: Request) -> Runner:
+        if pass_ == FORWARD:
+            return partial(_forward, request)
+        return partial(_backward, request, pass_.outputs)
 
 
-def _vjp(call: Call, request: Request, names: Collection[str]) -> Any:
+def _forward(request: Request, call: Call, given: Arrays) -> Arrays:
+    # This is the very call that the backward pass makes, so that XLA can make it once.
+    out = _vjp(call, request, "qkv")[0] if request.for_backward else _attend(call, request)
+    return {"out": out}
+
+
+def _backward(request: Request, outputs: tuple[str, ...], call: Call, given: Arrays) -> Arrays:
+    cast, (_, pull_back) = request.framework.cast, _vjp(call, request, map(differentiated, outputs))
+    (grads,) = pull_back(cast(given["d_out"], call.q.dtype))
+    return {name: cast(grads[differentiated(name)], "float32") for name in outputs}
+
+
+def _vjp(
+    call: Call, request: Request, names: Iterable[str]
+) -> tuple[Array, Callable[[Array], tuple[Arrays]]]:
     import jax
 
-    def attend(arrays: dict[str, Array]) -> Array:
-        return _attend(call._replace(**arrays), request, even=True)
+    def attend(arrays: Arrays) -> Array:
+        return _attend(call.with_arrays(arrays), request, even=True)
 
     return jax.vjp(attend, {name: getattr(call, name) for name in names})
 
@@ -93,7 +92,7 @@ def _attend(call: Call, request: Request, even: bool = False) -> Array:
     import jax
     import jax.numpy as jnp
 
-    call = scaled_in_advance(call, request)
+    call = library.scaled_in_advance(call, request)
     spec, batch, rows, keys = call.spec, call.q.shape[:-4], call.q.shape[-2], call.k.shape[-2]
 
     def as_bshd(x: Array) -> Array:

@@ -1,12 +1,10 @@
-"""The core as the framework's own array operations. These two take every call."""
+"""The core as the framework's own array operations. These two take every pass of every call."""
 
-from collections.abc import Collection
-
-from xattn._core.backward import backward
-from xattn._core.call import Array, Call, Gradients, Result
-from xattn._core.forward import forward
+from xattn._core.array import Arrays
+from xattn._core.call import Call
 from xattn._core.ops import Ops
-from xattn._kernels.base import Kernel, Request
+from xattn._core.passes import Pass
+from xattn._kernels.base import Kernel, Request, Runner
 
 
 class Tiled(Kernel):
@@ -15,21 +13,12 @@ class Tiled(Kernel):
     def ops(self, call: Call, request: Request) -> Ops:
         return request.framework.execution.tiled_ops(call, request.platform)
 
-    def forward(self, call: Call, request: Request) -> Result:
-        with request.framework.execution.exact(call.q):
-            return forward(call, self.ops(call, request))
+    def prepare(self, pass_: Pass, call: Call, given: Arrays, request: Request) -> Runner:
+        def run(call: Call, given: Arrays) -> Arrays:
+            with request.framework.execution.exact(call.q):
+                return pass_.run(call, given, self.ops(call, request))
 
-    def backward(
-        self,
-        call: Call,
-        request: Request,
-        result: Result,
-        d_out: Array,
-        d_log_sum: Array,
-        wanted: Collection[str],
-    ) -> Gradients:
-        with request.framework.execution.exact(call.q):
-            return backward(call, result, d_out, d_log_sum, wanted, self.ops(call, request))
+        return run
 
 
 class Dense(Tiled):

@@ -3,17 +3,18 @@
 from math import prod
 
 import torch
+from torch import Tensor
 
 # Not by way of torch.nn.functional, where a user may have put xattn's drop-in function.
 from torch._C._nn import scaled_dot_product_attention
 
-from xattn._core.call import Array, Shape
+from xattn._core.array import Shape
 
 # Below this many rows a kernel is bound by reading the keys, so a group's heads read them together.
 _FOLD_BELOW = 128
 
 
-def _four_axes(x: Array, batch: Shape, fold: bool) -> Array:
+def _four_axes(x: Tensor, batch: Shape, fold: bool) -> Tensor:
     """``(items, heads, rows, n)``, with the groups joined to the heads or else to the rows."""
     *own, kv_heads, groups, rows, n = x.shape
     if tuple(own) != batch:
@@ -23,13 +24,14 @@ def _four_axes(x: Array, batch: Shape, fold: bool) -> Array:
     return x.reshape(prod(batch), kv_heads * groups, rows, n)
 
 
-def _is_readable(x: Array) -> bool:
+def _is_readable(x: Tensor) -> bool:
     """The kernels take rows of adjacent numbers that do not overlap, and check neither.
 
     A GPU's also need every row to start on 16 bytes. A compiler sees to the first row itself.
     """
     *strides, last = x.stride()
-    if last != 1 or strides[-1] < x.shape[-1]:
+    overlaps = strides[-1] == 0 or any(0 < stride < x.shape[-1] for stride in strides)
+    if last != 1 or overlaps:
         return False
     if x.is_cpu:
         return True
@@ -37,7 +39,12 @@ def _is_readable(x: Array) -> bool:
     return all(n * x.element_size() % 16 == 0 for n in (offset, *strides))
 
 
-def sdpa(q: Array, k: Array, v: Array, scale: float, causal: bool) -> Array:
+def nan_flags(x: Tensor) -> Tensor:
+    """A column that is 0 for each finite row, and NaN for the others."""
+    return (x.detach() * 0).sum(-1, keepdim=True)
+
+
+def sdpa(q: Tensor, k: Tensor, v: Tensor, scale: float, causal: bool) -> Tensor:
     """``out`` by the public function. With ``causal``, row i sees keys 0 to i."""
     shape, (*_, groups, rows, _) = q.shape, q.shape
     fold = groups > 1 and rows < _FOLD_BELOW and not causal

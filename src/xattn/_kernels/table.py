@@ -1,14 +1,18 @@
-"""The ordered table of kernels, and the one rule that picks from it."""
+"""The ordered table of kernels, the one rule that picks from it, and the way to run a pass."""
 
+from collections.abc import Collection
 from typing import NamedTuple
 
-from xattn._core.call import Call
-from xattn._kernels.base import Kernel, Request
+from xattn._core.array import Array, Arrays
+from xattn._core.call import Call, Gradients, Result
+from xattn._core.passes import FORWARD, Pass, backward_inputs, backward_pass, by_array
+from xattn._kernels.base import Kernel, Request, Runner
 from xattn._kernels.cudnn import Cudnn
 from xattn._kernels.llvm import Llvm
 from xattn._kernels.portable import Dense, Tiled
 from xattn._kernels.sdpa import Sdpa
 from xattn._kernels.triton import Triton, WithoutTriton
+from xattn._memo import Memo
 
 _FUSED = Sdpa(), Cudnn(), Llvm(), Triton()
 _PORTABLE = Tiled(), Dense()
@@ -25,30 +29,87 @@ class Choice(NamedTuple):
     kernel: Kernel | None
     skipped: dict[str, str]  # the kernels that come first, and why each did not get the call
 
-
-def consider(call: Call, request: Request) -> Choice:
-    """The first kernel that can take the call. One that would rather not is the last resort."""
-    skipped: dict[str, str] = {}
-    reluctant = None
-    for kernel in TABLE[request.implementation]:
-        reason = kernel.unsupported_reason(call, request)
-        if reason is None and request.implementation != kernel.name:
-            reason = kernel.avoid_reason(call, request)
-            reluctant = reluctant or kernel
-        if reason is None:
-            return Choice(kernel, skipped)
-        skipped[kernel.name] = reason
-    if reluctant is not None:
-        del skipped[reluctant.name]
-    return Choice(reluctant, skipped)
+    def or_raise(self, request: Request) -> Kernel:
+        if self.kernel is None:
+            reasons = "; ".join(f"{name}: {reason}" for name, reason in self.skipped.items())
+            raise ValueError(
+                f'implementation="{request.implementation}" cannot take this call '
+                f'({reasons.removeprefix(f"{request.implementation}: ")}). Use "auto"'
+            )
+        return self.kernel
 
 
-def choose(call: Call, request: Request) -> Kernel:
-    kernel, skipped = consider(call, request)
-    if kernel is None:
-        reasons = "; ".join(f"{name}: {reason}" for name, reason in skipped.items())
-        raise ValueError(
-            f'implementation="{request.implementation}" cannot take this call '
-            f'({reasons.removeprefix(f"{request.implementation}: ")}). Use "auto"'
-        )
-    return kernel
+class _Answers:
+    """What the kernels have said of one kind of call, by their names."""
+
+    def __init__(self) -> None:
+        self.refusals: dict[str, str | None] = {}
+        self.runners: dict[str, Runner] = {}
+
+    def consider(self, pass_: Pass, call: Call, request: Request) -> Choice:
+        """The first kernel that can take the call. One that would rather not is the last resort."""
+        skipped: dict[str, str] = {}
+        reluctant = None
+        for kernel in TABLE[request.implementation]:
+            name = kernel.name
+            if name not in self.refusals:
+                self.refusals[name] = kernel.unsupported_reason(pass_, call, request)
+            reason = self.refusals[name] or kernel.misfit_reason(call, request)
+            if reason is None and request.implementation != name:
+                reason = kernel.avoid_reason(call, request)
+                reluctant = reluctant or kernel
+            if reason is None:
+                return Choice(kernel, skipped)
+            skipped[name] = reason
+        if reluctant is not None:
+            del skipped[reluctant.name]
+        return Choice(reluctant, skipped)
+
+
+answers_by_kind: Memo[_Answers] = Memo()
+
+
+def _answers(pass_: Pass, call: Call, arrays: Arrays, request: Request) -> _Answers:
+    """A kind of call is all that `Kernel` lets a lasting answer depend on."""
+    types = request.framework.describe(arrays.values())
+    if types is None:
+        return _Answers()
+    head_sizes = call.q.shape[-1], call.v.shape[-1]
+    kind = pass_, request, tuple(arrays), types, head_sizes, call.spec.settings(), call.is_packed()
+    return answers_by_kind.get(kind) or answers_by_kind.keep(kind, _Answers())
+
+
+def consider(call: Call, request: Request, pass_: Pass = FORWARD) -> Choice:
+    return _answers(pass_, call, call.arrays(), request).consider(pass_, call, request)
+
+
+def choose(call: Call, request: Request, pass_: Pass = FORWARD) -> Kernel:
+    return consider(call, request, pass_).or_raise(request)
+
+
+def run(pass_: Pass, call: Call, given: Arrays, request: Request) -> Arrays:
+    """The outputs of the pass, from the table's kernel. ``given`` holds its other inputs."""
+    arrays = call.arrays() | given
+    request.framework.check_memory(arrays.values())
+    answers = _answers(pass_, call, arrays, request)
+    kernel = answers.consider(pass_, call, request).or_raise(request)
+    if kernel.name not in answers.runners:
+        answers.runners[kernel.name] = kernel.prepare(pass_, call, given, request)
+    return answers.runners[kernel.name](call, given)
+
+
+def forward(call: Call, request: Request) -> Result:
+    return Result(**run(FORWARD, call, {}, request))
+
+
+def backward(
+    call: Call,
+    request: Request,
+    result: Result,
+    d_out: Array,
+    d_log_sum: Array | None,
+    wanted: Collection[str],
+) -> Gradients:
+    """Gradients in the working precision, each shaped like its array."""
+    given = backward_inputs(result, d_out, d_log_sum)
+    return by_array(run(backward_pass(wanted), call, given, request))

@@ -4,18 +4,13 @@ import importlib.util
 import os
 import shutil
 import sysconfig
-from collections.abc import Collection
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
-from types import SimpleNamespace
-from typing import Any
 
-from xattn._compile.trace import SEGMENT_BOUNDS
 from xattn._core.array import Arrays
-from xattn._core.call import Array, Call, Gradients, Result, Shape
-from xattn._core.passes import FORWARD, Pass, backward_pass
-from xattn._core.visibility import segment_intervals
-from xattn._kernels.base import Kernel, Request
+from xattn._core.call import Call
+from xattn._core.passes import Pass
+from xattn._kernels.base import Kernel, Request, Runner
 from xattn._kernels.portable import Tiled
 
 _MOST_HEAD_SIZE = 256
@@ -66,7 +61,7 @@ def _interpreter_problem() -> str | None:
 class Triton(Kernel):
     name = "triton"
 
-    def unsupported_reason(self, call: Call, request: Request) -> str | None:
+    def unsupported_reason(self, pass_: Pass, call: Call, request: Request) -> str | None:
         framework, platform = request.framework, request.platform
         if framework.name != "torch":
             return "it takes PyTorch tensors"
@@ -79,10 +74,12 @@ class Triton(Kernel):
         if max(call.q.shape[-1], call.v.shape[-1]) > _MOST_HEAD_SIZE:
             return f"it needs head sizes up to {_MOST_HEAD_SIZE}"
         assert framework.native is not None
-        problem = framework.execution.constant(
-            _interpreter_problem if platform == "cpu" else _gpu_problem
-        )
+        problem = None if platform == "cpu" else framework.execution.constant(_gpu_problem)
         return problem or framework.native.unsupported_reason(call)
+
+    def misfit_reason(self, call: Call, request: Request) -> str | None:
+        on_cpu = request.platform == "cpu"
+        return request.framework.execution.constant(_interpreter_problem) if on_cpu else None
 
     def avoid_reason(self, call: Call, request: Request) -> str | None:
         import torch
@@ -96,83 +93,17 @@ class Triton(Kernel):
             )
         return None
 
-    def forward(self, call: Call, request: Request) -> Result:
-        q, rows, work = call.q, call.q.shape[:-1], request.framework.xp.float32
-        out = _new(call, (*rows, call.v.shape[-1]), work if request.for_backward else q.dtype)
-        result = Result(out, *(q.new_empty((*rows, 1), dtype=work) for _ in range(2)))
-        _run(FORWARD, call, {}, result._asdict())
-        return result
+    def prepare(self, pass_: Pass, call: Call, given: Arrays, request: Request) -> Runner:
+        from xattn._kernels import triton_calls
 
-    def backward(
-        self,
-        call: Call,
-        request: Request,
-        result: Result,
-        d_out: Array,
-        d_log_sum: Array,
-        wanted: Collection[str],
-    ) -> Gradients:
-        q, grads = call.q, {name: _new_gradient(call, name) for name in wanted}
-        saved = result._asdict() | {"d_out": d_out.to(q.dtype), "d_log_sum": d_log_sum}
-        _run(backward_pass(grads), call, saved, {f"d_{name}": x for name, x in grads.items()})
-        ops = request.framework.execution.dense_ops(q)
-        return {name: ops.sum_like(x, getattr(call, name)).float() for name, x in grads.items()}
+        return partial(triton_calls.run, pass_, request)
 
 
 class WithoutTriton(Tiled):
     """Keeps "fused" working on a GPU that Triton does not serve, as on Windows."""
 
-    def unsupported_reason(self, call: Call, request: Request) -> str | None:
+    def unsupported_reason(self, pass_: Pass, call: Call, request: Request) -> str | None:
         on_gpu = request.framework.name == "torch" and request.platform in ("cuda", "meta")
         if on_gpu and request.framework.execution.constant(_gpu_problem):
             return None
         return 'it is "fused" only on a GPU that has no Triton'
-
-
-def _new(call: Call, shape: Shape, dtype: Any) -> Array:
-    from xattn._frameworks.torch.native import result_strides
-
-    return call.q.new_empty_strided(shape, result_strides(shape, call.spec.layout), dtype=dtype)
-
-
-def _new_gradient(call: Call, name: str) -> Array:
-    """Items and rows get their own shares of what they have in common, which are summed later."""
-    import torch
-
-    q, shape = call.q, getattr(call, name).shape
-    if name in ("q", "k", "v"):
-        return _new(call, (*q.shape[:-3], *shape[-3:]), torch.float32)
-    if name == "floats":
-        # Millions of terms may meet in one number, one by one. In float32 the last would be lost.
-        return q.new_zeros(shape, dtype=torch.float64)
-    return q.new_zeros(shape if name == "bias" else (*q.shape[:-1], 1), dtype=torch.float32)
-
-
-def _segment_bounds(call: Call) -> list[Array]:
-    """`segment_intervals` of all items at once, since PyTorch sorts and searches by row."""
-    import torch
-
-    q_ids, k_ids = call.q_ids[..., 0], call.k_ids[..., 0, :]
-    batch = [a if b == 1 else b for a, b in zip(q_ids.shape[:-1], k_ids.shape[:-1], strict=True)]
-    q_ids, k_ids = (x.expand(*batch, -1).contiguous() for x in (q_ids, k_ids))
-    if k_ids.numel() == 0:
-        return [torch.zeros_like(call.q_ids, dtype=torch.int32)] * len(SEGMENT_BOUNDS)
-    by_row = SimpleNamespace(
-        argsort=torch.argsort,
-        searchsorted=torch.searchsorted,
-        where=torch.where,
-        take=lambda x, indices: x.gather(-1, indices),
-        astype=torch.Tensor.to,
-        int32=torch.int32,
-    )
-    return [x[..., None] for x in segment_intervals(q_ids, k_ids, by_row)]
-
-
-def _run(pass_: Pass, call: Call, given: Arrays, outputs: Arrays) -> None:
-    from xattn._compile.triton import launch
-    from xattn._frameworks.torch.native import in_memory
-
-    inputs = {name: in_memory(x) for name, x in (call.arrays() | given).items() if x is not None}
-    if call.q_ids is not None:
-        inputs.update(zip(SEGMENT_BOUNDS, _segment_bounds(call), strict=True))
-    launch.run(pass_, call, inputs, outputs)

@@ -3,23 +3,13 @@
 import sys
 from collections.abc import Hashable
 from functools import partial
+from inspect import Parameter, signature
 from types import ModuleType
 from typing import Any, Literal, Unpack, overload
 
 from xattn._api.checks.options import check_flag
-from xattn._api.types import (
-    AnyArray,
-    ArrayLike,
-    ArrayT,
-    Implementation,
-    Integer,
-    Layout,
-    MaskMod,
-    Real,
-    ScoreMod,
-    SequenceOptions,
-    Window,
-)
+from xattn._api.keywords import SequenceOptions, with_keywords
+from xattn._api.types import ArrayT, Layout
 from xattn._ring.order import Order
 from xattn._ring.request import check_request
 from xattn._text import type_name
@@ -52,6 +42,7 @@ def ring_attention(
 def ring_attention(
     q: ArrayT, k: ArrayT, v: ArrayT, /, *, return_lse: bool, **options: Unpack[_Options]
 ) -> ArrayT | tuple[ArrayT, ArrayT]: ...
+@with_keywords
 def ring_attention(
     q: ArrayT,
     k: ArrayT,
@@ -62,21 +53,10 @@ def ring_attention(
     axis_name: Hashable | None = None,
     order: Order = "contiguous",
     causal: bool = False,
-    window: Window | None = None,
-    segment_ids: ArrayLike | None = None,
-    scale: Real | AnyArray | None = None,
-    softcap: Real | None = None,
-    alibi: ArrayLike | None = None,
-    sinks: ArrayLike | None = None,
-    score_mod: ScoreMod | None = None,
-    mask_mod: MaskMod | None = None,
-    dropout: Real = 0.0,
-    seed: Integer | AnyArray | None = None,
     layout: Layout = "bhsd",
-    return_lse: bool = False,
-    implementation: Implementation = "auto",
     check_ranks: bool = True,
-    **refused: Any,
+    return_lse: bool = False,
+    **options: Unpack[SequenceOptions],
 ) -> Any:
     """This rank's shard of what `attention` gives on a sequence that is sharded by length. ::
 
@@ -102,15 +82,9 @@ def ring_attention(
         This rank's shard of ``out``, or of ``(out, lse)``.
     """
     check_flag("check_ranks", check_ranks)
-    options = {
-        "order": order, "causal": causal, "window": window, "segment_ids": segment_ids,
-        "scale": scale, "softcap": softcap, "alibi": alibi, "sinks": sinks, "dropout": dropout,
-        "seed": seed, "layout": layout, "return_lse": return_lse, "implementation": implementation,
-        "score_mod": score_mod, "mask_mod": mask_mod,
-    }  # fmt: skip
+    given = {"causal": causal, "layout": layout, "return_lse": return_lse, **options}
     # Not checked yet: under PyTorch, the other ranks must hear of it if this one is refused.
-    arrays: dict[str, Any] = {"q": q, "k": k, "v": v}
-    check = partial(check_request, arrays, options, refused)
+    check = partial(check_request, {"q": q, "k": k, "v": v}, order, given)
 
     torch, jax = sys.modules.get("torch"), sys.modules.get("jax")
     if jax is not None and isinstance(q, jax.Array):
@@ -123,6 +97,13 @@ def ring_attention(
             f"shards; q is {type_name(q)}. On one device, use xattn.attention"
         )
     return attend(check, group, axis_name, bool(check_ranks))
+
+
+# It binds other keywords too, so that those of `attention` are refused with advice.
+_signature, _refused = signature(ring_attention), Parameter("refused", Parameter.VAR_KEYWORD)
+vars(ring_attention)["__signature__"] = _signature.replace(
+    parameters=[*_signature.parameters.values(), _refused]
+)
 
 
 def _has_peers(distributed: ModuleType) -> bool:

@@ -6,9 +6,11 @@ from typing import Any, NamedTuple, TypeAlias
 from xattn._api.checks.call import prepare
 from xattn._api.checks.options import check_dropout, check_name, check_window
 from xattn._api.checks.shapes import Sizes
+from xattn._api.keywords import DEFAULTS, check_keywords
 from xattn._api.layout import present
 from xattn._core.array import Array, Arrays
 from xattn._core.call import Call, Result
+from xattn._frameworks.base import Framework
 from xattn._kernels.base import Request
 from xattn._ring import schedule
 from xattn._ring.order import ORDERS
@@ -34,12 +36,13 @@ REPLICATED = {
 
 
 class Settings(NamedTuple):
+    framework: Framework
     request: Request
     sizes: Sizes
     order: str
 
     def present(self, ring: Ring, call: Call, result: Result) -> Any:
-        framework = self.request.framework
+        framework = self.framework
         lse = schedule.log_sum_exp(ring, call, result) if self.request.need_lse else None
         return present(framework.cast(result.out, call.q.dtype), lse, self.sizes, framework)
 
@@ -47,19 +50,17 @@ class Settings(NamedTuple):
 Checked: TypeAlias = tuple[Settings, Call, Facts]
 
 
-def check_request(arrays: Arrays, options: dict[str, Any], others: dict[str, Any]) -> Checked:
-    """The call is not yet arranged. ``others`` holds the keywords that the ring does not take."""
-    for name, value in others.items():
-        if name not in _REFUSED:
-            raise TypeError(f"ring_attention() got an unexpected keyword argument {name!r}")
-        if value is not None:
-            raise ValueError(f"ring_attention does not take {name}: {_REFUSED[name]}")
-    options = dict(options)
-    order = options.pop("order")
+def check_request(arrays: dict[str, Any], order: str, options: dict[str, Any]) -> Checked:
+    """The call is not yet arranged."""
+    for name, advice in _REFUSED.items():
+        if options.pop(name, None) is not None:
+            raise ValueError(f"ring_attention does not take {name}: {advice}")
+    check_keywords("ring_attention", options)
+    options = DEFAULTS | options
     check_name("order", order, ORDERS)
     if check_dropout(options["dropout"]) and options["seed"] is None:
         raise ValueError("ring_attention needs a seed for dropout, the same on every rank")
-    request, sizes, call = prepare(arrays, **options)
+    framework, request, sizes, call = prepare(arrays, **options)
     if order == "zigzag" and (sizes.queries % 2 or sizes.keys % 2):
         raise ValueError(
             'order="zigzag" needs shards of even length, as ring_shard makes them; '
@@ -73,7 +74,7 @@ def check_request(arrays: Arrays, options: dict[str, Any], others: dict[str, Any
         **{name: _kind(getattr(call, name)) for name in arrays},
         **{name: options[name] for name in ("layout", "causal")},
         "window": check_window(options["window"], False),
-        **{name: getattr(call.spec, name) for name in ("scale", "softcap", "dropout")},
+        **{name: getattr(call.spec, name) for name in ("scale", "softcap", "dropout", "precision")},
         "segment_ids": " and ".join(map(_kind, ids)) or None,
         **{name: "given" if name in replicated(call) else None for name in REPLICATED},
         **{name: _digest(getattr(call.spec, name)) for name in ("score_mod", "mask_mod")},
@@ -81,7 +82,7 @@ def check_request(arrays: Arrays, options: dict[str, Any], others: dict[str, Any
         "implementation": request.implementation,
         "return_lse": request.need_lse,
     }
-    settings = Settings(request, sizes, order)
+    settings = Settings(framework, request, sizes, order)
     return settings, call, {name: str(fact) for name, fact in facts.items()}
 
 

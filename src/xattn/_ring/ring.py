@@ -14,7 +14,7 @@ from dataclasses import dataclass
 from functools import lru_cache, partial
 from itertools import groupby, product
 from operator import iadd
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple, TypeAlias, cast
 
 import numpy as np
 
@@ -42,7 +42,7 @@ class Ring:
 
     @property
     def framework(self) -> Framework:
-        return self.request.framework
+        return cast(Framework, self.request.framework)
 
     @property
     def pair_request(self) -> Request:

@@ -153,7 +153,7 @@ def _check_group(group: Group) -> None:
 
 
 def _check_tensors(settings: Settings, call: Call, group: Group, axis_name: Hashable) -> None:
-    if settings.request.framework.name != "torch":
+    if settings.framework.name != "torch":
         raise TypeError(f"a process group moves PyTorch tensors; q is {type_name(call.q)}")
     if axis_name is not None:
         raise TypeError("axis_name is for JAX arrays: with PyTorch tensors, pass group")
@@ -178,7 +178,7 @@ def attend(
     try:
         settings, given, facts = check()
         _check_tensors(settings, given, group, axis_name)
-        call = arrange(given, settings.sizes, settings.request.framework)
+        call = arrange(given, settings.sizes, settings.framework)
         ring = TorchRing(settings.request, size, settings.order, group)
         choose(call, ring.pair_request)  # hear a refusal before any shard is on its way
     except Exception as error:

@@ -97,7 +97,8 @@ def _last_seen(mask: Array, keys: int) -> Array:
 
 def _with_one_pattern(q: Array, k: Array, v: Array, **options: Any) -> Array:
     """`attention` with dropout that all items and heads share, which is Flax's default."""
-    request, sizes, call = prepare({"q": q, "k": k, "v": v}, **options)
-    if call.streams.size:
-        call = call._replace(streams=jnp.full_like(call.streams, call.streams.ravel()[0]))
-    return attend(request, sizes, call)
+    checked = prepare({"q": q, "k": k, "v": v}, **options)
+    streams = checked.call.streams
+    if streams is not None and 0 not in streams.shape:
+        checked = checked.with_arrays({"streams": jnp.full_like(streams, jnp.ravel(streams)[0])})
+    return attend(checked)

@@ -1,22 +1,25 @@
 """Checks of the options that are arrays."""
 
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
 
-from xattn._api.checks.options import MAX_OFFSET, check_scale, is_integer
+from xattn._api.checks.options import is_integer
 from xattn._api.checks.shapes import Sizes, fits
-from xattn._core.call import Array, Shape
+from xattn._core.array import Array, Arrays, Shape
+from xattn._core.call import MAX_OFFSET, Spec
 from xattn._core.dropout import dropout_streams
 from xattn._frameworks.base import Framework
 from xattn._text import describe
 
 
 class ArrayOptions:
-    """Checks each option that is an array, and gives it the framework, device and axes of q."""
+    """Checks options, and puts each in `fields` with the framework, device and axes of q."""
 
     def __init__(self, framework: Framework, sizes: Sizes, q: Array) -> None:
         self.framework, self.sizes, self.q = framework, sizes, q
+        self.fields: Arrays = {}  # by their names in `Call`
 
     def _read(self, name: str, value: Any, kinds: tuple[str, ...], expected: str) -> Array:
         """``value`` as an array of q's framework, or else as a NumPy array."""
@@ -34,16 +37,11 @@ class ArrayOptions:
             self.framework.to_device(x, self.q), (*ones, *batch, *last_four)
         )
 
-    def _per_item(self, name: str, value: Any, low: int, high: int) -> int | Array:
-        """An int where that costs no compilation and every item has the same value."""
+    def _per_item(self, name: str, field: str, value: Any, low: int, high: int) -> int | None:
+        """An int if that costs no compilation and all items have the same. Otherwise a field."""
         framework, batch = self.framework, self.sizes.batch
-
-        def check_range(number: int) -> None:
-            if not low <= number <= high:
-                raise ValueError(f"{name} must lie in [{low}, {high}]; got {describe(number)}")
-
         if is_integer(value):
-            check_range(int(value))
+            _check_range(name, int(value), low, high)
             if not framework.compiles_per_spec:
                 return int(value)
         x = self._read(name, value, ("int",), "an int, or integers of the batch shape")
@@ -57,26 +55,38 @@ class ArrayOptions:
         elif known.size:
             numbers = known.ravel().tolist()
             least, most = min(numbers), max(numbers)
-            check_range(least)
-            check_range(most)
+            _check_range(name, least, low, high)
+            _check_range(name, most, low, high)
             if least == most and not framework.compiles_per_spec:
                 return least
-        return framework.xp.astype(self._place(x, (1, 1, 1, 1), tuple(x.shape)), framework.xp.int32)
+        placed = self._place(x, (1, 1, 1, 1), tuple(x.shape))
+        self.fields[field] = framework.xp.astype(placed, framework.xp.int32)
+        return None
 
-    def lengths(self, value: Any) -> tuple[int | None, Array]:
-        found = self._per_item("kv_lengths", value, 0, self.sizes.keys)
-        if isinstance(found, int):
-            is_all = type(self.sizes.keys) is int and found == self.sizes.keys  # not a traced size
-            return (None if is_all else found), None
-        return None, found
+    def place_queries(self, spec: Spec, options: Mapping[str, Any]) -> tuple[int, int | None]:
+        """``Spec.offset`` and ``Spec.length``, from ``q_offset`` and ``kv_lengths``."""
+        queries, keys = self.sizes.queries, self.sizes.keys
+        q_offset, kv_lengths, length = options.get("q_offset"), options.get("kv_lengths"), None
+        if kv_lengths is not None:
+            length = self._per_item("kv_lengths", "lengths", kv_lengths, 0, keys)
+            if type(keys) is int and length == keys:  # not a traced size
+                length = None
+            if q_offset is None and keys != queries and reads_positions(spec, options):
+                raise ValueError(
+                    "q_offset is required with kv_lengths and causal, window, alibi or a function "
+                    f"when L != S (L = {queries}, S = {keys}): libraries disagree on where the "
+                    "queries stand. If they are the newest tokens, pass q_offset=kv_lengths - L"
+                )
+        if q_offset is None:
+            q_offset = keys - queries
+            if type(q_offset) is int or not self.framework.owns(q_offset):
+                return q_offset, length  # torch.jit.trace's sizes are tensors, and go on
+        if is_integer(q_offset) and q_offset == 0:
+            return 0, length
+        offset = self._per_item("q_offset", "offsets", q_offset, -MAX_OFFSET, MAX_OFFSET)
+        return 0 if offset is None else offset, length
 
-    def offsets(self, value: Any) -> tuple[int, Array]:
-        if is_integer(value) and value == 0:
-            return 0, None
-        found = self._per_item("q_offset", value, -MAX_OFFSET, MAX_OFFSET)
-        return (found, None) if isinstance(found, int) else (0, found)
-
-    def segments(self, value: Any) -> tuple[Array, Array]:
+    def segments(self, name: str, value: Any) -> None:
         sizes, xp = self.sizes, self.framework.xp
         pair = isinstance(value, (tuple, list)) and len(value) == 2 and not is_integer(value[0])
         if pair and isinstance(value, list):  # two rows of ids, if the batch has two items
@@ -101,22 +111,27 @@ class ArrayOptions:
         if q_ids.dtype != k_ids.dtype or q_ids.dtype not in (xp.int32, xp.int64):
             widest = self.framework.widest_integer()
             q_ids, k_ids = xp.astype(q_ids, widest), xp.astype(k_ids, widest)
-        return q_ids, k_ids
+        self.fields.update(q_ids=q_ids, k_ids=k_ids)
 
-    def mask(self, value: Any) -> Array:
+    def mask(self, name: str, value: Any) -> None:
         expected = (
             'boolean, with True for "may attend": use mask != 0 for a 0/1 mask, '
             "or bias= for an additive one"
         )
-        x = self._pairwise("mask", self._read("mask", value, ("bool",), expected))
-        return self.framework.xp.astype(x, self.framework.xp.bool) if 0 in x.shape else x
+        x = self._pairwise(name, self._read(name, value, ("bool",), expected))
+        self.fields[name] = self.framework.cast(x, self.framework.xp.bool)  # if it is empty
 
-    def bias(self, value: Any) -> Array:
+    def bias(self, name: str, value: Any) -> None:
         expected = (
             "floats, since bias= is an additive mask: pass a boolean one as mask=, "
             "and a 0/1 one as mask != 0"
         )
-        return self._pairwise("bias", self._read("bias", value, ("float",), expected))
+        if isinstance(value, tuple) and any(getattr(x, "ndim", 0) for x in value):
+            raise TypeError(
+                f"bias must be one array; got a tuple of {len(value)}. Add them, or read each in a "
+                "score_mod, which makes no array of their joint shape"
+            )
+        self.fields[name] = self._pairwise(name, self._read(name, value, ("float",), expected))
 
     def _pairwise(self, name: str, x: Array) -> Array:
         sizes, shape = self.sizes, tuple(x.shape)
@@ -132,33 +147,21 @@ class ArrayOptions:
         split = (1, 1) if heads == 1 else (sizes.kv_heads, sizes.groups)
         return self._place(x, (*split, rows, keys), tuple(batch))
 
-    def per_head(self, name: str, value: Any) -> Array:
+    def per_head(self, name: str, value: Any) -> None:
         sizes, framework = self.sizes, self.framework
         heads = sizes.kv_heads * sizes.groups
         x = self._read(name, value, ("float", "int"), "one real number for each query head")
         if tuple(x.shape) != (heads,):
             raise ValueError(f"{name} must have shape (Hq,) = ({heads},); got {tuple(x.shape)}")
         x = self._place(x, (sizes.kv_heads, sizes.groups, 1, 1), ())
-        return framework.xp.astype(x, framework.work_dtype(self.q))
+        self.fields[name] = framework.xp.astype(x, framework.work_dtype(self.q))
 
-    def scale(self, value: Any, precision: str) -> tuple[float, Array]:
-        """``Spec.scale`` and ``Call.scale``. An array stays one if it may be traced or learnt."""
-        framework, depth = self.framework, self.q.shape[-1]
-        if type(depth) is not int and value is None and framework.owns(depth):
-            value = framework.cast(depth, framework.work_dtype(self.q)) ** -0.5  # torch.jit.trace
-        is_array = value is not None and (isinstance(value, np.ndarray) or framework.owns(value))
-        if not is_array or value.ndim != 0:
-            return check_scale(value, depth, precision), None
-        known = framework.peek(value)
-        if known is not None:
-            number = check_scale(known.item(), depth, precision)
-            if not framework.compiles_per_spec:
-                return number, None
-        value = self._read("scale", value, ("float", "int"), "a number. Unscaled is scale=1.0")
-        placed = self._place(value, (1, 1, 1, 1), ())
-        return 1.0, framework.xp.astype(placed, framework.work_dtype(self.q))
+    def scale(self, name: str, value: Array) -> None:
+        x = self._read("scale", value, ("float", "int"), "a number. Unscaled is scale=1.0")
+        x = self._place(x, (1, 1, 1, 1), ())
+        self.fields["scale"] = self.framework.xp.astype(x, self.framework.work_dtype(self.q))
 
-    def streams(self, seed: Any, dropout: float) -> Array:
+    def streams(self, seed: Any, dropout: float) -> None:
         framework, xp, sizes = self.framework, self.framework.xp, self.sizes
         if seed is None:
             seed = framework.fresh_seed(self.q)
@@ -168,7 +171,7 @@ class ArrayOptions:
             if seed.ndim != 0:
                 raise ValueError(f"seed must be {expected}; got shape {tuple(seed.shape)}")
         if not dropout:
-            return None
+            return
         # The high word is 0 for every seed that fits in 32 bits, signed or not, so that a seed
         # means the same in each integer type that can hold it.
         if is_integer(seed) or isinstance(seed, np.ndarray):
@@ -183,7 +186,29 @@ class ArrayOptions:
                 seed = xp.astype(seed, xp.int64)
                 high = xp.astype(seed >> 32, xp.int32) + xp.astype(seed < 0, xp.int32)
         heads = (*sizes.batch, sizes.kv_heads, sizes.groups)
-        return framework.execution.jit(_streams, 2)(framework, heads, low, high)
+        self.fields["streams"] = framework.execution.jit(_streams, 2)(framework, heads, low, high)
+
+
+# The check of each option that is only an array
+CHECKS: dict[str, Callable[[ArrayOptions, str, Any], None]] = {
+    "segment_ids": ArrayOptions.segments,
+    "mask": ArrayOptions.mask,
+    "bias": ArrayOptions.bias,
+    "alibi": ArrayOptions.per_head,
+    "sinks": ArrayOptions.per_head,
+    "scale_array": ArrayOptions.scale,  # see `split_scale`
+}
+
+
+def reads_positions(spec: Spec, options: Mapping[str, Any]) -> bool:
+    """Whether the result depends on where the queries stand."""
+    readers = spec.left, spec.right, *map(options.get, ("alibi", "score_mod", "mask_mod"))
+    return any(x is not None for x in readers)
+
+
+def _check_range(name: str, number: int, low: int, high: int) -> None:
+    if not low <= number <= high:
+        raise ValueError(f"{name} must lie in [{low}, {high}]; got {describe(number)}")
 
 
 def _streams(framework: Framework, heads: Shape, low: Array, high: Array) -> Array:

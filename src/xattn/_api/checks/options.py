@@ -6,14 +6,13 @@ from typing import Any, get_args
 
 import numpy as np
 
-from xattn._api.types import Implementation, Layout
+from xattn._api.types import Implementation, Layout, Precision
 from xattn._core.call import MAX_INDEX
 from xattn._text import describe
 
 LAYOUTS = get_args(Layout)
 IMPLEMENTATIONS = get_args(Implementation)
-
-MAX_OFFSET = 2**30  # positions are int32, so an offset plus a length must fit in one
+PRECISIONS = get_args(Precision)
 
 # The least and the greatest normal number of each working precision.
 _RANGES = {"float32": (2.0**-126, 3.4028234e38), "float64": (2.0**-1022, 1.7976931348623157e308)}
@@ -61,7 +60,7 @@ def check_window(window: Any, causal: bool) -> tuple[int | None, int | None]:
     return sides[0], 0 if causal else sides[1]
 
 
-def check_scale(scale: Any, depth: int, precision: str) -> float:
+def check_scale(scale: Any, depth: int, work: str) -> float:
     if scale is None:
         return 1 / math.sqrt(depth) if depth else 1.0
     expected = "scale must be a finite number, or None for 1 / sqrt(D)"
@@ -69,24 +68,22 @@ def check_scale(scale: Any, depth: int, precision: str) -> float:
         raise TypeError(f"{expected}; got {scale}. Unscaled is scale=1.0")
     if not is_real(scale):
         raise TypeError(f"{expected}; got {describe(scale)}")
-    scale, (_, most) = _plain(scale), _RANGES[precision]
+    scale, (_, most) = _plain(scale), _RANGES[work]
     if not -most <= scale <= most:
-        raise ValueError(
-            f"{expected}; got {describe(scale)}. In {precision} the limit is {most:.2g}"
-        )
+        raise ValueError(f"{expected}; got {describe(scale)}. In {work} the limit is {most:.2g}")
     return float(scale)
 
 
-def check_softcap(softcap: Any, scale: float, precision: str) -> float | None:
+def check_softcap(softcap: Any, scale: float, work: str) -> float | None:
     if softcap is None:
         return None
     expected = "softcap must be a finite number > 0, or None for no cap"
     if not is_real(softcap):
         raise TypeError(f"{expected}; got {describe(softcap)}")
-    softcap, (tiny, most) = _plain(softcap), _RANGES[precision]
+    softcap, (tiny, most) = _plain(softcap), _RANGES[work]
     least = max(tiny, abs(scale) / most)  # scores are computed as q . k * (scale / softcap)
     if not least <= softcap <= most:
-        limits = f"In {precision} the limits are {least:.2g} and {most:.2g}"
+        limits = f"In {work} the limits are {least:.2g} and {most:.2g}"
         raise ValueError(f"{expected}; got {describe(softcap)}. {limits}")
     # Dividing by a cap this large would underflow, and it bends only scores that are as large.
     return None if softcap > most * 2.0**-28 else float(softcap)

@@ -4,9 +4,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from xattn._api.checks.options import MAX_OFFSET, is_integer
+from xattn._api.checks.options import is_integer
 from xattn._api.checks.shapes import Sizes
-from xattn._core.call import Array
+from xattn._core.call import MAX_OFFSET, Array
 from xattn._frameworks.base import Framework
 from xattn._text import describe
 

@@ -2,15 +2,18 @@
 
 import struct
 from array import array
-from functools import lru_cache
+from functools import cache
 from math import prod
-from typing import Any, NamedTuple, TypeAlias
+from typing import NamedTuple, TypeAlias
 
-from xattn._compile.ir import Program
+from xattn._compile.ir import KEYS, Node, Program
 from xattn._compile.llvm.elementwise import SIZES, STORED_AS
 from xattn._compile.llvm.jit import Compiled
 from xattn._compile.llvm.job import MOST_LANES, Header, first_address
-from xattn._core.call import MAX_INDEX, Array, Shape, Spec
+from xattn._core.array import Array, Shape
+from xattn._core.call import MAX_INDEX, Spec
+from xattn._core.passes import Schedule
+from xattn._memo import Memo
 
 
 class Tiling(NamedTuple):
@@ -18,16 +21,25 @@ class Tiling(NamedTuple):
 
     rows: int
     keys: int
-    stretch: int  # in tiles
+    chunk_tiles: int  # the tiles that are folded before a merge
 
 
-TILING = Tiling(rows=64, keys=128, stretch=8)
+TILING = Tiling(rows=64, keys=128, chunk_tiles=8)
 
 _MOST_WORKSPACE = 2**24  # bytes
 _TASKS_PER_THREAD = 4  # with this many, uneven tasks still keep the threads busy
-
+_LENGTH_STEP = 32  # lengths are rounded up to this, so that steps of decoding share a job
+# What these cost for one score, in the multiply-adds of a product. Other operations cost 1.
+_COSTS = dict.fromkeys(("exp", "log", "tanh", "divide", "sqrt"), 16)
+_COSTS |= dict.fromkeys(("gather", "sin", "cos", "floor_divide", "fmod"), 64)
 
 Layout: TypeAlias = tuple[Shape, Shape]  # an array's shape and strides
+Layouts: TypeAlias = tuple[Layout | None, ...]  # of the inputs, then the outputs
+
+
+class Output(NamedTuple):
+    shape: Shape
+    dtype: str
 
 
 class Launch(NamedTuple):
@@ -39,95 +51,149 @@ class Launch(NamedTuple):
 
     kernel: Compiled
     spec: Spec
-    inputs: list[Array]
-    outputs: list[tuple[Shape, str] | None]  # shapes and dtypes
+    inputs: list[Array | None]
+    outputs: list[Output | None]
 
     @property
     def adds(self) -> bool:
         """Whether the outputs must start at zero."""
-        return self.kernel.program.merge is None
+        return self.kernel.program.schedule is Schedule.ADD
 
 
 class Job(NamedTuple):
-    template: array
+    """A job but for its addresses, offset and length. The ints say at which words those go."""
+
     header: Header
     cost: int  # at most so many multiply-adds
-    first_address: int
+    template: array
+    addresses_at: int
+    offset_at: int | None
+    length_at: list[int]
 
-    def words(self, addresses: list[int]) -> array:
+    def words(self, addresses: list[int], spec: Spec) -> array:
         words = self.template[:]
-        words[self.first_address : self.first_address + len(addresses)] = array("q", addresses)
+        words[self.addresses_at : self.addresses_at + len(addresses)] = array("q", addresses)
+        if self.offset_at is not None:
+            words[self.offset_at] = spec.offset
+        if spec.length is not None:
+            for at in self.length_at:
+                words[at] = spec.length
         return words
 
 
-def make_job(
-    launch: Launch, layouts: tuple[Layout | None, ...], threads: int, grain: int, *, in_bytes: bool
-) -> Job:
-    """``layouts`` are those of the inputs, then the outputs. ``grain`` is a thread's least work."""
-    return _make_job(launch.kernel, launch.spec, layouts, threads, grain, in_bytes, TILING)
+jobs: Memo[Job] = Memo()
 
 
-@lru_cache(maxsize=256)  # every layer of a model asks for the same job
-def _make_job(
-    kernel: Compiled,
-    spec: Spec,
-    layouts: Any,
-    threads: int,
-    grain: int,
-    in_bytes: bool,
-    tiling: Tiling,
-) -> Job:
-    program, q, k = kernel.program, layouts[0][0], layouts[1][0]
-    header, cost = _schedule(program, spec, layouts, threads, grain, tiling)
-    words = [*header, *_parameters(program, spec), *[0] * len(layouts)]
+def make_job(launch: Launch, layouts: Layouts, threads: int, grain: int, *, in_bytes: bool) -> Job:
+    """``grain`` is a thread's least work. ``in_bytes`` is said of the strides."""
+    kernel, spec = launch.kernel, launch.spec
+    length = None if spec.length is None else _round_up(spec.length, _LENGTH_STEP)
+    key = kernel, spec.settings(), length, layouts, threads, grain, in_bytes, TILING
+    if job := jobs.get(key):
+        return job
+    program = kernel.program
+    shapes = {ref.name: x[0] for ref, x in zip(program.refs, layouts, strict=True) if x}
+    header, cost = _Tasks(program, spec.at(0, length), shapes).divide(threads, grain)
+
+    parameters = {x.detail: len(header) + n for n, x in enumerate(program.parameters)}
+    length_at = [parameters["length"]] if "length" in parameters else []
+    words = [*header, *[_word(x, spec) for x in program.parameters], *[0] * len(layouts)]
+    no_layout = (0,) * header.rank, (0,) * header.rank
     for ref, layout in zip(program.refs, layouts, strict=True):
-        fill = 0 if ref.name != "lengths" else k[-2] if spec.length is None else spec.length
-        shape, strides = layout or [(0,) * len(q)] * 2
+        if ref.name == "lengths":
+            length_at.append(len(words))
+        fill = header.keys if ref.name == "lengths" else 0
+        shape, strides = layout or no_layout
         words += (fill, 1 if in_bytes else SIZES[STORED_AS[ref.dtype]], *shape, *strides)
-    return Job(array("q", words), header, cost, first_address(program))
+    places = first_address(program), parameters.get("offset"), length_at
+    return jobs.keep(key, Job(header, cost, array("q", words), *places))
 
 
-def _schedule(
-    program: Program, spec: Spec, layouts: Any, threads: int, grain: int, tiling: Tiling
-) -> tuple[Header, int]:
-    q, k, v = (shape for shape, _ in layouts[:3])
-    *leading, groups, queries, depth = q
-    keys, width, rows, items = k[-2], v[-1], groups * queries, prod(leading)
-    block_rows = max(1, min(tiling.rows, rows))
-    blocks, adds = -(-rows // block_rows), program.merge is None
+def _word(parameter: Node, spec: Spec) -> int:
+    value = spec.number(parameter.detail)
+    if parameter.dtype == "int32":
+        return MAX_INDEX if value is None else int(value)  # an open side, or no limit
+    return struct.unpack("q", struct.pack("d", value))[0]
 
-    reach = keys if spec.length is None else min(keys, spec.length)
-    if spec.left is not None and spec.right is not None:
-        reach = min(reach, spec.left + spec.right + block_rows)
-    # Roughly: no block is cheaper than 8 rows, a row's set-up costs 8 keys, and a score's
-    # exponential 16 multiply-adds.
-    cost = items * max(rows, 8) * (reach + 8) * (depth + width + 16) * (3 if adds else 1)
-    threads = max(1, min(threads, cost // grain))
 
-    shared, teams, workspace = 0, items, 0
-    if adds:
-        written = {x.ref for x in (*program.full.writes, *program.writes) if x.places is None}
-        shapes = [x[0] for ref, x in zip(program.refs, layouts, strict=True) if ref in written]
-        for axis, size in enumerate(leading):
-            if any(shape[axis] != size for shape in shapes):
-                shared, teams = shared | 1 << axis, teams // (size or 1)
-        splits = _splits(teams, threads, min(items // (teams or 1) * blocks, reach // tiling.keys))
-        tasks = teams * splits * splits if items else 0
-    else:
-        units, stretch_keys = items * blocks, tiling.keys * tiling.stretch
-        splits = _splits(units, threads, -(-reach // stretch_keys))
-        line = -(-block_rows // MOST_LANES) * MOST_LANES * SIZES[STORED_AS[program.dtype]]
-        slot = line * sum(width if len(x.axes) == 2 else 1 for x in program.states)
-        workspace = units * (8 + -(-keys // stretch_keys) * slot)
+class _Division(NamedTuple):
+    """The fields of the `Header` that depend on the schedule."""
+
+    tasks: int
+    splits: int
+    item_sets: int
+    shared_axes: int = 0
+    workspace_bytes: int = 0
+
+
+class _Tasks:
+    """The sizes of a call, and how its work is divided."""
+
+    def __init__(self, program: Program, spec: Spec, shapes: dict[str, Shape]) -> None:
+        self.program, self.shapes = program, shapes
+        *self.leading, self.groups, self.queries, self.depth = shapes["q"]
+        self.keys, self.width = shapes["k"][-2], shapes["v"][-1]
+        self.items, self.rows = prod(self.leading), self.groups * self.queries
+        self.block_rows = max(1, min(TILING.rows, self.rows))
+        self.blocks = _pieces(self.rows, self.block_rows)
+        # The most keys that a block visits
+        self.reach = self.keys if spec.length is None else min(self.keys, spec.length)
+        if spec.left is not None and spec.right is not None:
+            self.reach = min(self.reach, spec.left + spec.right + self.block_rows)
+
+    def divide(self, threads: int, grain: int) -> tuple[Header, int]:
+        """The header, and the cost in multiply-adds."""
+        adds = self.program.schedule is Schedule.ADD
+        # Roughly: no block is cheaper than 8 rows, and a row's set-up costs 8 keys.
+        scores = self.items * max(self.rows, 8) * (self.reach + 8)
+        cost = scores * ((self.depth + self.width) * (3 if adds else 1) + _score_cost(self.program))
+        threads = max(1, min(threads, cost // grain))
+        division = self._to_add(threads) if adds else self._to_merge(threads)
+        header = Header(
+            **division._asdict(),
+            threads=max(1, min(threads, division.tasks)),
+            rank=len(self.leading) + 3,
+            set_size=self.items // (division.item_sets or 1),
+            block_rows=self.block_rows,
+            tile_keys=TILING.keys,
+            chunk_tiles=TILING.chunk_tiles,
+            groups=self.groups,
+            queries=self.queries,
+            keys=self.keys,
+            depth=self.depth,
+            width=self.width,
+            next_task=0,
+            tasks_done=0,
+            cancelled=0,
+            workspace=0,
+        )
+        return header, cost
+
+    def _to_merge(self, threads: int) -> _Division:
+        """A task for each block. Where blocks are few, several tasks share a block's keys."""
+        program, blocks = self.program, self.items * self.blocks
+        chunk_keys = TILING.keys * TILING.chunk_tiles
+        splits = _splits(blocks, threads, most=_pieces(self.reach, chunk_keys))
+        column_bytes = _round_up(self.block_rows, MOST_LANES) * SIZES[STORED_AS[program.dtype]]
+        columns = sum(self.width if len(x.axes) == 2 else 1 for x in program.states)
+        # For each block: a counter, and the states of every chunk.
+        workspace = blocks * (8 + _pieces(self.keys, chunk_keys) * columns * column_bytes)
         if splits == 1 or workspace > _MOST_WORKSPACE:
-            splits, workspace = 1, 0
-        tasks = units * splits
+            return _Division(blocks, 1, self.items)
+        return _Division(blocks * splits, splits, self.items, workspace_bytes=workspace)
 
-    header = Header(
-        0, 0, 0, 0, workspace, max(1, min(threads, tasks)), tasks, len(q), shared, teams,
-        items // (teams or 1), splits, block_rows, *tiling[1:], groups, queries, keys, depth, width,
-    )  # fmt: skip
-    return header, cost
+    def _to_add(self, threads: int) -> _Division:
+        """Items that add to the same numbers are one set. A set is split by rows and by keys."""
+        writes = *self.program.full.writes, *self.program.writes
+        shapes = [self.shapes[x.ref.name] for x in writes if x.places is None]
+        shared_axes, sets = 0, self.items
+        for axis, size in enumerate(self.leading):
+            if any(shape[axis] != size for shape in shapes):
+                shared_axes |= 1 << axis
+                sets //= size or 1
+        blocks_of_a_set = self.items // (sets or 1) * self.blocks
+        splits = _splits(sets, threads, most=min(blocks_of_a_set, self.reach // TILING.keys))
+        return _Division(sets * splits * splits if self.items else 0, splits, sets, shared_axes)
 
 
 def _splits(units: int, threads: int, most: int) -> int:
@@ -140,12 +206,22 @@ def _splits(units: int, threads: int, most: int) -> int:
     return splits
 
 
-def _parameters(program: Program, spec: Spec) -> list[int]:
-    words = []
-    for node in program.parameters:
-        value = spec.number(node.detail)
-        if node.dtype == "int32":
-            words.append(MAX_INDEX if value is None else value)  # an open side, or no limit
-        else:
-            words += struct.unpack("q", struct.pack("d", value))
-    return words
+@cache
+def _score_cost(program: Program) -> int:
+    """What a score costs beside its products. A `score_mod` can make that most of the work."""
+    step = program.edge if program.walk.bounds else program.full
+    pending, seen = [*step.updates, *[x.value for x in step.writes]], set()
+    while pending:
+        node = pending.pop()
+        if node.varies and node not in seen:
+            seen.add(node)
+            pending += node.args
+    return sum(_COSTS.get(x.op, 1) for x in seen if KEYS in x.axes and x.is_elementwise)
+
+
+def _pieces(count: int, size: int) -> int:
+    return -(-count // size)
+
+
+def _round_up(count: int, step: int) -> int:
+    return _pieces(count, step) * step

@@ -49,12 +49,13 @@ def run(pass_: Pass, call: Call, inputs: Tensors, outputs: Tensors) -> None:
 
     An output spans every item, and must start at zero unless it has the axes of q, k or v.
     """
+    open_sides = [side for side in ("left", "right") if getattr(call.spec, side) is None]
     signature = Signature(
         pass_=pass_,
         dtype="float32",
         inputs=tuple([(name, _dtype_name(x)) for name, x in inputs.items()]),
         outputs=tuple([(name, _dtype_name(x)) for name, x in outputs.items()]),
-        absent=tuple([x for x in ("left", "right", "softcap") if getattr(call.spec, x) is None]),
+        absent=(*open_sides, *call.spec.absent()),
         score_mod=call.spec.score_mod,
         mask_mod=call.spec.mask_mod,
         packed=call.is_packed(),

@@ -22,6 +22,7 @@ from jax.tree_util import PyTreeDef
 from xattn._core.backward import backward
 from xattn._core.call import DIFFERENTIABLE, Call, Gradients, Result
 from xattn._core.forward import forward
+from xattn._core.passes import FORWARD, backward_inputs, backward_pass, by_array
 from xattn._frameworks.jax import passes
 from xattn._frameworks.jax.loops import DenseOps, StagedOps
 from xattn._frameworks.jax.symbolic import has_symbolic_size
@@ -49,7 +50,7 @@ class _Linear:
 
 @partial(jax.custom_jvp, nondiff_argnums=(0,))
 def attend(request: Request, call: Call) -> Result:
-    return _as_requested(passes.forward(call, request), call, request)
+    return _as_requested(Result(**passes.run(FORWARD, call, {}, request)), call, request)
 
 
 def _as_requested(result: Result, call: Call, request: Request) -> Result:
@@ -120,7 +121,8 @@ def _jacobian(request: Request, structure: PyTreeDef, names: tuple[str, ...]) ->
                 result = forward(call, ops)
             grads = backward(call, result, d_out, d_log_sum, names, ops)
         else:
-            grads = passes.backward(call, request, result, d_out, d_log_sum, names)
+            given = backward_inputs(result, d_out, d_log_sum)
+            grads = by_array(passes.run(backward_pass(names), call, given, request))
         return [grads[name] for name in names]
 
     jit = partial(jax.jit, static_argnums=0)

@@ -14,8 +14,8 @@ from xattn._frameworks.jax import derivatives
 from xattn._frameworks.jax.loops import DenseOps, StagedOps, vary_alike
 from xattn._frameworks.jax.sharding import on_explicit_shards
 from xattn._frameworks.jax.symbolic import SymbolicOps, has_symbolic_size
+from xattn._kernels import table
 from xattn._kernels.base import Request
-from xattn._kernels.table import choose, consider
 
 jax.tree_util.register_static(Spec)
 
@@ -42,18 +42,17 @@ def _on_each_platform(run: Callable[[Request, Call], T], request: Request, call:
     if request.platform is not None:
         return run(request, call)
     cpu, other = (request._replace(platform=name) for name in ("cpu", jax.default_backend()))
-    if consider(call, cpu).kernel is None:
+    if table.consider(call, cpu).kernel is None:
         return run(other, call)
-    if consider(call, other).kernel is None:
+    if table.consider(call, other).kernel is None:
         return run(cpu, call)  # lowering it for the other platform raises with the reason
     return jax.lax.platform_dependent(call, cpu=partial(run, cpu), default=partial(run, other))
 
 
 def _attend(request: Request, call: Call) -> Result:
     def run(request: Request, call: Call) -> Result:
-        kernel = choose(call, request)
-        is_plain = kernel.is_differentiable
-        result = kernel.forward(call, request) if is_plain else derivatives.attend(request, call)
+        is_plain = table.choose(call, request).is_differentiable
+        result = table.forward(call, request) if is_plain else derivatives.attend(request, call)
         if request.for_backward:
             return result
         # Every platform's kernel must give the same types.
@@ -75,8 +74,8 @@ def _pull_back_shard(
     call, (result, d_out, d_log_sum) = vary_alike((call, rows))
 
     def run(request: Request, call: Call) -> Gradients:
-        kernel = choose(call, request)
-        backward = kernel.backward if kernel.is_differentiable else derivatives.pull_back
+        is_plain = table.choose(call, request).is_differentiable
+        backward = table.backward if is_plain else derivatives.pull_back
         return backward(call, request, result, d_out, d_log_sum, wanted)
 
     return _on_each_platform(run, request, call)
@@ -92,7 +91,7 @@ class JaxExecution(Execution):
         request: Request,
         result: Result,
         d_out: Array,
-        d_log_sum: Array,
+        d_log_sum: Array | None,
         wanted: Collection[str],
     ) -> Gradients:
         return self.jit(_pull_back, 2)(request, tuple(wanted), call, result, d_out, d_log_sum)

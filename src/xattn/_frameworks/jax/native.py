@@ -10,10 +10,12 @@ import jax.numpy as jnp
 import numpy as np
 
 from xattn._compile.llvm.jit import Compiled
-from xattn._compile.llvm.launch import Launch, make_job
+from xattn._compile.llvm.launch import Launch, Layout, make_job
 from xattn._core.call import Array
+from xattn._core.passes import differentiated
 from xattn._frameworks.cores import usable_cores
-from xattn._frameworks.native import Native, dense_strides, memory_order
+from xattn._kernels.host import Native
+from xattn._kernels.memory import dense_strides, memory_order
 
 _GRAIN = 5 * 10**6
 # Only these are reordered views of what the user holds.
@@ -43,22 +45,23 @@ class JaxNative(Native):
         )
 
     def run(self, launch: Launch) -> list[Array]:
-        types = [jax.ShapeDtypeStruct(*x) for x in launch.outputs if x]
-        refs, arrays = launch.kernel.program.refs, launch.inputs + types
-        orders, layouts, numbers = [], [], []
-        for ref, x in zip(refs, arrays, strict=True):
+        outputs = [None if x is None else jax.ShapeDtypeStruct(*x) for x in launch.outputs]
+        # Each array goes in the order in which the user holds it, so XLA has nothing to move.
+        orders: list[list[int]] = []
+        layouts: list[Layout | None] = []
+        numbers = []  # in place of addresses: the buffers count from 1, and 0 is absent
+        for ref, x in zip(launch.kernel.program.refs, [*launch.inputs, *outputs], strict=True):
             if x is not None:
-                reordered = ref.name.removeprefix("d_") in _IN_USERS_LAYOUT
+                reordered = differentiated(ref.name) in _IN_USERS_LAYOUT
                 orders.append(memory_order(x.ndim, launch.spec.layout if reordered else "bhsd"))
             layouts.append(None if x is None else (x.shape, dense_strides(x.shape, orders[-1])))
             numbers.append(0 if x is None else len(orders))
-        # Each array goes in the order in which the user holds it, so XLA has nothing to move.
         given = [x for x in launch.inputs if x is not None]
-        operands = [x.transpose(order) for x, order in zip(given, orders, strict=False)]
+        operands = [jnp.transpose(x, order) for x, order in zip(given, orders, strict=False)]
         result_orders = orders[len(given) :]
         types = [
             x.update(shape=tuple(x.shape[axis] for axis in order))
-            for x, order in zip(types, result_orders, strict=True)
+            for x, order in zip([x for x in outputs if x is not None], result_orders, strict=True)
         ]
         if launch.adds:  # the outputs take over arrays of zeros, and so have their numbers
             operands += [jnp.zeros(x.shape, x.dtype) for x in types]
@@ -68,7 +71,7 @@ class JaxNative(Native):
             types,
             input_output_aliases={n: n - len(given) for n in range(len(given), len(operands))},
         )
-        results = call(*operands, job=np.array(job.words(numbers), np.int64))
+        results = call(*operands, job=np.array(job.words(numbers, launch.spec), np.int64))
         return [
             x.transpose(np.argsort(order)) for x, order in zip(results, result_orders, strict=True)
         ]

@@ -1,5 +1,6 @@
 """PyTorch's tensors. Importing this registers the ``xattn::`` operators."""
 
+from collections.abc import Hashable, Iterable
 from functools import cache
 from math import prod
 from typing import Any
@@ -12,12 +13,19 @@ from xattn._core.call import Array, Shape
 from xattn._frameworks.base import Framework
 from xattn._frameworks.torch import operators_v1  # noqa: F401
 from xattn._frameworks.torch.execution import TorchExecution
-from xattn._frameworks.torch.modes import autocasting, is_distributed, traced, transformed
-from xattn._frameworks.torch.native import TorchNative
+from xattn._frameworks.torch.modes import (
+    autocasting,
+    is_distributed,
+    is_wrapper,
+    traced,
+    transformed,
+)
+from xattn._frameworks.torch.native import TorchNative, check_storage
 from xattn._frameworks.torch.ops import to_host
 from xattn._frameworks.torch.storage import TorchStorage
 
 _FLOATS = torch.float32, torch.bfloat16, torch.float16, torch.float64
+_PLAIN = torch.Tensor, torch.nn.Parameter
 
 
 def _check_dense(name: str, x: Array) -> None:
@@ -52,6 +60,21 @@ class TorchFramework(Framework):
         if not autocasting(first) or first.dtype not in _FLOATS[:3]:
             return arrays
         return {n: x.to(first.dtype) if x.dtype in _FLOATS[:3] else x for n, x in arrays.items()}
+
+    def describe(self, arrays: Iterable[Array]) -> Hashable | None:
+        if traced():
+            return None
+        facts = []
+        for x in arrays:
+            if type(x) not in _PLAIN or x.is_nested or x.layout is not torch.strided:
+                return None
+            facts += x.dtype, x.is_cpu or x.device
+        return tuple(facts)
+
+    def check_memory(self, arrays: Iterable[Array]) -> None:
+        for x in () if traced() else arrays:
+            if (x.is_cpu or x.is_cuda) and not is_wrapper(x) and torch._C._has_storage(x):
+                check_storage(x)
 
     def device(self, x: Array) -> Any:
         return x.device

@@ -11,23 +11,26 @@ from typing import Any
 import torch
 
 from xattn._core.array import Arrays, Shapes
-from xattn._core.call import ARRAYS, Array, Call, Gradients, Result, Shape, Spec
+from xattn._core.call import ARRAYS, FIELDS, Array, Call, Gradients, Result, Shape, Spec
+from xattn._core.fields import DEPTH, KEYS, ROWS, TABLE, WIDTH
 from xattn._core.forward import forward
 from xattn._core.ops import Block, Ops
 from xattn._frameworks.plan import reach
 from xattn._frameworks.torch import operators
 from xattn._frameworks.torch.modes import is_wrapper, no_autocast, traced
 from xattn._frameworks.torch.ops import DenseOps, TiledOps, work_dtype
-from xattn._kernels import tiling
+from xattn._kernels import table, tiling
 from xattn._kernels.base import Request
-from xattn._kernels.table import choose
 
 # Which axes of the scores the last two of a tensor are.
 _ROWS, _KEYS, _PAIRS, _NEITHER = "rows", "keys", "pairs", "neither"
-_ARRAY_AXES = tuple(
-    {"q": _ROWS, "k": _KEYS, "v": _KEYS, "floats": _NEITHER, "ints": _NEITHER}.get(name, _PAIRS)
-    for name in ARRAYS
-)
+_BY_AXES = {
+    (ROWS, DEPTH): _ROWS,
+    (KEYS, DEPTH): _KEYS,
+    (KEYS, WIDTH): _KEYS,
+    (None, TABLE): _NEITHER,
+}
+_ARRAY_AXES = tuple(_BY_AXES.get(field.axes, _PAIRS) for field in FIELDS.values())
 
 Tensors = Sequence[Array]
 
@@ -103,7 +106,7 @@ class _Forward(_Pass):
 
     def run(self, tensors: Tensors) -> Tensors:
         call, request = Call(self.spec, *tensors), self.request
-        result = (operators.attend if traced() else choose(call, request).forward)(call, request)
+        result = (operators.attend if traced() else table.forward)(call, request)
         return [
             call.q.new_zeros(shape, dtype=dtype) if x is None else x.to(dtype)
             for x, (shape, dtype) in zip(result, self.result_types(tensors), strict=True)
@@ -144,7 +147,7 @@ class _Backward(_Pullback):
         d_out = torch.zeros_like(result.out) if d_out is None else d_out
         names = [ARRAYS[n] for n in self.wanted]
         by_operator = traced() or is_wrapper(d_out) or is_wrapper(d_log_sum)  # which unwraps them
-        run = operators.pull_back if by_operator else choose(call, self.request).backward
+        run = operators.pull_back if by_operator else table.backward
         grads = run(call, self.request, result, d_out, d_log_sum, names)
         types = self.result_types(tensors)
         return [grads.pop(name).to(dtype) for name, (_, dtype) in zip(names, types, strict=True)]

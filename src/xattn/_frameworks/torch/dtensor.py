@@ -11,9 +11,9 @@ from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
 
 from xattn._core.call import Array, Call, Gradients, Result, Shape
 from xattn._core.ops import Box, Span
-from xattn._frameworks.torch.native import result_strides
 from xattn._frameworks.torch.ops import DenseOps
 from xattn._kernels.base import Request
+from xattn._kernels.memory import result_strides
 
 
 def _distributed(x: Array, mesh: Any) -> Array:

@@ -11,9 +11,8 @@ from xattn._core.ops import Ops
 from xattn._frameworks.execution import Execution, T
 from xattn._frameworks.torch import derivatives, modes, operators
 from xattn._frameworks.torch.ops import DenseOps, TiledOps
-from xattn._kernels import tiling
+from xattn._kernels import table, tiling
 from xattn._kernels.base import Request
-from xattn._kernels.table import choose
 
 _CPU = tiling.Budget(queries=256, keys=512, scores=2**19, fewest_queries=64, grain=256)
 
@@ -24,18 +23,16 @@ class TorchExecution(Execution):
             from xattn._frameworks.torch import dtensor
 
             return dtensor.attend(self.attend, call, request)
-        traced = modes.traced()
+        traced, watched = modes.traced(), modes.transformed() or modes.recorded(call)
+        if not (traced or watched):
+            return table.forward(call, request)
         if traced and modes.constant(modes.exporting_onnx):
             from xattn._frameworks.torch import onnx
 
             return onnx.attend(call, request)
-        kernel = choose(call, request)
         # With no keys there is no tile through which autograd could reach q.
-        if kernel.is_differentiable and call.k.shape[-2]:
-            return kernel.forward(call, request)
-        watched = modes.transformed() or modes.recorded(call)
-        if not (watched or traced):
-            return kernel.forward(call, request)
+        if table.choose(call, request).is_differentiable and call.k.shape[-2]:
+            return table.forward(call, request)
         request = request._replace(for_backward=request.for_backward or watched)
         if torch.compiler.is_dynamo_compiling():
             from xattn._frameworks.torch.compiled import attend
@@ -50,7 +47,7 @@ class TorchExecution(Execution):
         request: Request,
         result: Result,
         d_out: Array,
-        d_log_sum: Array,
+        d_log_sum: Array | None,
         wanted: Collection[str],
     ) -> Gradients:
         if modes.is_distributed(call.q):
@@ -77,6 +74,9 @@ class TorchExecution(Execution):
 
     def constant(self, function: Callable[[], T]) -> T:
         return modes.constant(function)
+
+    def is_transforming(self) -> bool:
+        return modes.transformed()
 
     def rewrites_python(self) -> bool:
         return torch.compiler.is_dynamo_compiling()

@@ -25,11 +25,6 @@ def traced() -> bool:
     return bool(mode(keys.FAKE) or mode(keys.PROXY))
 
 
-def intercepted() -> bool:
-    """Whether a mode, such as a FLOP counter or a default device, sees each operation."""
-    return torch._C._len_torch_dispatch_stack() > 0 or torch._C._is_torch_function_mode_enabled()
-
-
 def is_wrapper(x: Array) -> bool:
     """Whether ``x`` is of a subclass that handles operators itself, and may have no memory."""
     return x is not None and type(x) is not torch.Tensor and x._python_dispatch

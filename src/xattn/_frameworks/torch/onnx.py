@@ -15,7 +15,13 @@ from xattn._core.nonfinite import zero_nonfinite
 from xattn._core.ops import Span, whole
 from xattn._core.visibility import hidden_pairs
 from xattn._frameworks.torch.ops import DenseOps
+from xattn._kernels import library
 from xattn._kernels.base import Request
+
+# The rules become the operator's mask.
+_RULES = "lengths", "origin", "q_ids", "k_ids", "mask", "bias"
+_MASK_MOD = "mask_mod", "sizes", "floats", "ints", "items", "heads"
+_ACCEPTED = *library.PLAIN, *_RULES, *_MASK_MOD
 
 
 def attend(call: Call, request: Request) -> Result:
@@ -31,10 +37,10 @@ def attend(call: Call, request: Request) -> Result:
 
 
 def _fits_the_operator(call: Call, request: Request) -> bool:
-    spec = call.spec
-    extras = spec.softcap, spec.score_mod, call.alibi, call.sinks, call.scale, call.streams
-    plain = all(x is None for x in extras) and not (request.need_lse or request.for_backward)
-    return plain and spec.scale > 0  # the operator multiplies q and k by the scale's square root
+    if library.option_reason(call, request, _ACCEPTED) or request.for_backward:
+        return False
+    # The operator multiplies q and k by the square root of its scale, which is a number.
+    return call.scale is None and call.spec.scale > 0
 
 
 def _by_operator(call: Call) -> Array:

@@ -10,12 +10,14 @@ from typing import Any
 
 import torch
 
-from xattn._core.call import ARRAYS, DIFFERENTIABLE, Array, Call, Gradients, Result
+from xattn._core import passes
+from xattn._core.call import DIFFERENTIABLE, FIELDS, Array, Call, Gradients, Result, check_lengths
+from xattn._core.fields import DEPTH, KEYS, ROWS, WIDTH
 from xattn._frameworks.torch import schema
-from xattn._frameworks.torch.native import result_strides
 from xattn._frameworks.torch.ops import work_dtype
-from xattn._kernels.base import Kernel, Request
-from xattn._kernels.table import choose
+from xattn._kernels import table
+from xattn._kernels.base import Request
+from xattn._kernels.memory import result_strides
 
 FORWARD = schema.Schema(own=(), results="(Tensor, Tensor, Tensor)")
 _BACKWARD = schema.Schema(
@@ -27,27 +29,28 @@ _BACKWARD = schema.Schema(
 )  # fmt: skip
 
 
-def kernel_with_backward(call: Call, request: Request) -> Kernel:
-    return choose(call, request._replace(for_backward=True))
-
-
 def _check_sizes(call: Call) -> None:
-    """``torch.jit.trace`` records no checks, and its program may be run at any sizes."""
-    (*heads, rows, depth), keys = call.q.shape, call.k.shape[-2]
-    fits = call.k.shape[-1] == depth and call.v.shape[-2] == keys
-    for name, x in zip(ARRAYS, call[1:], strict=True):
-        whole = (*heads, rows, keys) if name in ("bias", "mask", "q_ids", "k_ids") else heads
-        if x is not None and not (
-            fits and all(n in (1, m) for n, m in zip(x.shape, whole, strict=False))
-        ):
+    """A traced program holds none of the checks, and may be run at any sizes."""
+    *heads, rows, depth = call.q.shape
+    sizes = {ROWS: rows, KEYS: call.k.shape[-2], DEPTH: depth, WIDTH: call.v.shape[-1]}
+    check_lengths(rows, sizes[KEYS])
+    for name, x in call.arrays().items():
+        axes = FIELDS[name].axes
+        whole = *heads, *[sizes.get(axis, n) for axis, n in zip(axes, x.shape[-2:], strict=True)]
+        broadcasts = all(n in (1, m) for n, m in zip(x.shape, whole, strict=True))
+        if not broadcasts or (name in ("k", "v") and x.shape[-2:] != whole[-2:]):
             raise ValueError(
                 f"the sizes of q, k, v and {name} do not fit together as they did when the program "
                 f"was traced; got {[tuple(y.shape) for y in (call.q, call.k, call.v, x)]}"
             )
 
 
-def _new(like: Array, shape: Any, dtype: Any, layout: str) -> Array:
-    return like.new_empty_strided(shape, result_strides(shape, layout), dtype=dtype)
+def _new(name: str, call: Call, request: Request) -> Array:
+    """Memory for an output of a pass."""
+    shape = passes.output_shape(name, call)
+    dtype = call.q.dtype if request.dtype_of(name) == "input" else work_dtype(call.q)
+    layout = "bhsd" if name in Result._field_defaults else call.spec.layout
+    return call.q.new_empty_strided(shape, result_strides(shape, layout), dtype=dtype)
 
 
 def _as_promised(x: Array, promised: Array) -> Array:
@@ -64,17 +67,13 @@ def _as_promised(x: Array, promised: Array) -> Array:
 def _forward(*arguments: Any) -> tuple[Array, ...]:
     call, request = FORWARD.unpack(arguments)
     _check_sizes(call)
-    result = kernel_with_backward(call, request).forward(call, request._replace(need_lse=True))
+    result = table.forward(call, request._replace(need_lse=True))
     return tuple(map(_as_promised, result, _forward_types(*arguments)))
 
 
 def _forward_types(*arguments: Any) -> tuple[Array, ...]:
     call, request = FORWARD.unpack(arguments)
-    q, rows, work = call.q, call.q.shape[:-1], work_dtype(call.q)
-    out = _new(
-        q, (*rows, call.v.shape[-1]), work if request.for_backward else q.dtype, call.spec.layout
-    )
-    return out, q.new_empty((*rows, 1), dtype=work), q.new_empty((*rows, 1), dtype=work)
+    return tuple([_new(name, call, request) for name in passes.FORWARD.outputs])
 
 
 @torch.library.custom_op("xattn::attend_backward", mutates_args=(), schema=_BACKWARD.text())
@@ -87,15 +86,14 @@ def _backward(*arguments: Any) -> list[Array]:
             "derivative of attention. Take it outside torch.compile"
         )
     call, request, *result, d_out, d_log_sum, names = _BACKWARD.unpack(arguments)
-    kernel, wanted = kernel_with_backward(call, request), names.split()
-    grads = kernel.backward(call, request, Result(*result), d_out, d_log_sum, wanted)
+    request, wanted = request._replace(for_backward=True), names.split()
+    grads = table.backward(call, request, Result(*result), d_out, d_log_sum, wanted)
     return list(map(_as_promised, map(grads.get, wanted), _backward_types(*arguments)))
 
 
 def _backward_types(*arguments: Any) -> list[Array]:
-    call, *_, names = _BACKWARD.unpack(arguments)
-    arrays = [getattr(call, name) for name in names.split()]
-    return [_new(x, x.shape, work_dtype(call.q), call.spec.layout) for x in arrays]
+    call, request, *_, names = _BACKWARD.unpack(arguments)
+    return [_new(name, call, request) for name in passes.backward_pass(names.split()).outputs]
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Array, ...]) -> None:
