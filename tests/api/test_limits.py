@@ -67,3 +67,36 @@ def test_a_nested_tensor(backend, layout, name):
     given = dict.fromkeys("qkv", backend.array(np.ones((2, 3, 2, 4)))) | {name: nested}
     with pytest.raises(TypeError, match=f"{name} is a nested tensor.*segment_ids.*kv_lengths"):
         xattn.attention(*map(given.get, "qkv"), layout="bshd", bias=given.get("bias"))
+
+
+def ones(backend, length):
+    """``(length, 1)``, in four bytes."""
+    return backend.module.broadcast_to(backend.array(np.ones((1, 1)), "float32"), (length, 1))
+
+
+@pytest.mark.only(backend=("numpy", "torch"))
+@pytest.mark.parametrize("function", [xattn.attention, xattn.attention_vjp, xattn.explain])
+@pytest.mark.parametrize("implementation_", ["auto", "tiled"])
+def test_more_tokens_than_int32_can_count(backend, function, implementation_):
+    one, many = ones(backend, 1), ones(backend, 2**31)
+    with pytest.raises(ValueError, match="at most 2,147,418,112 keys"):
+        function(one, many, many, window=(3, 0), implementation=implementation_)
+    with pytest.raises(ValueError, match="at most 1,073,676,288 queries"):
+        function(many, one, one, implementation=implementation_)
+
+
+@pytest.mark.only(backend=("numpy", "torch"))
+@pytest.mark.parametrize("implementation_", ["llvm", "tiled"])
+def test_the_most_keys_give_the_right_result(backend, implementation_):
+    one, many = ones(backend, 1), ones(backend, 2**31 - 2**16)
+    out, lse = xattn.attention(
+        one, many, many, window=(3, 0), return_lse=True, implementation=implementation_
+    )
+    assert (float(out[0, 0]), float(lse[0])) == pytest.approx((1, 1 + np.log(4)))
+
+
+def test_two_biases(backend):
+    x, bias = backend.array(np.ones((2, 3, 4))), backend.array(np.ones((3, 3)))
+    for pair in (bias, bias), (bias, bias[0, :]):
+        with pytest.raises(TypeError, match=r"Add them.*score_mod"):
+            xattn.attention(x, x, x, bias=pair)

@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 import threadpoolctl
-from backends import Backend, normal
+from backends import Backend, need, normal
 from compile.jobs import assert_same_bits, in_new_process, watch_jobs
 from scripts import run_python
 
@@ -17,6 +17,7 @@ import xattn
 from xattn._compile.llvm import jit
 from xattn._core.call import Result
 from xattn._frameworks import cores
+from xattn._frameworks.lookup import framework_of
 from xattn._kernels import table
 
 SHAPES = [(2, 700, 32)] * 3
@@ -110,6 +111,38 @@ def interrupt(name, phase):
 @pytest.mark.parametrize("phase", ["forward", "backward"])
 def test_ctrl_c_stops_a_long_call_and_leaves_no_thread(backend, phase):
     assert in_new_process(interrupt, backend.name, phase) == "1 1.0"
+
+
+def costly(score, b, h, q_idx, kv_idx):
+    xp = score.__array_namespace__()
+    for _ in range(40):
+        score = xp.sin(score) + xp.tanh(score)
+    return score
+
+
+@pytest.mark.slow
+@pytest.mark.only(backend=("numpy", "torch"))
+def test_a_costly_function_makes_a_call_one_that_ctrl_c_stops(backend, monkeypatch):
+    """Such a call leaves the calling thread free, as the test above shows."""
+    x, long_calls = backend.array(np.zeros((4096, 8)), "float32"), []
+    native, real = framework_of(x).native, framework_of(x).native.run_long
+    monkeypatch.setattr(native, "run_long", lambda *args: long_calls.append(real(*args)))
+    monkeypatch.setattr(native, "thread_limit", lambda: 1)
+    xattn.attention(x[:1024], x, x)
+    assert not long_calls
+    xattn.attention(x[:1024], x, x, score_mod=costly)
+    assert long_calls
+
+
+def test_without_openmp_a_short_call_takes_one_thread(monkeypatch):
+    torch = need("torch")
+    q, k = torch.ones(12, 1, 64), torch.ones(12, 128, 64)
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 2)
+    monkeypatch.setattr("xattn._frameworks.torch.native.is_forked_child", lambda: True)
+    with watch_jobs() as jobs:
+        xattn.attention(q, k, k)
+        xattn.attention(k, k, k)
+    assert [job.threads for job in jobs] == [1, 2]
 
 
 @posix

@@ -78,9 +78,20 @@ def test_jit_trace_keeps_nothing_of_the_example(length):
     assert_close(traced(*later), attend(*later), "float32")
 
 
-def test_a_view_of_freed_storage_is_refused():
-    q, k = torch.ones(3, 8), torch.ones(2, 5, 8)[1]
-    xattn.attention(q, k, k)
-    k.untyped_storage().resize_(0)
-    with pytest.raises((ValueError, RuntimeError), match=r"no memory|storage of size 0"):
-        xattn.attention(q, k, k)
+@pytest.mark.parametrize("asked", ["auto", "tiled", "dense", "sdpa"])
+@pytest.mark.parametrize(("kept", "cause"), [(0, "no memory"), (316, "only 316 of its 320 bytes")])
+@pytest.mark.parametrize("step", [1, 2])
+def test_a_view_of_freed_or_shrunk_storage_is_refused(asked, kept, cause, step):
+    q, k = torch.ones(3, 8), torch.ones(2, 5, 8)[1, ::step]
+    xattn.attention(q, k, k, implementation=asked)
+    k.untyped_storage().resize_(kept)
+    with pytest.raises((ValueError, RuntimeError), match=f"{cause}|storage of size {kept}"):
+        xattn.attention(q, k, k, implementation=asked)
+
+
+def test_storage_that_is_shrunk_before_the_backward_pass_is_refused():
+    q, k = torch.ones(3, 8, requires_grad=True), torch.ones(5, 8)
+    out = xattn.attention(q, k, k)
+    k.untyped_storage().resize_(32)
+    with pytest.raises(ValueError, match="only 32 of its 160 bytes"):
+        out.sum().backward()
