@@ -19,12 +19,12 @@ import itertools
 import os
 from pathlib import Path
 
-# JAX reads these once, when it starts. Ring attention needs several devices, and PyTorch needs
-# its share of the GPU.
-if "xla_force_host_platform_device_count" not in os.environ.get("XLA_FLAGS", ""):
-    os.environ["XLA_FLAGS"] = (
-        os.environ.get("XLA_FLAGS", "") + " --xla_force_host_platform_device_count=4"
-    ).strip()
+# JAX reads these once, when it starts. Ring attention needs several devices, a small program costs
+# less to compile in one piece, and PyTorch needs its share of the GPU.
+os.environ["XLA_FLAGS"] = (
+    "--xla_force_host_platform_device_count=4 --xla_cpu_parallel_codegen_split_count=1 "
+    + os.environ.get("XLA_FLAGS", "")  # the last of a flag's values counts
+).strip()
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 # What passes under the strictest setting passes under the others.
 os.environ.setdefault("JAX_NUMPY_RANK_PROMOTION", "raise")
