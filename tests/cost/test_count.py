@@ -1,6 +1,7 @@
 """The counts, against known values, brute force and PyTorch's FLOP counter."""
 
 import doctest
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -73,6 +74,16 @@ def test_pairs_are_those_of_the_mask(length, mask):
 def test_crossover_is_the_first_length_that_reaches(kinds):
     stack = {make_layer(1, 1, ffn_dim=width, **mask): 1 for width, mask in kinds}
     costs = (stack_cost(stack, length) for length in range(1, 400))
+    first = next((n for n, cost in enumerate(costs, 1) if cost.quadratic >= cost.ffn), None)
+    assert stack_crossover(stack) == first
+
+
+@settings(max_examples=100)
+@given(st.integers(1, 12), st.integers(1, 9), st.integers(1, 20), st.booleans(), st.booleans())
+def test_chunks_cross_at_the_first_length_that_reaches(width, chunk, count, causal, alone):
+    full = make_layer(1, 1, ffn_dim=width, causal=causal)
+    stack = {replace(full, chunk=chunk): count, **({} if alone else {full: 1})}
+    costs = (stack_cost(stack, length) for length in range(1, 600))
     first = next((n for n, cost in enumerate(costs, 1) if cost.quadratic >= cost.ffn), None)
     assert stack_crossover(stack) == first
 

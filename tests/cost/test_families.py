@@ -10,6 +10,7 @@ from xattn.cost._config import read
 from xattn.cost._count import stack_cost, unmasked
 from xattn.cost._families import FAMILIES, SPELLINGS, TEXT_TYPES
 from xattn.cost._files import ConfigError
+from xattn.cost._model import Request
 
 torch = need("torch")
 transformers = need("transformers")
@@ -76,6 +77,15 @@ def assert_counts_match(config):
 @pytest.mark.parametrize("model_type", TEXT_MODELS)
 def test_flops_and_masks(model_type):
     assert_counts_match(small_config(model_type))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("model_type", sorted(set(TEXT_MODELS) - {"bloom", "mpnet"}))
+def test_the_built_model_reads_as_the_formula_does(model_type):
+    from xattn.cost._built import read as built
+
+    config = small_config(model_type)
+    assert built.read(config, Request()).stack == read(config).stack
 
 
 @pytest.mark.parametrize(
@@ -149,6 +159,6 @@ def test_the_type_of_a_text_config_that_names_none(outer):
         ("gemma3n", "of their own"),
     ],
 )
-def test_architectures_that_do_not_fit_are_refused_even_with_gated(model_type, cause):
+def test_the_formula_refuses_what_it_does_not_fit_even_with_gated(model_type, cause):
     with pytest.raises(ConfigError, match=f"does not fit.*{cause}"):
         read(defaults_of(model_type), gated=True)

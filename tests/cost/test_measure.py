@@ -10,7 +10,8 @@ import xattn
 from xattn._backends.loading import UnavailableError, load
 from xattn.cli import main
 from xattn.cost._api import make_layer
-from xattn.cost._measure import Bench, Sample, Sweep, feed_forward, sweep
+from xattn.cost._bench import Bench, feed_forward
+from xattn.cost._measure import Sample, Sweep, sweep
 
 STACK = {make_layer(12, 64): 12}
 TINY = ["--heads", "2", "--head-dim", "8", "--lengths", "16", "32"]

@@ -2,23 +2,23 @@
 
 from __future__ import annotations
 
-from collections import Counter
-from collections.abc import Callable, Sequence
-from dataclasses import asdict, replace
-from typing import Any
+import inspect
+from collections.abc import Sequence
+from dataclasses import asdict, fields, replace
 
 from rich.console import Console
 
 from xattn._backends.loading import LoadedFramework
 from xattn.cli._console import make_table, one_line
-from xattn.cost._config import Model
+from xattn.cli._cost_words import Json, describe
+from xattn.cost import layer_flops
 from xattn.cost._count import Layer, Stack, stack_cost, stack_crossover, unmasked
 from xattn.cost._measure import Sweep
-
-Json = dict[str, Any]
+from xattn.cost._model import Model
 
 _ITEMSIZE = {"float64": 8, "float32": 4, "float16": 2, "bfloat16": 2}
 _LENGTHS = (128, 512, 1024, 2048, 4096, 8192)
+_KEYWORDS = tuple(inspect.signature(layer_flops).parameters)
 _LONGEST = 2**20
 _STOP_REASONS = {
     "budget": "the time ran out (raise --budget)",
@@ -44,6 +44,8 @@ def counted(
         "max_length": model.max_length,
         "causal": model.causal,
         "defaults": dict(model.defaults),
+        "built": model.built,
+        "not_counted": list(model.not_counted),
         "layers": [_layer(layer, count) for layer, count in stack.items()],
         "dtype": dtype,
         "rows": [_row(stack, length, _ITEMSIZE[dtype], has_cache) for length in lengths],
@@ -72,10 +74,13 @@ def measured(sweep: Sweep, framework: LoadedFramework, dtype: str) -> Json:
 
 
 def _layer(layer: Layer, count: int) -> Json:
-    """`count`, and the keywords of `layer_flops` for this layer."""
+    """`count`, the keywords of `layer_flops`, and whatever else sets this layer apart."""
     sizes = asdict(layer)
     left, right = sizes.pop("left"), sizes.pop("right")
     window = None if left is None else [left, right]
+    for field in fields(layer):
+        if field.name not in (*_KEYWORDS, "left", "right") and sizes[field.name] == field.default:
+            del sizes[field.name]
     return {"count": count, **sizes, "causal": right == 0, "window": window}
 
 
@@ -97,8 +102,8 @@ def show(console: Console, report: Json) -> None:
     """Print the sizes, the table, the crossover and any measurement."""
     of_type = f" ({report['model_type']})" if report["model_type"] else ""
     console.print(one_line(report["source"] + of_type), style="bold")
-    for label, text in _sizes(report):
-        console.print(f"  {label:<13}{text}")
+    for label, text in describe(report):
+        console.print(f"  {label:<13}{one_line(text)}")
     headers = (
         "T",
         "attention GFLOP",
@@ -129,57 +134,11 @@ def show(console: Console, report: Json) -> None:
         _show_measured(console, report["measured"], report["crossover"])
 
 
-def mask_words(layers: Sequence[Json]) -> str:
-    """Which pairs are counted, as in "a causal window of 4096"."""
-    return _by_kind(layers, _mask)
-
-
-def _sizes(report: Json) -> list[tuple[str, str]]:
-    layers = report["layers"]
-    first, count = layers[0], sum(layer["count"] for layer in layers)
-    context = f", made for {report['max_length']} tokens" if report["max_length"] else ""
-    lines = [
-        ("layers", f"{count} of width {first['model_dim']}{context}"),
-        ("heads", f"{first['heads']} of {first['head_dim']}, {first['kv_heads']} for keys"),
-        ("feed-forward", _by_kind(layers, _feed_forward)),
-        ("counting", mask_words(layers)),
-    ]
-    if report["causal"] is None:
-        lines.append(("causal", "not known, so no KV cache; for a decoder, pass --causal"))
-    if report["defaults"]:
-        values = ", ".join(f"{key}={value}" for key, value in report["defaults"].items())
-        lines.append(("not in file", f"{values} (transformers' defaults for this type)"))
-    return lines
-
-
-def _by_kind(layers: Sequence[Json], describe: Callable[[Json], str]) -> str:
-    kinds: Counter[str] = Counter()
-    for layer in layers:
-        kinds[describe(layer)] += layer["count"]
-    if len(kinds) == 1:
-        return next(iter(kinds))
-    return "; ".join(f"{words} ({n} layer{'s' * (n > 1)})" for words, n in kinds.items())
-
-
-def _mask(layer: Json) -> str:
-    if layer["window"] is None:
-        return "causal pairs" if layer["causal"] else "every query-key pair"
-    left, right = layer["window"]
-    return f"a causal window of {left + 1}" if layer["causal"] else f"{right} tokens to each side"
-
-
-def _feed_forward(layer: Json) -> str:
-    words = f"{layer['ffn_dim']} wide"
-    if layer["active_experts"] > 1:
-        words = f"{layer['active_experts']} active experts, each {words}"
-    if layer["shared_ffn_dim"]:
-        words += f", and a shared one {layer['shared_ffn_dim']} wide"
-    return words + (", gated" if layer["gated"] else ", not gated")
-
-
 def _show_crossover(console: Console, report: Json) -> None:
     crossover = report["crossover"]
-    if crossover is None:
+    if not any(layer["heads"] for layer in report["layers"]):
+        line = "Crossover: never. No layer has a quadratic term."
+    elif crossover is None:
         line = "Crossover: never. The window keeps the quadratic term below the feed-forward."
     else:
         line = f"Crossover: the quadratic term reaches the feed-forward at {crossover} tokens."

@@ -8,18 +8,19 @@ import io
 import json
 import math
 from pathlib import Path
-from typing import Any
 
 from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
 
 from xattn._backends.loading import BACKENDS, DTYPES, LoadedFramework, load
 from xattn.cli import _cost_report
 from xattn.cli._console import UsageError, make_console, one_line
-from xattn.cost import _config, _files
+from xattn.cli._cost_words import Json, mask_words
+from xattn.cost import _config, _files, _read
 from xattn.cost._api import make_layer
-from xattn.cost._config import Model
-from xattn.cost._count import Stack, replace_all, unmasked
-from xattn.cost._measure import FIRST_LENGTH, Bench, Sample, Sweep, sweep
+from xattn.cost._bench import Bench
+from xattn.cost._count import Stack, masked, unmasked
+from xattn.cost._measure import FIRST_LENGTH, Sample, Sweep, sweep
+from xattn.cost._model import Model, Request
 
 _GPT2_SMALL = {"layers": 12, "heads": 12, "head_dim": 64}
 _SIZES = {
@@ -36,16 +37,20 @@ _BUDGET_SECONDS = 30.0
 _MEMORY_GIB = 4.0
 
 
-def add_parser(subparsers: Any) -> argparse.ArgumentParser:
+def add_parser(subparsers: argparse._SubParsersAction) -> argparse.ArgumentParser:
     parser: argparse.ArgumentParser = subparsers.add_parser(
         "cost",
         help="find the length at which attention overtakes the feed-forward",
         description="Count, and optionally time, attention's quadratic term against the "
         "feed-forward. With no options, the model is GPT-2 small.",
     )
-    add = parser.add_argument_group("model").add_mutually_exclusive_group().add_argument
+    model = parser.add_argument_group("model")
+    add = model.add_mutually_exclusive_group().add_argument
     add("--config", type=Path, metavar="FILE", help="a Hugging Face config.json, or its folder")
     add("--model", metavar="HUB_NAME", help="a model on the Hugging Face Hub (needs xattn[hub])")
+    add = model.add_mutually_exclusive_group().add_argument
+    add("--part", choices=("vision", "encoder"), help="count only the vision tower or the encoder")
+    add("--source-length", type=_size, metavar="S", help="tokens that cross-attention reads (T)")
 
     add = parser.add_argument_group("sizes", "These override a config's.").add_argument
     for name, meaning in _SIZES.items():
@@ -53,12 +58,12 @@ def add_parser(subparsers: Any) -> argparse.ArgumentParser:
     add("--gated", action=argparse.BooleanOptionalAction, help="three feed-forward matrices")
 
     masks = parser.add_argument_group(
-        "mask", "Every query-key pair counts by default, unless the config has sliding layers."
+        "mask", "Every query-key pair counts by default, unless the config has windows or chunks."
     )
     add = masks.add_argument
     add("--causal", action="store_true", help="count only the pairs that a causal mask leaves")
     add("--window", type=_size, metavar="N", help="every layer sees the last N tokens")
-    add("--full", action="store_true", help="count every pair, even in sliding layers")
+    add("--full", action="store_true", help="count every pair, even with windows or chunks")
 
     add = parser.add_argument_group("output").add_argument
     add("--lengths", type=_sizes, nargs="+", metavar="T", help="the lengths to count and to time")
@@ -83,6 +88,8 @@ def run(args: argparse.Namespace) -> int:
     report = _cost_report.counted(source, model, stack, lengths, args.dtype or "bfloat16")
 
     measured = None
+    if (args.measure or args.plot) and not any(layer.heads for layer in stack):
+        raise UsageError(f"{source}: no layer has a quadratic term to time or to draw")
     if args.measure:
         framework = _framework(args)
         dtype = args.dtype or ("bfloat16" if framework.gpu else "float32")
@@ -127,6 +134,8 @@ def _check_flags(args: argparse.Namespace) -> None:
     """Refuse now what would otherwise be ignored, or fail only after a long measurement."""
     if args.full and (args.causal or args.window):
         raise UsageError("--full counts every pair, so it cannot go with --causal or --window")
+    if (args.part or args.source_length) and args.config is None and args.model is None:
+        raise UsageError("--part and --source-length need --config or --model")
     for name in ("backend", "device", "budget", "memory"):
         if getattr(args, name) is not None and not args.measure:
             raise UsageError(f"--{name} applies only to timing: add --measure")
@@ -155,11 +164,17 @@ def _model(args: argparse.Namespace) -> tuple[str, Model]:
             raise UsageError(str(error)) from error
         return "The given sizes" if given or args.gated else "GPT-2 small", Model({layer: layers})
     source = str(args.config or args.model)
-    causal = bool(args.causal or args.window)
-    mask = (args.window - 1, 0) if args.window else (None, None) if args.full else None
+    request = Request(
+        sizes=given,
+        gated=args.gated,
+        causal=bool(args.causal or args.window),
+        mask=(args.window - 1, 0) if args.window else (None, None) if args.full else None,
+        part=args.part,
+        source_len=args.source_length,
+    )
     try:
         config = _files.load(args.config or _files.download(args.model))
-        return source, _config.read(config, given, args.gated, causal=causal, mask=mask)
+        return source, _read.read(config, request)
     except _files.ConfigError as error:
         raise UsageError(f"{source}: {error}") from error
 
@@ -167,9 +182,9 @@ def _model(args: argparse.Namespace) -> tuple[str, Model]:
 def _with_counted_mask(stack: Stack, args: argparse.Namespace) -> Stack:
     """The model's layers under the mask that the flags ask for."""
     if args.window:
-        return replace_all(stack, left=args.window - 1, right=0)
+        return masked(stack, left=args.window - 1, right=0, chunk=None)
     if args.causal:
-        return replace_all(stack, right=0)
+        return masked(stack, right=0)
     if args.full or not any(layer.span for layer in stack):
         return unmasked(stack)
     return stack
@@ -219,10 +234,10 @@ def _measure(
     return result
 
 
-def _save_plot(path: Path, stack: Stack, report: dict[str, Any], measured: Sweep | None) -> None:
+def _save_plot(path: Path, stack: Stack, report: Json, measured: Sweep | None) -> None:
     from xattn.cost._plot import draw
 
-    title = f"{one_line(report['source'])}\ncounting {_cost_report.mask_words(report['layers'])}"
+    title = f"{one_line(report['source'])}\ncounting {mask_words(report['layers'])}"
     figure = draw(stack, [row["seq_len"] for row in report["rows"]], title, measured)
     picture = io.BytesIO()  # Drawn first, so that a failure leaves an older picture whole.
     figure.savefig(picture, format=path.suffix[1:].lower())

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from numbers import Integral
-from typing import Any
 
 import numpy as np
 
@@ -132,7 +131,7 @@ def _flag(name: str, value: object) -> bool:
     return bool(value)
 
 
-def _sides(window: Any) -> Window:
+def _sides(window: object) -> Window:
     if window is None:
         return None, None
     if not isinstance(window, tuple | list) or len(window) != 2:

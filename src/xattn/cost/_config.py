@@ -1,40 +1,28 @@
-"""Turn a Hugging Face config into layers to count, or say why it cannot be done."""
+"""Turn a Hugging Face config into layers by formula, or say why that cannot be done."""
 
 from __future__ import annotations
 
 import re
 from collections import Counter
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+from collections.abc import Iterator, Mapping
 from reprlib import repr as brief
-from typing import Any
+from typing import Any, Required, TypedDict
 
 from xattn.cost._api import Window
-from xattn.cost._count import Layer, Stack
+from xattn.cost._count import Layer
 from xattn.cost._families import FAMILIES, MISFITS, SPELLINGS, TEXT_TYPES, UNKNOWN, Family
 from xattn.cost._files import ConfigError
+from xattn.cost._model import MAX_LAYERS, Model, towers
 
 MAX_SIZE = 2**40
-MAX_LAYERS = 10_000
 _MAX_DEPTH = 4
 _NESTED_KEYS = ("text_config", "llm_config", "thinker_config")
 _MAY_BE_ZERO = ("experts", "shared_ffn_dim", "max_window_layers")
 _FLAGS = ("layers", "heads", "head_dim", "kv_heads", "model_dim", "ffn_dim", "active_experts")
 
 
-@dataclass(frozen=True)
-class Model:
-    """A model's layers, under its own mask.
-
-    `defaults` are the sizes that its file left out. `causal` is None if nothing says whether it is
-    a decoder; its layers then see both sides.
-    """
-
-    stack: Stack
-    model_type: str | None = None
-    max_length: int | None = None
-    defaults: Mapping[str, int] = field(default_factory=dict)
-    causal: bool | None = True
+class MisfitError(ConfigError):
+    """The layers are not each one attention and one feed-forward, whatever the flags say."""
 
 
 def read(
@@ -81,31 +69,53 @@ def read(
         )
         for index, (left, right) in enumerate(masks)
     )
-    return Model(Counter(layers), model_type, sizes.get("max_length"), sizes.defaulted, is_causal)
+    stack, max_length = Counter(layers), sizes.get("max_length")
+    return Model(
+        stack, model_type, max_length, sizes.defaulted, is_causal, not_counted=towers(config)
+    )
 
 
-def _language_model(config: Mapping[str, Any]) -> tuple[Mapping[str, Any], str | None]:
-    """The innermost text config and its type, once every level is known to fit the formula."""
+def known_family(config: Mapping[str, Any]) -> bool:
+    """Whether the formula knows the language model's type."""
+    *_, (_, model_type) = _levels(config)
+    return model_type in FAMILIES
+
+
+def has_cross_attention(config: Mapping[str, Any]) -> bool:
+    return any(level.get("add_cross_attention") for level, _ in _levels(config))
+
+
+def _levels(config: Mapping[str, Any]) -> Iterator[tuple[Mapping[str, Any], str | None]]:
+    """The config and each text config inside it, with their types."""
     model_type = None
     for _ in range(_MAX_DEPTH):
-        for reason, keys in MISFITS.items():
-            for key in filter(config.get, keys):
-                raise _misfit(f"{reason} ({key})")
         model_type = config.get("model_type") or TEXT_TYPES.get(model_type or "")
         if not isinstance(model_type, str | None):
             raise ConfigError(f"model_type must be a name, got {brief(model_type)}")
         nest = next(filter(config.get, _NESTED_KEYS), None)
         if nest is None:
             # Only GPT-2 and its copies spell the width this way.
-            return config, model_type or ("gpt2" if "n_embd" in config else None)
+            yield config, model_type or ("gpt2" if "n_embd" in config else None)
+            return
         if not isinstance(config[nest], dict):
             raise ConfigError(f"{nest} must be an object of sizes, got {brief(config[nest])}")
+        yield config, model_type
         config = config[nest]
     raise ConfigError("text_config is nested too deeply to be a model's")
 
 
-def _misfit(reason: str) -> ConfigError:
-    return ConfigError(f"the formula does not fit this architecture: {reason}")
+def _language_model(config: Mapping[str, Any]) -> tuple[Mapping[str, Any], str | None]:
+    """The innermost text config and its type, once every level is known to fit the formula."""
+    levels = list(_levels(config))
+    for level, _ in levels:
+        for reason, keys in MISFITS.items():
+            for key in filter(level.get, keys):
+                raise _misfit(f"{reason} ({key})")
+    return levels[-1]
+
+
+def _misfit(reason: str) -> MisfitError:
+    return MisfitError(f"the formula does not fit this architecture: {reason}")
 
 
 def _check_unknown(sizes: _Sizes, model_type: str | None, gated: bool | None) -> None:
@@ -189,7 +199,13 @@ def _kv_heads(sizes: _Sizes, heads: int) -> int:
     return sizes.get("kv_heads") or heads
 
 
-def _feed_forward(sizes: _Sizes, index: int) -> dict[str, int]:
+class _FeedForward(TypedDict, total=False):
+    ffn_dim: Required[int]
+    active_experts: int
+    shared_ffn_dim: int
+
+
+def _feed_forward(sizes: _Sizes, index: int) -> _FeedForward:
     """The feed-forward sizes of layer `index`, which may be dense in a model with experts."""
     if sizes.family is UNKNOWN:
         return {

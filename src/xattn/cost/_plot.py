@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, LogLocator, NullLocator
 
@@ -39,7 +39,7 @@ def draw(stack: Stack, lengths: Sequence[int], title: str, sweep: Sweep | None =
 
 
 def _panel(
-    axes: Any,
+    axes: Axes,
     lengths: Sequence[int],
     quadratic: Sequence[float],
     ffn: Sequence[float],
