@@ -57,9 +57,8 @@ class EagerOps(Ops):
             for name, shape in outputs.items()
         }
         for block in blocks:
-            rows = body(block)
-            for name, shape in outputs.items():
-                results[name][index(block.at_rows(), shape)] = rows[name]
+            for name, rows in body(block).items():
+                results[name][index(block.at_rows(), outputs[name])] = rows
         return results
 
     def fold_rows(

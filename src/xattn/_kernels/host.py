@@ -42,7 +42,7 @@ class Execution(Protocol):
     def is_transforming(self) -> bool: ...
 
 
-class Host(Protocol):
+class Host(Hashable, Protocol):
     name: str
     xp: Namespace
 
