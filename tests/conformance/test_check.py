@@ -31,6 +31,7 @@ def checks(results):
 def test_conventions_are_reported():
     assert quick(functools.partial(xattn.attention, causal=True), strict=True).conventions == {
         "a query with no keys": "gives zeros",
+        "batch invariance": "holds at 20 keys",
         "causal alignment": "bottom-right",
         "causal alignment of a lone query": "bottom-right",
         "head grouping": "grouped",
@@ -72,7 +73,7 @@ def test_hidden_nan_is_a_warning_unless_strict():
 )
 @pytest.mark.slow
 def test_less_precision_than_the_best_is_a_warning(fn, dtype, cause):
-    report = quick(fn, dtypes=dtype, heads=1)
+    report = quick(fn, dtypes=dtype, heads=1, allow="overflow")
     assert report.passed and cause in [warning.cause for warning in report.warnings]
     assert cause not in [w.cause for w in quick(widened(correct), dtypes=dtype, heads=1).warnings]
 

@@ -14,9 +14,12 @@ from scripts import read_table
 
 import xattn
 from xattn._backends import loading
+from xattn.cli import check as check_command
 from xattn.cli import main
+from xattn.cli._check_work import work
 from xattn.conformance import check
 from xattn.conformance._runner import suite
+from xattn.conformance._runner.target import Watcher
 
 SOURCE = """
 import numpy as np
@@ -47,7 +50,7 @@ padded = featured(length_rule=lambda j, lengths: j <= lengths)
 class Layer: ...
 """
 QUICK = ["--dtype", "float32", "--max-length", "20"]
-ONE_CELL = ["--dtype", "float32", "--implementation", "tiled"]
+ONE_CELL = ["--dtype", "float32", "--implementation", "tiled", "--storage", "dense"]
 
 
 @pytest.fixture(autouse=True)
@@ -64,12 +67,19 @@ def project(tmp_path, monkeypatch):
 
 
 @pytest.fixture
-def command(capsys):
+def supervised(capfd):
     def run(*arguments):
         status = main(["check", *arguments])
-        return status, *capsys.readouterr()
+        return status, *capfd.readouterr()
 
     return run
+
+
+@pytest.fixture
+def command(supervised, monkeypatch):
+    """The command without its child process, which is quicker and lets a test patch the checks."""
+    monkeypatch.setattr(check_command, "supervise", lambda job, *_, **__: work(job, Watcher()))
+    return supervised
 
 
 def cells(text, first):
@@ -81,7 +91,8 @@ def cells(text, first):
 def test_the_matrix_has_errors_tolerances_entropy_and_versions(command):
     need("torch")
     status, out, err = command(
-        "--backend", "numpy,torch", "--dtype", "bfloat16", "--implementation", "auto,sdpa"
+        *("--backend", "numpy,torch", "--dtype", "bfloat16", "--implementation", "auto,sdpa"),
+        *("--storage", "dense"),
     )
     assert (status, err) == (0, ""), out
     auto, sdpa, *entropy = cells(out, "numpy")
@@ -112,7 +123,12 @@ def test_a_broken_xattn_fails(command, monkeypatch, broken, message):
 def test_each_kernel_runs_once_with_every_feature(command):
     status, out, _ = command("--backend", "numpy", "--dtype", "float32", "--json")
     document = json.loads(out)
-    assert status == 0 and [r["name"] for r in document["reports"]] == ["llvm", "tiled", "dense"]
+    assert status == 0 and [r["name"] for r in document["reports"]] == [
+        "llvm",
+        "tiled",
+        "dense",
+        "llvm packed",
+    ]
     features = {
         "dense mask",
         "kv_lengths",
@@ -123,7 +139,7 @@ def test_each_kernel_runs_once_with_every_feature(command):
         "dropout",
         "lse",
     }
-    for report in document["reports"]:
+    for report in document["reports"][:3]:
         assert features <= {r["check"] for r in report["results"] if r["status"] == "pass"}
     assert "kernels that cannot run there (triton, sdpa, cudnn)" in document["not_checked"]
 
@@ -177,7 +193,8 @@ def test_backends_that_disagree_fail():
 def test_jax_runs_beside_the_others_and_is_compared_with_them(command):
     need("jax")
     status, out, _ = command(
-        "--backend", "jax,numpy", "--dtype", "float64", "--implementation", "dense", "--json"
+        *("--backend", "jax,numpy", "--dtype", "float64", "--implementation", "dense"),
+        *("--storage", "dense", "--json"),
     )
     reports = json.loads(out)["reports"]
     assert status == 0 and [report["backend"] for report in reports] == ["jax", "numpy"]
@@ -247,8 +264,8 @@ def test_a_failure_is_explained_in_text_junit_and_a_saved_input(command):
     assert command("mine.py:ahead", "--junit-xml", "ci/a.xml")[0] == 1
 
 
-def test_json_is_all_that_goes_to_stdout(command):
-    status, out, err = command("mine.py:ahead", "--json", "--seed", "5", *QUICK)
+def test_json_is_all_that_goes_to_stdout(supervised):
+    status, out, err = supervised("mine.py:ahead", "--json", "--seed", "5", *QUICK)
     document = json.loads(out)
     assert (status, err) == (1, "imported\n")
     assert (document["passed"], document["mode"], document["seed"]) == (False, "target", 5)
@@ -262,11 +279,11 @@ def test_a_targets_text_stays_text(command):
     assert shown in ET.parse("a.xml").find(".//failure").get("message")
 
 
-def test_a_terminal_gets_colour_and_progress(command, monkeypatch):
+def test_a_terminal_gets_colour_and_progress(supervised, monkeypatch):
     for name, value in (("FORCE_COLOR", "1"), ("TERM", "xterm")):
         monkeypatch.setenv(name, value)
     monkeypatch.delenv("NO_COLOR", raising=False)
-    _, out, err = command("mine.py:ahead", *QUICK)
+    _, out, err = supervised("mine.py:ahead", *QUICK)
     assert "\x1b[1;31mFAIL" in out and "float32, mask" in err
 
 

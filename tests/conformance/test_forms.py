@@ -19,11 +19,12 @@ import xattn
 from xattn._backends.loading import load
 from xattn.conformance import check
 from xattn.conformance._report import CAUSES
-from xattn.conformance._runner import plan
-from xattn.conformance._runner.forms import Forms
+from xattn.conformance._runner.forms import HEAD_DIM, Forms, Size
+from xattn.conformance._runner.plan import Plan
 from xattn.conformance._runner.spec import FEATURES, Spec
-from xattn.conformance._runner.subject import Subject
+from xattn.conformance._runner.target import Target
 
+D_256 = Size(HEAD_DIM, 256)
 quick = functools.partial(check, backend="numpy", dtypes="float32", max_length=20, head_dim=16)
 
 
@@ -54,25 +55,25 @@ def traits(shape):
     } | dict.fromkeys(shape.features, True)
 
 
-@pytest.mark.parametrize("refused", [set(), {"D = 256"}, {"D = 128", "gradients"}], ids=len)
+@pytest.mark.parametrize("refused", [set(), {D_256}, {Size(HEAD_DIM, 128), "gradients"}], ids=len)
 @pytest.mark.parametrize("features", [(), FEATURES], ids=["plain", "features"])
 @pytest.mark.parametrize("framework", ["torch", "jax"])
-def test_every_pair_of_forms_meets_in_both_passes(framework, features, refused, monkeypatch):
+def test_every_pair_of_forms_meets_in_both_passes(framework, features, refused):
     need(framework)
-    monkeypatch.setattr(plan, "prepare_gradients", lambda *_: None)
     spec = Spec(features=features)
-    subject = Subject(correct, load(framework), "float32", spec, has_gradients=True)
-    forms, met = Forms(subject), {"accuracy": set(), "gradients": set()}
-    for step in plan.full_plan(subject, forms):
+    target = Target(correct, load(framework), "float32", spec)
+    forms, met = Forms(target), {"accuracy": set(), "gradients": set()}
+    for step in Plan(forms, "float32", prepare=lambda step: framework == "jax"):
         if refused and refused <= step.form:
             forms.refused.add(frozenset(refused))
             continue
-        forms.checked.add(step.form)
+        if step.covers:
+            forms.checked.add(step.form)
         pairs = map(frozenset, combinations(traits(step.shape).items(), 2))
         met.get(step.probe.__name__, set()).update(pairs)
 
     for name, pairs in met.items():
-        lost = {256} if "D = 256" in refused else {128} if refused and name in refused else set()
+        lost = {256} if D_256 in refused else {128} if refused and name in refused else set()
         values = {
             "queries": [0, -1, "single"],
             "heads": ["equal", 2, 1],

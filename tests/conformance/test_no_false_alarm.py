@@ -13,22 +13,27 @@ import xattn
 from xattn._backends.loading import load
 from xattn.conformance import assert_conforms
 from xattn.conformance._probes.gradients import gradients
-from xattn.conformance._probes.magnitudes import precision
-from xattn.conformance._runner.forms import GRADIENTS, Form, Forms
-from xattn.conformance._runner.plan import Step, probes_for
-from xattn.conformance._runner.run import run_steps
+from xattn.conformance._probes.precision import precision
+from xattn.conformance._runner.forms import GRADIENTS, Form
+from xattn.conformance._runner.session import Session
 from xattn.conformance._runner.spec import FEATURES, Spec
-from xattn.conformance._runner.subject import Subject
+from xattn.conformance._runner.steps import Step, probes_for
+from xattn.conformance._runner.target import Target
 
 # Small fixed sizes keep these quick, and a function of its own below meets every size.
 SMALL = {"heads": 2, "head_dim": 24, "max_length": 40}
+# The others hold an unscaled q . k, or an undivided sum of values, in float16.
+FLOAT16_SAFE = ("widened", "split scale", "online, widened")
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", CORRECT)
 def test_common_ways_to_write_attention_pass(name, dtype):
     need("torch")
-    report = assert_conforms(CORRECT[name], backend="torch", dtypes=dtype, seed=len(name), **SMALL)
+    overflows = dtype == "float16" and name not in FLOAT16_SAFE
+    declared = SMALL | {"allow": ["overflow"] * overflows, "seed": len(name)}
+    report = assert_conforms(CORRECT[name], backend="torch", dtypes=dtype, **declared)
+    assert ("overflow" in [warning.cause for warning in report.warnings]) == overflows
     assert any(r.check == "gradients" and r.status == "pass" for r in report.results)
 
 
@@ -98,14 +103,15 @@ def test_libraries_pass_with_their_features_on_many_seeds(name, dtype):
     framework, spec = load(declared.pop("backend")), Spec(**declared)
     pullbacks = {}  # Shared, so that JAX compiles them once for all seeds.
     for seed in range(1, 7):
-        subject = Subject(fn, framework, dtype, spec, seed, pullbacks=pullbacks)
-        forms, steps = Forms(subject), []
+        session = Session(Target(fn, framework, dtype, spec, pullbacks=pullbacks), seed)
+        forms, steps = session.forms, []
         for form in (Form(), Form({"L < S", "grouped heads"}), Form(spec.features)):
             shape = forms.shape(form)
-            steps += [Step(probe, shape, form) for probe in probes_for(shape)]
+            steps += [Step(probe, shape, form) for probe in probes_for(shape, dtype)]
             steps += [Step(gradients, shape, form | {GRADIENTS})]
         with framework.context(dtype), np.errstate(all="ignore"):
-            results = run_steps(subject, steps, forms)
+            session.run(steps)
+        results = session.results()
         assert not [r.message for r in results if r.status in ("fail", "unsupported")]
         assert {"gradients", "visibility", "accuracy"} <= {r.check for r in results}
 
@@ -117,11 +123,13 @@ def test_libraries_pass_with_their_features_on_many_seeds(name, dtype):
 def test_a_softcap_that_is_rounded_to_16_bits_is_told_from_a_wrong_one(head_dim, declared, right):
     need("transformers")
     fn, _ = LIBRARIES["Gemma 2"][1]()
-    subject = Subject(fn, load("torch"), "bfloat16", Spec(softcap=declared, head_dim=head_dim))
+    spec = Spec(softcap=declared, head_dim=head_dim)
+    session = Session(Target(fn, load("torch"), "bfloat16", spec))
     with np.errstate(all="ignore"):
-        results = run_steps(subject, [Step(precision, Forms(subject).shape(Form()))])
+        session.run([Step(precision, session.forms.shape(Form()))])
+    results = session.results()
     assert [r.cause for r in results if r.status == "fail"] == ([] if right else ["softcap"])
-    assert (subject.conventions["softcap"] == str(declared)) == right
+    assert (session.conventions["softcap"] == str(declared)) == right
 
 
 def _kernel():

@@ -13,10 +13,11 @@ from xattn.conformance._probes.leaks import leak
 from xattn.conformance._probes.masks import mask
 from xattn.conformance._probes.scale import scale
 from xattn.conformance._runner.forms import SHORT, base_shape
-from xattn.conformance._runner.plan import ENTROPY_DEPTHS, Step
-from xattn.conformance._runner.run import run_steps
+from xattn.conformance._runner.plan import ENTROPY_DEPTHS
+from xattn.conformance._runner.session import Session
 from xattn.conformance._runner.spec import Spec
-from xattn.conformance._runner.subject import Subject
+from xattn.conformance._runner.steps import Step
+from xattn.conformance._runner.target import Target
 
 CAUSAL = Spec()
 # With tiles of 4 by 8, a cut at every position falls inside tiles, on edges and in a ragged end.
@@ -36,13 +37,14 @@ class CellArrays(LoadedFramework):
 def probe(cell, *steps, **options):
     """Run these probes on the cell, and return what they learnt."""
     fn = functools.partial(cell.attention, causal=True, **options)
-    subject = Subject(fn, CellArrays(), cell.dtype, Spec(**options))
+    session = Session(Target(fn, CellArrays(), cell.dtype, Spec(**options)))
     with np.errstate(divide="ignore", invalid="ignore"):
-        results = run_steps(subject, steps)
+        session.run(steps)
+    results = session.results()
     assert [(r.check, r.status) for r in results] == [
         (name, "pass") for name in dict.fromkeys(step.probe.__name__ for step in steps)
     ], "\n".join(result.explain() for result in results)
-    return subject
+    return session.notes
 
 
 def test_weights_are_a_distribution_over_the_visible_keys(cell, small_tiles):
@@ -81,7 +83,8 @@ def test_a_scale_of_one_is_used_as_given(cell):
 def test_the_probes_would_notice_a_fault_in_a_cell():
     ahead = functools.partial(xattn.attention, window=(None, 1))
     for fault in (mask, leak):
-        subject = Subject(ahead, LoadedFramework(np), "float32")
+        session = Session(Target(ahead, LoadedFramework(np), "float32"))
         with np.errstate(all="ignore"):
-            (result,) = run_steps(subject, [Step(fault, SEVERAL_TILES)])
+            session.run([Step(fault, SEVERAL_TILES)])
+        (result,) = session.results()
         assert result.status == "fail"

@@ -8,12 +8,12 @@ import importlib.util
 import platform
 import re
 from collections.abc import Iterator
-from typing import Any
+from types import ModuleType
 
 import numpy as np
 from threadpoolctl import threadpool_limits
 
-from xattn._backends.pullbacks import Differentiable, JaxPullback, Pullback, TorchPullback
+from xattn._backends.pullbacks import Differentiable, JaxPullback, Native, Pullback, TorchPullback
 from xattn._text import describe_error
 
 BACKENDS = ("numpy", "torch", "jax")
@@ -47,13 +47,18 @@ def load(backend: str, device: object = None) -> LoadedFramework:
     return kind(module, gpu=match[1] != "cpu", index=int(match[2] or 0))
 
 
+def _numpy_dtype(name: str) -> np.dtype:
+    return np.dtype(importlib.import_module("ml_dtypes").bfloat16 if name == "bfloat16" else name)
+
+
 class LoadedFramework:
     """NumPy on the CPU. The subclasses override what their framework does differently."""
 
     name = "numpy"
     differentiable = False
+    has_views = True  # Whether arrays have strides, and can be written to
 
-    def __init__(self, module: Any, *, gpu: bool = False, index: int = 0) -> None:
+    def __init__(self, module: ModuleType, *, gpu: bool = False, index: int = 0) -> None:
         self.module = module
         self.version = str(module.__version__)
         self.gpu = gpu
@@ -76,7 +81,7 @@ class LoadedFramework:
         if dtype not in self.dtypes:
             raise UnavailableError("NumPy has no bfloat16: add it with pip install ml_dtypes")
 
-    def context(self, dtype: str) -> contextlib.AbstractContextManager[Any]:
+    def context(self, dtype: str) -> contextlib.AbstractContextManager[object]:
         """The settings under which arrays of this dtype are made and used."""
         return contextlib.nullcontext()
 
@@ -85,34 +90,37 @@ class LoadedFramework:
         """A context for many shapes that each run only a few times."""
         yield
 
-    def array(self, values: np.ndarray, dtype: str) -> Any:
+    def array(self, values: np.ndarray, dtype: str) -> Native:
         """A fresh, contiguous copy of `values` on the device."""
         self.require(dtype)
-        target = importlib.import_module("ml_dtypes").bfloat16 if dtype == "bfloat16" else dtype
-        return np.array(values, dtype=target, order="C")
+        return np.array(values, dtype=_numpy_dtype(dtype), order="C")
 
-    def from_numpy(self, values: np.ndarray) -> Any:
+    def empty(self, size: int, dtype: str) -> Native:
+        """A vector that nothing has written to, or `MemoryError`."""
+        return np.empty(size, _numpy_dtype(dtype))
+
+    def from_numpy(self, values: np.ndarray) -> Native:
         """Like `array`, in the dtype that `values` has: booleans and integers too."""
         return np.array(values, order="C")
 
-    def no_grad(self) -> contextlib.AbstractContextManager[Any]:
+    def no_grad(self) -> contextlib.AbstractContextManager[object]:
         """A context in which calls record nothing for a backward pass."""
         return contextlib.nullcontext()
 
     def is_array(self, value: object) -> bool:
         return isinstance(value, np.ndarray)
 
-    def dtype_of(self, array: Any) -> str:
+    def dtype_of(self, array: Native) -> str:
         return str(array.dtype).rpartition(".")[2]
 
-    def device_of(self, array: Any) -> str:
+    def device_of(self, array: Native) -> str:
         return "cpu"
 
-    def to_numpy(self, array: Any) -> np.ndarray:
+    def to_numpy(self, array: Native) -> np.ndarray:
         """A float64 copy on the host."""
         return np.asarray(array).astype(np.float64)
 
-    def synchronize(self, result: Any = None) -> None:
+    def synchronize(self, result: Native = None) -> None:
         """Wait until the device has computed `result`."""
 
     def differentiate(self, fn: Differentiable) -> Pullback:
@@ -133,31 +141,37 @@ class _Torch(LoadedFramework):
             )
         return str(cuda.get_device_name(index))
 
-    def array(self, values: np.ndarray, dtype: str) -> Any:
+    def array(self, values: np.ndarray, dtype: str) -> Native:
         self.require(dtype)
         # The copy has PyTorch's alignment: BLAS may round differently at another.
         host = self.module.from_numpy(np.array(values, order="C"))
         return host.to(getattr(self.module, dtype), copy=True).to(self.device)
 
-    def from_numpy(self, values: np.ndarray) -> Any:
+    def empty(self, size: int, dtype: str) -> Native:
+        try:
+            return self.module.empty(size, dtype=getattr(self.module, dtype), device=self.device)
+        except RuntimeError as error:
+            raise MemoryError(str(error)) from error
+
+    def from_numpy(self, values: np.ndarray) -> Native:
         if values.dtype.name in DTYPES:
             return self.array(values.astype(np.float64), values.dtype.name)
         return self.module.from_numpy(np.array(values, order="C")).to(self.device)
 
-    def no_grad(self) -> contextlib.AbstractContextManager[Any]:
-        context: contextlib.AbstractContextManager[Any] = self.module.no_grad()
+    def no_grad(self) -> contextlib.AbstractContextManager[object]:
+        context: contextlib.AbstractContextManager[object] = self.module.no_grad()
         return context
 
     def is_array(self, value: object) -> bool:
         return isinstance(value, self.module.Tensor)
 
-    def device_of(self, array: Any) -> str:
+    def device_of(self, array: Native) -> str:
         return str(array.device)
 
-    def to_numpy(self, array: Any) -> np.ndarray:
+    def to_numpy(self, array: Native) -> np.ndarray:
         return np.array(array.detach().cpu().double().numpy())
 
-    def synchronize(self, result: Any = None) -> None:
+    def synchronize(self, result: Native = None) -> None:
         if self.gpu:
             self.module.cuda.synchronize(self.device)
 
@@ -167,9 +181,10 @@ class _Torch(LoadedFramework):
 
 class _Jax(LoadedFramework):
     name = "jax"
+    has_views = False
     differentiable = True
 
-    def __init__(self, module: Any, *, gpu: bool = False, index: int = 0) -> None:
+    def __init__(self, module: ModuleType, *, gpu: bool = False, index: int = 0) -> None:
         super().__init__(module, gpu=gpu, index=index)
         self._device = module.devices("cuda")[index] if gpu else module.devices("cpu")[0]
 
@@ -185,7 +200,7 @@ class _Jax(LoadedFramework):
             )
         return str(devices[index].device_kind)
 
-    def context(self, dtype: str) -> contextlib.AbstractContextManager[Any]:
+    def context(self, dtype: str) -> contextlib.AbstractContextManager[object]:
         stack = contextlib.ExitStack()
         stack.enter_context(self.module.default_device(self._device))
         if dtype == "float64":
@@ -203,22 +218,22 @@ class _Jax(LoadedFramework):
         finally:
             config.update(flag, before)
 
-    def array(self, values: np.ndarray, dtype: str) -> Any:
+    def array(self, values: np.ndarray, dtype: str) -> Native:
         return self.module.device_put(super().array(values, dtype), self._device)
 
-    def from_numpy(self, values: np.ndarray) -> Any:
+    def from_numpy(self, values: np.ndarray) -> Native:
         return self.module.device_put(super().from_numpy(values), self._device)
 
     def is_array(self, value: object) -> bool:
         return isinstance(value, self.module.Array)
 
-    def device_of(self, array: Any) -> str:
+    def device_of(self, array: Native) -> str:
         (device, *_) = array.devices()
         if device.platform == "cpu":
             return "cpu"
         return f"cuda:{self.module.devices('cuda').index(device)}"
 
-    def synchronize(self, result: Any = None) -> None:
+    def synchronize(self, result: Native = None) -> None:
         self.module.block_until_ready(result)
 
     def differentiate(self, fn: Differentiable) -> Pullback:

@@ -3,10 +3,14 @@
 import contextlib
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Any
+from types import ModuleType
+from typing import Any, TypeAlias
 
-Arrays = list[Any]
-Differentiable = Callable[[Arrays, Any], Arrays]
+Native: TypeAlias = Any  # An array of the framework that was loaded, with its own methods
+Arrays: TypeAlias = list[Native]
+Constants: TypeAlias = dict[str, Native]
+Differentiable: TypeAlias = Callable[[Arrays, Constants], Arrays]
+Program: TypeAlias = Callable[[Arrays, Constants, Arrays], Arrays]
 
 
 class Pullback:
@@ -15,18 +19,22 @@ class Pullback:
     It gives a gradient for each input, or None where there is none.
     """
 
-    def __init__(self, module: Any, fn: Differentiable) -> None:
+    def __init__(self, module: ModuleType, fn: Differentiable) -> None:
         self.module, self.fn = module, fn
 
-    def __call__(self, inputs: Arrays, constants: Any, cotangents: Arrays) -> Arrays:
+    def __call__(self, inputs: Arrays, constants: Constants, cotangents: Arrays) -> Arrays:
         raise NotImplementedError
 
-    def prepare(self, inputs: Arrays, constants: Any, cotangents: Arrays) -> None:
+    def again(self, inputs: Arrays, constants: Constants, cotangents: Arrays) -> Arrays:
+        """The gradients from the second of two backward passes after one forward pass."""
+        raise NotImplementedError
+
+    def prepare(self, inputs: Arrays, constants: Constants, cotangents: Arrays) -> None:
         """Start to compile for arrays like these, and do not wait."""
 
 
 class TorchPullback(Pullback):
-    def __call__(self, inputs: Arrays, constants: Any, cotangents: Arrays) -> Arrays:
+    def __call__(self, inputs: Arrays, constants: Constants, cotangents: Arrays) -> Arrays:
         autograd, leaves = self.module.autograd, [x.detach().requires_grad_() for x in inputs]
 
         def forward() -> tuple[Arrays, Arrays]:
@@ -48,6 +56,14 @@ class TorchPullback(Pullback):
             autograd.backward(*forward())
         return [x.grad for x in leaves]
 
+    def again(self, inputs: Arrays, constants: Constants, cotangents: Arrays) -> Arrays:
+        autograd, leaves = self.module.autograd, [x.detach().requires_grad_() for x in inputs]
+        with self.module.enable_grad():
+            out = self.fn(leaves, constants)[0]
+            d_out = cotangents[0].to(out.dtype)
+            autograd.grad(out, leaves, d_out, allow_unused=True, retain_graph=True)
+            return list(autograd.grad(out, leaves, d_out, allow_unused=True))
+
 
 class JaxPullback(Pullback):
     """One compilation is several times quicker than one for each operation.
@@ -55,25 +71,25 @@ class JaxPullback(Pullback):
     A function need not be traceable, though, so only what it does eagerly counts against it.
     """
 
-    def __init__(self, module: Any, fn: Differentiable) -> None:
+    def __init__(self, module: ModuleType, fn: Differentiable) -> None:
         super().__init__(module, fn)
-        self._programs: dict[Any, Future[Any]] = {}
+        self._programs: dict[object, Future[Program]] = {}
 
-    def __call__(self, inputs: Arrays, constants: Any, cotangents: Arrays) -> Arrays:
+    def __call__(self, inputs: Arrays, constants: Constants, cotangents: Arrays) -> Arrays:
         with contextlib.suppress(Exception):
             program = self._program(inputs, constants, cotangents).result()
             return list(program(inputs, constants, cotangents))
         return self._eager(inputs, constants, cotangents)
 
-    def prepare(self, inputs: Arrays, constants: Any, cotangents: Arrays) -> None:
+    def prepare(self, inputs: Arrays, constants: Constants, cotangents: Arrays) -> None:
         with contextlib.suppress(Exception):
             self._program(inputs, constants, cotangents)
 
-    def _eager(self, inputs: Arrays, constants: Any, cotangents: Arrays) -> Arrays:
+    def _eager(self, inputs: Arrays, constants: Constants, cotangents: Arrays) -> Arrays:
         outs, vjp = self.module.vjp(lambda *arrays: self.fn(list(arrays), constants), *inputs)
         return list(vjp([d.astype(out.dtype) for out, d in zip(outs, cotangents, strict=True)]))
 
-    def _program(self, *arguments: Any) -> Future[Any]:
+    def _program(self, *arguments: Arrays | Constants) -> Future[Program]:
         """The function is traced on the caller's thread. Only XLA works on the other."""
         arrays, nest = self.module.tree.flatten(arguments)
         key = nest, *((x.shape, x.dtype) for x in arrays)

@@ -13,6 +13,7 @@ from xattn.conformance._report import Report, Result, findings, merge_gaps
 from xattn.conformance._runner.forms import SHORT
 
 _STYLES = {"pass": "green", "warn": "yellow", "fail": "bold red", "unsupported": "dim"}
+_NAMES = {"numpy": "NumPy", "torch": "PyTorch", "jax": "JAX"}
 _MATRIX_COLUMNS = {
     "leak": "leak",
     "row sums": "distribution",
@@ -27,17 +28,40 @@ def print_reports(console: Console, mode: str, reports: Sequence[Report], passed
     {"xattn": _print_matrix, "peers": _print_peers, "target": _print_targets}[mode](
         console, reports
     )
-    versions = {name: version for report in reports for name, version in report.versions.items()}
     places = dict.fromkeys(f"{report.device} ({report.hardware})" for report in reports)
-    _say(console, "\n" + ", ".join(f"{name} {version}" for name, version in versions.items()))
+    _say(console, "\n" + ", ".join(f"{name} {found}" for name, found in versions(reports).items()))
     _say(console, f"on {', '.join(map(one_line, places))}, seed {reports[0].seed}")
 
     results = [result for report in reports for result in report.results]
     counts = {status: sum(result.status == status for result in results) for status in _STYLES}
+    gaps, style = f"not checked: {'; '.join(not_checked(reports))}", "pass" if passed else "fail"
+    if mode == "xattn":
+        _say(console, gaps, "unsupported")
+        _say(console, f"\n{_plain_verdict(reports, counts)}", style)
+        return
     words = ("passed", "warned", "failed", "unsupported")
     tally = ", ".join(f"{n} {word}" for n, word in zip(counts.values(), words, strict=True) if n)
-    verdict = f"{'PASS' if passed else 'FAIL'}: {tally}; not checked: "
-    _say(console, verdict + "; ".join(not_checked(reports)), "pass" if passed else "fail")
+    _say(console, f"{style.upper()}: {tally}; {gaps}", style)
+
+
+def _plain_verdict(reports: Sequence[Report], counts: dict[str, int]) -> str:
+    """The last line that a new user sees."""
+    if counts["fail"]:
+        failed = f"{_checks(counts['fail'])} failed, as shown above"
+        return f"FAIL: xattn does not work as it should on this machine. {failed}."
+    *others, last = dict.fromkeys(_NAMES[report.backend] for report in reports)
+    backends = f"{', '.join(others)} and {last}" if others else last
+    tally = f"{_checks(counts['pass'])} passed"
+    tally += f", and {counts['warn']} gave the warnings above" * bool(counts["warn"])
+    return f"PASS: xattn works on this machine, with {backends}. {tally}."
+
+
+def _checks(count: int) -> str:
+    return f"{count} check{'s' * (count != 1)}"
+
+
+def versions(reports: Sequence[Report]) -> dict[str, str]:
+    return {name: version for report in reports for name, version in report.versions.items()}
 
 
 def not_checked(reports: Sequence[Report]) -> tuple[str, ...]:
@@ -65,7 +89,7 @@ def _print_matrix(console: Console, reports: Sequence[Report]) -> None:
         rows.append([*cell, _status(report.results, "n/a"), *margins])
     _say(
         console,
-        "xattn.attention, causal, with and without its options: worst error / tolerance\n",
+        "xattn, causal, with and without its options: worst error / tolerance\n",
         "title",
     )
     console.print(
@@ -95,6 +119,15 @@ def _print_peers(console: Console, reports: Sequence[Report]) -> None:
 
 def _print_targets(console: Console, reports: Sequence[Report]) -> None:
     for report in reports:
+        if report.failures:
+            # Beside a failure, all else would only hide it.
+            _say(
+                console,
+                "\n" * (report is not reports[0]) + f"{one_line(report.name)} on {report.backend}",
+                "title",
+            )
+            _print_findings(console, report.failures)
+            continue
         dtypes = dict.fromkeys(result.dtype for result in report.results)
         cells = {(result.check, result.dtype): result for result in report.results}
         rows: list[Sequence[str | Text]] = [
@@ -110,10 +143,6 @@ def _print_targets(console: Console, reports: Sequence[Report]) -> None:
         if report.entropy:
             _print_entropy(console, {report.backend: report}, ceiling=False)
         _print_findings(console, report.results)
-        if report.failures:
-            _say(
-                console, "\nA dtype's checks stop at its first failure, which is the likely cause."
-            )
 
 
 def _print_entropy(console: Console, reports: dict[str, Report], *, ceiling: bool = True) -> None:
@@ -148,6 +177,8 @@ def _say(console: Console, text: str, style: str = "") -> None:
 def _status(results: Sequence[Result], unsupported: str = "unsupported") -> Text:
     """The worst status. One unsupported form does not spoil a pass."""
     statuses = {result.status for result in results}
+    if not statuses:
+        return Text("-", "dim")  # A crash came first.
     status = next(s for s in ("fail", "warn", "pass", "unsupported") if s in statuses)
     return Text({"fail": "FAIL", "unsupported": unsupported}.get(status, status), _STYLES[status])
 

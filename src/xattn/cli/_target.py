@@ -7,23 +7,24 @@ import importlib
 import importlib.util
 import inspect
 import sys
-from collections.abc import Callable
+from collections.abc import Sequence
 from pathlib import Path
 from types import ModuleType
-from typing import Any
 
 from xattn._text import describe_error
 from xattn.cli._console import UsageError
 from xattn.conformance._runner.run import WHOLE_MODELS, takes_one_input
+from xattn.conformance._runner.target import Function
 
 _BACKEND_OF = {"torch": "torch", "jax": "jax", "jaxlib": "jax", "flax": "jax"}
 
 
-def load_target(target: str) -> Callable[..., Any]:
+def load_target(target: str, extras: Sequence[str] = ()) -> Function:
+    """The function, which must take q, k, v and these further arguments."""
     source, _, name = target.rpartition(":")
     if not source or not name:
         raise UsageError(f"the target {target!r} must be FILE.py:FUNCTION or MODULE:FUNCTION")
-    found: Any = _import(source)
+    found: object = _import(source)
     for part in name.split("."):
         if not hasattr(found, part):
             close = difflib.get_close_matches(part, dir(found), n=1)
@@ -35,18 +36,17 @@ def load_target(target: str) -> Callable[..., Any]:
     if not callable(found):
         raise UsageError(f"{name} is {type(found).__name__}: name a function of q, k and v")
     try:
-        inspect.signature(found).bind("q", "k", "v")
+        inspect.signature(found).bind("q", "k", "v", *extras)
     except ValueError:
         pass  # A built-in function may have no signature to read.
     except TypeError as error:
         if takes_one_input(found):
             message = f"{name} takes one input, not q, k and v. {WHOLE_MODELS}"
             raise UsageError(message) from error
-        raise UsageError(
-            f"{name} cannot be called as {name}(q, k, v) ({error}): wrap it in a function that can"
-        ) from error
-    fn: Callable[..., Any] = found
-    return fn
+        call = f"{name}({', '.join(['q', 'k', 'v', *extras])})"
+        fix = "wrap it in a function that can, or if its arrays are packed or paged, see --storage"
+        raise UsageError(f"{name} cannot be called as {call} ({error}): {fix}") from error
+    return found
 
 
 def _import(source: str) -> ModuleType:
@@ -78,7 +78,7 @@ def _import_file(path: Path) -> ModuleType:
     return module
 
 
-def guess_backend(fn: Callable[..., Any]) -> str:
+def guess_backend(fn: Function) -> str:
     """The framework that the function's module imports: NumPy, if neither of the others."""
     inner = inspect.unwrap(getattr(fn, "func", fn))
     module = sys.modules.get(getattr(inner, "__module__", ""))

@@ -7,35 +7,30 @@ import contextlib
 import dataclasses
 import difflib
 import json
-import os
-import sys
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import Any
 
 from rich.progress import Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
 
 from xattn._api.checks.options import IMPLEMENTATIONS
-from xattn._backends import loading
-from xattn._backends.loading import BACKENDS, LoadedFramework, UnavailableError
+from xattn._backends.loading import BACKENDS
 from xattn.cli import _check_files as files
 from xattn.cli import _check_report as show
-from xattn.cli._console import UsageError, make_console
-from xattn.cli._target import guess_backend, load_target
-from xattn.conformance._check import DTYPE_ORDER, choose_dtypes
-from xattn.conformance._report import CAUSES, Report
-from xattn.conformance._runner import suite
-from xattn.conformance._runner.run import run as run_checks
-from xattn.conformance._runner.run import versions
+from xattn.cli._check_parent import PATIENCE, SLOWDOWN, supervise
+from xattn.cli._check_work import Job
+from xattn.cli._console import UsageError, make_console, one_line
+from xattn.conformance._check import DTYPE_ORDER
+from xattn.conformance._report import CAUSES
 from xattn.conformance._runner.spec import (
     ALIGNMENTS,
+    EFFORTS,
     FEATURES,
     GROUPINGS,
     LAYOUTS,
     REQUIREMENTS,
+    STORAGES,
     Spec,
 )
-from xattn.conformance._runner.subject import OutputError
 
 _EXAMPLES = """\
 examples:
@@ -43,6 +38,7 @@ examples:
   xattn check model.py:attend            your own fn(q, k, v)
   xattn check pkg.mod:fn --layout bshd --window 127,0 --dtype bfloat16
   xattn check model.py:attend --features kv_lengths,sinks --require gradients,decode
+  xattn check serve.py:decode --storage paged --page-size 16 --effort quick
   xattn check --peers                    PyTorch's and JAX's attention beside xattn
   xattn check --device cuda              the same checks on a GPU, at model sizes too
 
@@ -50,7 +46,7 @@ exit status: 0 for a pass, 1 for a failure, 2 for misuse
 """
 
 
-def add_parser(subparsers: Any) -> argparse.ArgumentParser:
+def add_parser(subparsers: argparse._SubParsersAction) -> argparse.ArgumentParser:
     parser: argparse.ArgumentParser = subparsers.add_parser(
         "check",
         help="test xattn, or your own attention function",
@@ -74,10 +70,16 @@ def add_parser(subparsers: Any) -> argparse.ArgumentParser:
     add(
         "--strict", action="store_true", help="fail on warnings, such as hidden NaN getting through"
     )
+    listed = "quick takes seconds; soak adds many repeats and huge offsets (default: normal)"
+    add("--effort", choices=EFFORTS, default="normal", help=listed)
+    listed = f"a longer call fails (default: {PATIENCE}, or {SLOWDOWN} times the slowest so far)"
+    add("--timeout", type=float, metavar="SECONDS", help=listed)
     add("--seed", type=int, default=0, help="seed of the inputs (default: 0)")
 
     add = parser.add_argument_group("what the target is meant to compute").add_argument
     switch = argparse.BooleanOptionalAction
+    listed = "packed is as varlen_attention, paged as paged_attention (default: dense; xattn: all)"
+    add("--storage", choices=tuple(STORAGES), help=listed)
     add("--layout", choices=LAYOUTS, help="axes of q, k and v (default: bhsd)")
     add("--causal", action=switch, help="whether later keys are hidden (default: yes)")
     add("--window", type=_window, metavar="LEFT,RIGHT", help="127,0 is the last 128 tokens")
@@ -89,7 +91,7 @@ def add_parser(subparsers: Any) -> argparse.ArgumentParser:
 
     for flag, known, meaning in (
         ("--features", FEATURES, "keywords that it takes, as xattn.attention does"),
-        ("--require", REQUIREMENTS, "forms that fail if they are unsupported"),
+        ("--require", REQUIREMENTS, "what it must support"),
     ):
         listed = f"{meaning}: one or more of {','.join(known)}"
         add(flag, type=_names(known), action="extend", metavar="NAMES", help=listed)
@@ -100,6 +102,7 @@ def add_parser(subparsers: Any) -> argparse.ArgumentParser:
     add("--heads", type=int, metavar="N", help="query heads")
     add("--kv-heads", type=int, metavar="N", help="key and value heads")
     add("--head-dim", type=int, metavar="D", help="size of a head")
+    add("--page-size", type=int, metavar="N", help="tokens in a page")
     add("--max-length", type=int, metavar="N", help="longest sequence")
     add("--length-multiple", type=int, metavar="N", help="lengths are multiples of this")
 
@@ -138,27 +141,24 @@ def _window(text: str) -> tuple[int | None, int | None]:
 
 
 def run(args: argparse.Namespace) -> int:
-    spec = _declared(args)
+    job = _job(args)
     files.require_writable(args.junit_xml, args.save_input)
-    if args.device != "cpu":
-        # JAX would otherwise take most of the card before PyTorch starts.
-        os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
-
-    # Whatever a target prints must stay out of the JSON and the tables.
-    with contextlib.redirect_stdout(sys.stderr):
-        fn = load_target(args.target) if args.target is not None else None
-        frameworks = _load_frameworks(args, fn)
-        with _progress() as progress:
-            reports = _check(args, fn, spec, frameworks, progress)
+    with _progress() as progress:
+        reports = supervise(job, progress, timeout=args.timeout, keeps_inputs=bool(args.save_input))
 
     passed = not any(report.failures for report in reports)
-    mode = "target" if fn is not None else "peers" if args.peers else "xattn"
+    mode = "target" if job.target is not None else "peers" if job.peers else "xattn"
     if args.junit_xml:
         files.write_junit(args.junit_xml, reports)
     if args.save_input:
         files.write_input(args.save_input, reports)
     if args.json:
-        head = {"passed": passed, "mode": mode, "seed": args.seed, "versions": versions(frameworks)}
+        head = {
+            "passed": passed,
+            "mode": mode,
+            "seed": job.seed,
+            "versions": show.versions(reports),
+        }
         body = {"not_checked": show.not_checked(reports), "reports": [r.to_dict() for r in reports]}
         print(json.dumps(head | body, indent=2))
     else:
@@ -166,78 +166,51 @@ def run(args: argparse.Namespace) -> int:
     return 0 if passed else 1
 
 
-def _declared(args: argparse.Namespace) -> Spec:
-    """What the flags declare, once it is clear that they go together."""
-    names = (field.name for field in dataclasses.fields(Spec))
-    given = {name: getattr(args, name) for name in names if getattr(args, name) is not None}
-    if args.target is None and given:
-        flag = "--" + next(iter(given)).replace("_", "-")
-        raise UsageError(f"{flag} describes your own function: name it, as in my_file.py:fn")
+def _job(args: argparse.Namespace) -> Job:
+    """What the flags ask for, once it is clear that they go together."""
     if args.target is not None and args.peers:
         raise UsageError("--peers compares xattn with the frameworks: leave out the target")
     if args.implementation and (args.target is not None or args.peers):
         raise UsageError(
             "--implementation chooses among xattn's own: use it without target or --peers"
         )
+    if args.peers and "numpy" in (args.backend or ()):
+        raise UsageError("NumPy has no attention of its own: choose --backend torch or jax")
+    if args.peers and args.storage not in (None, "dense"):
+        raise UsageError("the peers take only dense arrays: leave out --storage")
+    if args.full and args.effort == "quick":
+        raise UsageError("--full and --effort quick ask for opposites: leave out one")
     if args.seed < 0:
         raise UsageError(f"--seed must be at least 0, got {args.seed}")
+    if args.timeout is not None and not args.timeout > 0:
+        raise UsageError(f"--timeout must be above 0, or inf for none, got {args.timeout:g}")
+    return Job(
+        target=args.target,
+        spec=_declared(args),
+        storage=args.storage,
+        backends=list(dict.fromkeys(args.backend or ())),
+        dtypes=list(dict.fromkeys(args.dtype or ())),
+        implementations=list(dict.fromkeys(args.implementation or ())),
+        device=args.device,
+        peers=args.peers,
+        full=args.full,
+        effort=args.effort,
+        strict=args.strict,
+        seed=args.seed,
+    )
+
+
+def _declared(args: argparse.Namespace) -> Spec:
+    names = (field.name for field in dataclasses.fields(Spec))
+    given = {name: getattr(args, name) for name in names if getattr(args, name) is not None}
+    if args.target is None and (declared := [name for name in given if name != "storage"]):
+        flag = "--" + declared[0].replace("_", "-")
+        raise UsageError(f"{flag} describes your own function: name it, as in my_file.py:fn")
     given |= {n: tuple(dict.fromkeys(x)) for n, x in given.items() if isinstance(x, list)}
     try:
         return Spec(**given)
     except ValueError as error:
         raise UsageError(str(error)) from error
-
-
-def _load_frameworks(
-    args: argparse.Namespace, fn: Callable[..., Any] | None
-) -> list[LoadedFramework]:
-    names = args.backend or ([guess_backend(fn)] if fn is not None else loading.installed())
-    if args.peers and "numpy" in (args.backend or ()):
-        raise UsageError("NumPy has no attention of its own: choose --backend torch or jax")
-    if not args.backend and fn is None and (args.peers or args.device != "cpu"):
-        names = [name for name in names if name != "numpy"]
-        if not names:
-            raise UnavailableError(
-                f"{'--peers' if args.peers else '--device ' + args.device} needs PyTorch or JAX: "
-                "install one with pip install 'xattn[torch]' or 'xattn[jax]'"
-            )
-    frameworks: list[LoadedFramework] = []
-    for name in dict.fromkeys(names):
-        try:
-            frameworks.append(loading.load(name, args.device))
-        except ValueError as error:
-            raise UsageError(str(error)) from error
-        except UnavailableError as error:
-            rest = f". To go without it, pass --backend {frameworks[0].name}" if frameworks else ""
-            raise UnavailableError(f"{error}{rest}") from error
-        choose_dtypes(frameworks[-1], args.dtype)
-    return frameworks
-
-
-def _check(
-    args: argparse.Namespace,
-    fn: Callable[..., Any] | None,
-    spec: Spec,
-    frameworks: list[LoadedFramework],
-    progress: Callable[[str], None],
-) -> list[Report]:
-    common = {"seed": args.seed, "strict": args.strict, "progress": progress}
-    if fn is not None:
-        try:
-            return [
-                run_checks(fn, f, spec, choose_dtypes(f, args.dtype), name=args.target, **common)
-                for f in frameworks
-            ]
-        except OutputError as error:
-            raise UsageError(f"{args.target}: {error}") from error
-    dtypes = list(dict.fromkeys(args.dtype or DTYPE_ORDER))
-    if args.peers:
-        return suite.check_peers(frameworks, dtypes, full=args.full, **common)
-    implementations: list[Any] = list(dict.fromkeys(args.implementation or ()))
-    reports = suite.check_xattn(frameworks, dtypes, implementations, full=args.full, **common)
-    if all(result.status == "unsupported" for report in reports for result in report.results):
-        raise UsageError(f"there is nothing to check: {reports[0].results[0].message}")
-    return reports
 
 
 @contextlib.contextmanager
@@ -250,4 +223,6 @@ def _progress() -> Iterator[Callable[[str], None]]:
     columns = SpinnerColumn(), TimeElapsedColumn(), TextColumn("{task.description}", markup=False)
     with Progress(*columns, console=console, transient=True) as display:
         task = display.add_task("starting", total=None)
-        yield lambda text: display.update(task, description=text)
+        yield lambda text: display.update(
+            task, description=one_line(text, max(console.width - 12, 20))
+        )

@@ -2,30 +2,35 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from typing import Any
 
 from xattn._backends.loading import LoadedFramework, load
 from xattn.conformance._report import CAUSES, Report
-from xattn.conformance._runner.run import run
+from xattn.conformance._runner.run import Settings, run
 from xattn.conformance._runner.spec import (
+    EFFORTS,
     FEATURES,
     REQUIREMENTS,
     Spec,
     chosen_names,
+    require_choice,
     require_integer,
 )
+from xattn.conformance._runner.target import Function
 
 # float32 goes first: every function has it, and it shows a fault most plainly.
 DTYPE_ORDER = ("float32", "float64", "float16", "bfloat16")
 
 
 def check(
-    fn: Callable[..., Any],
+    fn: Function,
     *,
     backend: str,
-    device: Any = None,
-    dtypes: Any = None,
+    device: object = None,
+    dtypes: object = None,
+    storage: str = "dense",
+    page_size: int | None = None,
     layout: str = "bhsd",
     causal: bool = True,
     window: tuple[int | None, int | None] | None = None,
@@ -43,6 +48,7 @@ def check(
     require: Iterable[str] = (),
     allow: Iterable[str] = (),
     strict: bool = False,
+    effort: str = "normal",
     seed: int = 0,
 ) -> Report:
     """Test an attention function, and say what is wrong with it.
@@ -57,6 +63,10 @@ def check(
         backend: "numpy", "torch" or "jax".
         device: "cpu" (the default), "cuda" or "cuda:N". A missing one is an error.
         dtypes: One dtype or several, by name or as the framework's own. Default: all it has.
+        storage: "dense"; "packed" for `fn(q, k, v, cu_seqlens_q, cu_seqlens_k)`, as
+            `varlen_attention`; or "paged" for `fn(q, k_pages, v_pages, block_table, kv_lengths,
+            cu_seqlens_q)`, as `paged_attention`.
+        page_size: The only size of page that it takes. Default: several.
         layout: The axes of q, k, v and the output: "bhsd", "bshd", or for one head "bsd" or "sd".
         causal, window, scale, softcap: As in `xattn.attention`, but `causal` is on by default.
         alignment: "top-left" or "bottom-right" for `L != S`. Default: report it, accept either.
@@ -68,9 +78,12 @@ def check(
             "kv_lengths", "segment_ids", "bias", "alibi", "sinks", "dropout" (with `seed`) and "lse"
             (`return_lse=True`).
         require: Forms that fail if they are unsupported: "gradients", "grouped", "decode" (one
-            query), "chunks" (`L < S`) and "dv" (`Dv != D`).
+            query), "chunks" (`L < S`) and "dv" (`Dv != D`). With "batch-invariance", a row's bits
+            must not depend on the batch, the chunking or the pages.
         allow: Causes that only warn, so that the run goes on.
         strict: Turn warnings, such as hidden NaN getting through, into failures.
+        effort: "quick" takes a few seconds, beside the function's own time. "soak" adds to "normal"
+            many repeats of model-sized calls, longer inputs, and offsets past 2**31.
         seed: The same seed gives the same inputs.
 
     Raises:
@@ -80,7 +93,10 @@ def check(
     if not callable(fn):
         raise TypeError(f"fn must be a function of q, k and v, got {type(fn).__name__}")
     require_integer("seed", seed, 0)
+    require_choice("effort", effort, EFFORTS)
     spec = Spec(
+        storage=storage,
+        page_size=page_size,
         layout=layout,
         causal=causal,
         window=window,
@@ -100,10 +116,10 @@ def check(
     )
     framework = load(backend, device)
     names = choose_dtypes(framework, dtypes)
-    return run(fn, framework, spec, names, name=name_of(fn), seed=int(seed), strict=strict)
+    return run(fn, framework, spec, names, name_of(fn), Settings(int(seed), strict, effort))
 
 
-def assert_conforms(fn: Callable[..., Any], *, backend: str, **declared: Any) -> Report:
+def assert_conforms(fn: Function, *, backend: str, **declared: Any) -> Report:
     """Raise `AssertionError`, with the report as its message, unless `fn` passes `check`.
 
         def test_attention():
@@ -118,15 +134,14 @@ def assert_conforms(fn: Callable[..., Any], *, backend: str, **declared: Any) ->
     return report
 
 
-def choose_dtypes(framework: LoadedFramework, dtypes: Any) -> list[str]:
+def choose_dtypes(framework: LoadedFramework, dtypes: object) -> list[str]:
     """The names of the dtypes to check."""
     if dtypes is None:
         return [name for name in DTYPE_ORDER if name in framework.dtypes]
-    several = isinstance(dtypes, Iterable) and not isinstance(dtypes, str | type)
-    names = [
-        getattr(dtype, "__name__", str(dtype)).rpartition(".")[2]
-        for dtype in (dtypes if several else [dtypes])
-    ]
+    given = (
+        dtypes if isinstance(dtypes, Iterable) and not isinstance(dtypes, str | type) else [dtypes]
+    )
+    names = [getattr(dtype, "__name__", str(dtype)).rpartition(".")[2] for dtype in given]
     if not names:
         raise ValueError("dtypes is empty: name at least one, or pass None for all")
     for name in names:
@@ -134,6 +149,6 @@ def choose_dtypes(framework: LoadedFramework, dtypes: Any) -> list[str]:
     return list(dict.fromkeys(names))
 
 
-def name_of(fn: Any) -> str:
+def name_of(fn: object) -> str:
     fn = getattr(fn, "func", fn)  # A partial is known by the function inside it.
     return str(getattr(fn, "__name__", type(fn).__name__))

@@ -30,6 +30,9 @@ CAUSES = (
     *("gradient", "gradient-leak", "backward-raises", "lse-gradient"),
     *("kv-lengths", "segment-ids", "bias", "alibi", "sinks", "lse", "features", "empty-rows"),
     *("dropout", "dropout-seed", "dropout-rate", "dropout-pattern"),
+    *("overflow", "extreme-scores", "padding-nan", "stale-state", "backward-state"),
+    *("sequences", "sequence-nan", "page-table", "shared-pages", "spare-slots", "spare-entries"),
+    *("index-overflow", "batch-invariance"),
 )
 
 
@@ -48,7 +51,10 @@ class Example:
     options: dict[str, Any] = field(default_factory=dict, repr=False)
 
     def __str__(self) -> str:
-        arguments = [f"{name} {x.shape}" for name, x in self.inputs.items()] + [
+        arguments = [
+            f"{name}={x.tolist()}" if x.dtype == np.int32 and x.size <= 16 else f"{name} {x.shape}"
+            for name, x in self.inputs.items()
+        ] + [
             f"{name}={np.asarray(x).tolist()}" if np.ndim(x) < 2 else f"{name} {x.shape}"
             for name, x in self.flat_options().items()
         ]
@@ -82,8 +88,9 @@ class Result:
     form: str | None = None
 
     def explain(self) -> str:
-        """The message, with the picture and the way to reproduce it."""
-        parts = [self.message, self.picture, self.example and f"reproduce: {self.example}"]
+        """The message, with the picture, the cause and the way to reproduce it."""
+        cause = self.cause and f"cause: {self.cause}"
+        parts = [self.message, self.picture, cause, self.example and f"reproduce: {self.example}"]
         return "\n".join(str(part) for part in parts if part)
 
     def to_dict(self) -> dict[str, Any]:
@@ -143,8 +150,12 @@ class Report:
             dict.fromkeys(r.dtype for r in self.results if r.status != "unsupported")
         )
         lines = [f"{verdict} {one_line(self.name)} ({self.backend} on {self.device}; {dtypes})"]
-        lines += [f"{heading}\n{body}" for _, heading, body in findings(self.results)]
-        lines += [f"{topic}: {found}" for topic, found in self.conventions.items()]
+        # Beside a failure, all else would only hide it.
+        lines += [
+            f"{heading}\n{body}" for _, heading, body in findings(self.failures or self.results)
+        ]
+        if not self.failures:
+            lines += [f"{topic}: {found}" for topic, found in self.conventions.items()]
         if self.not_checked:
             lines.append(f"{verdict}; not checked: {'; '.join(self.not_checked)}")
         return "\n".join(lines)

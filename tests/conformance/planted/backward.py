@@ -15,7 +15,7 @@ def backward(step, position, when=lambda q, k, v: True):
     """Right in value. `step` changes the gradient of q, k or v, or with position 3, d_out."""
 
     def attention(*inputs):
-        if not (inputs[0].requires_grad and when(*inputs)):
+        if not (inputs[position % 3].requires_grad and when(*inputs)):
             return correct(*inputs)
         inputs = [x.view_as(x) for x in inputs]
         out = correct(*inputs)

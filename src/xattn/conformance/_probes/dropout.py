@@ -6,45 +6,44 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from xattn.conformance._probes.weights import dropout_pattern
-from xattn.conformance._runner.spec import Shape
-from xattn.conformance._runner.subject import Subject
+from xattn.conformance._runner.case import Case
+from xattn.conformance._runner.notes import Notes
+from xattn.conformance._runner.shape import Shape
 
 _RECIPE = "q = k = 0, and columns of the identity as v, so that the output is the kept weights"
 # A run makes thousands of these tests, and a sound generator must pass them all.
 _DEVIATIONS, _LEAST_PAIRS = 7, 100
 
 
-def dropout(subject: Subject, shape: Shape) -> None:
+def dropout(case: Case, notes: Notes) -> None:
     """Weights are dropped at the given rate, independently of each other and of other seeds."""
-    options = subject.options
+    shape, options = case.shape, case.options
     assert options
-    rate, visible, keep = (
-        options.keywords["dropout"],
-        options.visible,
-        dropout_pattern(subject, shape),
-    )
-    assert keep is not None
+    rate, visible, keep = options.numbers["dropout"], options.visible, case.flat_weights != 0
+    if case.spec.storage == "packed":
+        # As in `varlen_attention`, the sequences may share one pattern. So only one is judged.
+        longest = np.arange(shape.batch) == np.argmax(visible.sum(axis=(1, 2, 3)))
+        visible = visible & longest[:, None, None, None]
+    inputs = (*case.zeros(), case.identity(0))
     count, found = visible.sum(), 1 - keep[visible].mean()
     # With few weights the binomial has a longer tail than the normal, hence the one weight more.
     if abs(found - rate) > (_DEVIATIONS - 1.5) * np.sqrt(rate * (1 - rate) / count) + 1 / count:
         message = f"dropout={rate} drops {found:.3g} of {count} weights"
-        raise subject.failure("dropout-rate", message, _RECIPE)
+        raise case.failure("dropout-rate", message, _RECIPE, inputs)
 
-    def standardised(pattern: np.ndarray | None) -> np.ndarray:
-        return np.where(visible, (np.asarray(pattern) - (1 - rate)) / np.sqrt(rate * (1 - rate)), 0)
+    def standardised(pattern: np.ndarray) -> np.ndarray:
+        return np.where(visible, (pattern - (1 - rate)) / np.sqrt(rate * (1 - rate)), 0)
 
     noise = standardised(keep).astype(np.float32)
     for words, here, there in _neighbours(shape):
         if correlation := _correlation(noise[here], noise[there]):
             message = f"the dropout pattern repeats {words}, with correlation {correlation:.2g}"
-            raise subject.failure("dropout-pattern", message, _RECIPE)
+            raise case.failure("dropout-pattern", message, _RECIPE, inputs)
     if shape.keys <= 2 * shape.value_dim:
-        subject.options = options.changed(seed=options.keywords["seed"] + 1)
-        subject.options.keep = None
-        if correlation := _correlation(noise, standardised(dropout_pattern(subject, shape))):
+        other = case.with_options(options.with_numbers(seed=options.numbers["seed"] + 1))
+        if correlation := _correlation(noise, standardised(other.flat_weights != 0)):
             message = f"two seeds give dropout patterns with correlation {correlation:.2g}"
-            raise subject.failure("dropout-seed", message, _RECIPE)
+            raise other.failure("dropout-seed", message, _RECIPE, inputs)
 
 
 def _neighbours(shape: Shape) -> Iterator[tuple[str, tuple[slice, ...], tuple[slice, ...]]]:

@@ -8,13 +8,15 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import numpy as np
 
 from xattn.conformance._reference import weights_and_lse
-from xattn.conformance._runner.spec import Shape
-from xattn.conformance._runner.subject import Inputs, Subject
+from xattn.conformance._runner.call import (
+    Inputs,
+)
+from xattn.conformance._runner.case import Case
 
 T = TypeVar("T")
 
@@ -32,14 +34,14 @@ class Block:
     dropout: np.ndarray | float  # 0 where a weight is dropped, and 1 / (1 - p) where it is kept
 
 
-def blocks(subject: Subject, shape: Shape, q: np.ndarray, k: np.ndarray) -> Iterator[Block]:
-    spec, options, stop = subject.spec, subject.options, subject.mask(shape).stop
-    keywords = options.keywords if options else {}
+def blocks(case: Case, q: np.ndarray, k: np.ndarray) -> Iterator[Block]:
+    shape, spec, options, stop = case.shape, case.spec, case.options, case.mask.stop
+    keywords = options.arrays if options else {}
     for head, key_head in enumerate(spec.key_heads(shape).tolist()):
         for start in range(0, shape.queries, _BLOCK):
             rows = np.s_[:, head, start : start + _BLOCK]
             keys = np.s_[:, key_head, : None if options else max(stop[rows[2]][-1], 1)]
-            given: dict[str, Any] = {"window": spec.band, "q_offset": subject.offset(shape) + start}
+            given: dict[str, Any] = {"window": spec.band, "q_offset": case.offset + start}
             dropout: np.ndarray | float = 1.0
             if options:
                 given = {
@@ -50,39 +52,39 @@ def blocks(subject: Subject, shape: Shape, q: np.ndarray, k: np.ndarray) -> Iter
                 if "bias" in keywords:
                     given["bias"] = np.broadcast_to(keywords["bias"], shape.scores)[rows][:, None]
                 if options.keep is not None:
-                    dropout = options.keep[rows] / (1 - keywords["dropout"])
+                    dropout = options.keep[rows] / (1 - options.numbers["dropout"])
             weights, lse = weights_and_lse(
                 q[rows][:, None], k[keys][:, None], scale=spec.scale, softcap=spec.softcap, **given
             )
             yield Block(rows, keys, weights[:, 0], lse[:, 0], dropout)
 
 
-def expected_weights(subject: Subject, shape: Shape, q: np.ndarray, k: np.ndarray) -> np.ndarray:
-    weights = np.zeros(shape.scores)
-    for block in blocks(subject, shape, q, k):
+def expected_weights(case: Case, q: np.ndarray, k: np.ndarray) -> np.ndarray:
+    weights = np.zeros(case.shape.scores)
+    for block in blocks(case, q, k):
         weights[(*block.rows, block.keys[2])] = block.weights
     return weights
 
 
-def expected_output(subject: Subject, shape: Shape, inputs: Inputs) -> tuple[np.ndarray, ...]:
+def expected_output(case: Case, inputs: Inputs) -> tuple[np.ndarray, ...]:
     """The output, the natural size `(B, H, L, 1)` of its rows, and lse."""
-    q, k, v = inputs
+    shape, (q, k, v) = case.shape, inputs
     out, power, lse = np.empty(shape.out), np.empty(shape.q[:3]), np.empty(shape.q[:3])
-    for block in blocks(subject, shape, q, k):
+    for block in blocks(case, q, k):
         out[block.rows] = (block.weights * block.dropout) @ v[block.keys]
         power[block.rows] = np.einsum("bij,bij->bi", block.weights, block.weights)
         lse[block.rows] = block.lse
-    if subject.dtype == "float16":
+    if case.dtype == "float16":
         power += shape.keys * 2.0**-32  # Beside a sink, every weight of a row may be subnormal.
     return out, np.sqrt(power * np.mean(v**2))[..., None], lse
 
 
 def expected_gradients(
-    subject: Subject, shape: Shape, inputs: Inputs, d_out: np.ndarray, d_lse: np.ndarray
+    case: Case, inputs: Inputs, d_out: np.ndarray, d_lse: np.ndarray
 ) -> dict[str, tuple[np.ndarray, np.ndarray]]:
     """The gradient of q, k, v, and of any bias and sinks, each with its natural size."""
-    scale, cap = subject.spec.scale_for(shape.head_dim), subject.spec.softcap
-    keywords = subject.options.keywords if subject.options else {}
+    shape, scale, cap = case.shape, case.scale, case.spec.softcap
+    keywords = case.options.arrays if case.options else {}
     shapes = {name: x.shape for name, x in zip("qkv", inputs, strict=True)}
     shapes |= {"bias": shape.scores} if "bias" in keywords else {}
     shapes |= {"sinks": (1, shape.heads, 1, 1)} if "sinks" in keywords else {}
@@ -90,7 +92,7 @@ def expected_gradients(
     power = {n: np.zeros(size if n == "bias" else (*size[:3], 1)) for n, size in shapes.items()}
     q_power, k_power = np.mean(inputs[0] ** 2), np.mean(inputs[1] ** 2)
 
-    for block in blocks(subject, shape, *inputs[:2]):
+    for block in blocks(case, *inputs[:2]):
         rows, keys, weights = block.rows, block.keys, block.weights
         q, k, v = inputs[0][rows], inputs[1][keys], inputs[2][keys]
         d_weights = d_out[rows] @ v.mT
@@ -122,15 +124,14 @@ def expected_gradients(
     return {name: (grad[name], np.sqrt(power[name])) for name in grad}
 
 
-def cached(subject: Subject, shape: Shape, name: object, compute: Callable[[], T]) -> T:
+def cached(case: Case, name: object, compute: Callable[[], T]) -> T:
     """`compute()`, shared among the functions of one run that are declared alike."""
     # With features, the result also depends on the function's own dropout pattern and padding.
-    if subject.references is None or subject.options:
+    references, spec = case.target.references, case.spec
+    if references is None or case.options:
         return compute()
-    spec = subject.spec
-    meaning = (spec.band, spec.scale, spec.softcap, spec.grouping, subject.offset(shape))
-    key = (name, shape, subject.dtype, subject.seed, meaning)
-    if key not in subject.references:
-        subject.references[key] = compute()
-    result: T = subject.references[key]
-    return result
+    meaning = (spec.band, spec.scale, spec.softcap, spec.grouping, case.offset)
+    key = (name, case.shape, case.dtype, case.seed, meaning)
+    if key not in references:
+        references[key] = compute()
+    return cast(T, references[key])

@@ -10,91 +10,81 @@ from xattn.conformance._probes.accuracy import compare_output, feature_cause
 from xattn.conformance._probes.gradients import compare_gradients
 from xattn.conformance._probes.locate import first
 from xattn.conformance._probes.mask_names import Recovered, draw
-from xattn.conformance._probes.weights import flat_weights, recover_from
-from xattn.conformance._runner.options import Options, draw_options
-from xattn.conformance._runner.spec import Shape
-from xattn.conformance._runner.subject import CallError, Inputs, Subject
+from xattn.conformance._probes.weights import IDENTITY, NORMAL
+from xattn.conformance._runner.call import (
+    CallError,
+    Inputs,
+)
+from xattn.conformance._runner.case import Case
+from xattn.conformance._runner.notes import Notes
+from xattn.conformance._runner.shape import KEYLESS
 
 _MOST_CALLS = 20
 
 
-def options_for(subject: Subject, shape: Shape, *, empty_rows: bool = False) -> Options | None:
-    """The values of the shape's features. The probes of one shape share them."""
-    if not shape.features:
-        return None
-    purpose = (shape, subject.offset(shape), subject.paddings[0], empty_rows)
-    if subject.options and subject.options.purpose == purpose:
-        return subject.options
-    given = (subject.spec.band, subject.offset(shape), subject.paddings[0], subject.dtype)
-    options = draw_options(shape, *given, subject.rng("options", str(shape)), empty_rows=empty_rows)
-    options.purpose = purpose
-    return options
-
-
-def visibility(subject: Subject, shape: Shape) -> None:
-    """Each query gives weight to the keys that its features leave it, and to no other."""
-    options, dropout = subject.options, "dropout" in shape.features
+def visibility(case: Case, notes: Notes) -> None:
+    """Each query gives weight to the keys that its options leave it, and to no other."""
+    shape, options = case.shape, case.options
     assert options
     if shape.keys > _MOST_CALLS * shape.value_dim:
         return  # The accuracy probe is left to judge the longest calls.
-    weights = flat_weights(subject, shape)
+    weights = case.flat_weights
     # Dropout hides keys too, so beside it only a key that is wrongly seen counts.
-    expected = options.visible & (weights != 0) if dropout else options.visible
-    found = Recovered(np.arange(shape.keys), weights, expected, subject.sees(shape))
+    expected = options.visible & (weights != 0) if "dropout" in shape.features else options.visible
+    found = Recovered(np.arange(shape.keys), weights, expected, case.sees())
     if found.wrong.any():
-        subject.options = options.scaled(0)
-        start = found.focus[3] - found.focus[3] % shape.value_dim
-        recover_from(subject, shape, np.zeros(shape.q), np.zeros(shape.k), start)
-        raise subject.failure(
-            feature_cause(shape),
-            f"the wrong keys are visible: {found.evidence()}",
-            "q = k = 0, and columns of the identity as v, so that the output is the weights",
-            picture=draw(found),
-        )
+        inputs = (*case.zeros(), case.identity(found.focus[3] - found.focus[3] % shape.value_dim))
+        message = f"the wrong keys are visible: {found.evidence()}"
+        flat = case.with_options(options.scaled(0))
+        raise flat.failure(feature_cause(shape), message, IDENTITY, inputs, picture=draw(found))
 
 
-def empty_rows(subject: Subject, shape: Shape) -> None:
+def empty_rows(case: Case, notes: Notes) -> None:
     """Note what a query gives when it sees no key. Beside it, the other rows must stay right."""
-    subject.options = options_for(subject, shape, empty_rows=True)
-    if not (empty := ~subject.sees(shape)).any():
+    shape = case.shape
+    if shape.features:
+        case = case.with_options(case.draw_options(empty_rows=True))
+    if not (empty := ~case.sees() & case.lengths.has_query(shape)[:, None]).any():
         return
-    inputs = subject.normal(shape, "empty")
-    out = subject(*inputs)[empty]
+    inputs = case.normal("empty")
+    found = case.outputs(inputs)
+    out = found["out"][empty]
     gives = "NaN" if np.isnan(out).any() else "hidden values" if out.any() else "zeros"
-    subject.conventions.setdefault("a query with no keys", f"gives {gives}")
-    if not shape.features:
+    notes.found("a query with no keys", f"gives {gives}")
+    if shape.is_plain:
         return
-    recipe = "standard-normal q, k and v, and options that leave some queries no key"
+    recipe = f"{NORMAL}, and options that leave some queries no key"
     if gives == "hidden values":
-        _zero_length(subject, shape, inputs, out, empty)
+        _zero_length(case, inputs, out, empty)
+    message, (item, _, query) = None, first(empty)
     if gives != "zeros":
-        item, _, query = first(empty)
         message = f"query {query} of batch item {item} sees no key, and gives {gives}, not zeros"
-        subject.warn("empty rows", subject.failure("empty-rows", message, recipe))
-    elif subject.lse is not None and "sinks" not in shape.features:
-        lse = subject.lse[empty].max()
+    elif (
+        "lse" in found
+        and "sinks" not in shape.features
+        and (lse := found["lse"][empty].max()) != -np.inf
+    ):
         message = f"a query that sees no key has an lse of {lse:g}, not minus infinity"
-        if lse != -np.inf:
-            subject.warn("empty rows", subject.failure("empty-rows", message, recipe))
-    compare_output(subject, shape, inputs, recipe)
-    if gives == "zeros" and subject.has_gradients:
+    if message and KEYLESS in shape.sequences:
+        # Servers pad a batch with such sequences, and join partial results by their lse.
+        raise case.failure("empty-rows", message, NORMAL, inputs)
+    if message:
+        notes.warn("empty rows", case.failure("empty-rows", message, recipe, inputs))
+    compare_output(case, notes, inputs, recipe)
+    if gives == "zeros" and case.traits.has_gradients:
         with contextlib.suppress(CallError):  # The gradient probe reports a missing derivative.
-            compare_gradients(subject, shape, inputs, recipe)
+            compare_gradients(case, notes, inputs, recipe)
 
 
-def _zero_length(
-    subject: Subject, shape: Shape, inputs: Inputs, out: np.ndarray, empty: np.ndarray
-) -> None:
+def _zero_length(case: Case, inputs: Inputs, out: np.ndarray, empty: np.ndarray) -> None:
     """Fail if an item of length 0 attends as one of full length does."""
-    options = subject.options
+    shape, options = case.shape, case.options
     # An added fill does this too, if it is small enough to leave the scores their digits.
-    filled = "finite-fill" in subject.warnings or subject.dtype == "float16"
+    filled = case.traits.finite_fill or case.dtype == "float16"
     if not options or shape.features != ("kv_lengths",) or shape.keys == 1 or filled:
         return
-    lengths = options.keywords["kv_lengths"]
-    subject.options = options.changed(kv_lengths=np.where(lengths, lengths, np.int32(shape.keys)))
-    full = subject(*inputs)[empty]
-    subject.options = options
-    if np.array_equal(out, full):
+    lengths = options.arrays["kv_lengths"]
+    full = options.with_arrays(kv_lengths=np.where(lengths, lengths, np.int32(shape.keys)))
+    if np.array_equal(out, case.with_options(full)(*inputs)[empty]):
         message = "a length of 0 is taken for no limit: the item sees all of its padding"
-        raise subject.failure("kv-lengths", message, "standard-normal q, k and v")
+        raise case.failure("kv-lengths", message, NORMAL, inputs)

@@ -6,13 +6,16 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 
 from xattn.conformance._probes.locate import ROW_AXES, first, only_at
-from xattn.conformance._runner.spec import Mask, Shape
-from xattn.conformance._runner.subject import Subject
+from xattn.conformance._runner.case import Case
+from xattn.conformance._runner.notes import Notes
+from xattn.conformance._runner.shape import Mask
 
+WINDOW_FOUND = 1e9  # The weight of a window that was seen, above that of none at any length
 _SIDE = 12  # The picture shows this many queries and keys.
 
 
@@ -65,7 +68,17 @@ class Recovered:
         return float(hidden[0] / row[visible][0]) if np.ptp(hidden) <= hidden[0] / 16 else None
 
 
-def name_mask(subject: Subject, shape: Shape, found: Recovered) -> tuple[str, str]:
+class Guess(NamedTuple):
+    """A known fault, and the rows on which its mask must fit. Empty rows may hold anything."""
+
+    cause: str
+    summary: str
+    mask: Mask
+    rows: np.ndarray
+    window: tuple[int | None, int | None] | None = None
+
+
+def name_mask(case: Case, notes: Notes, found: Recovered) -> tuple[str, str]:
     """The cause, and a summary of it, for the head in which the first mistake lies."""
     ratio = found.hidden_ratio()
     if ratio and ratio < 0.9:
@@ -76,25 +89,22 @@ def name_mask(subject: Subject, shape: Shape, found: Recovered) -> tuple[str, st
             "as from a finite fill or from a softcap or clamp after the mask"
         )
     seen = found.seen[found.focus[:2]]
-    for cause, summary, guess, rows in _guesses(subject, shape, found, seen):
+    for cause, summary, guess, rows, window in _guesses(case, found, seen):
         if rows.any() and np.array_equal(seen[rows], guess.at(found.keys)[rows]):
-            if cause == "window":
-                subject.conventions["window"] = summary[summary.index("(") : summary.index(")") + 1]
+            if window:
+                notes.found("window", str(window), WINDOW_FOUND + 1)
             return cause, summary
     return "mask", "the mask is wrong"
 
 
-def _guesses(
-    subject: Subject, shape: Shape, found: Recovered, seen: np.ndarray
-) -> Iterator[tuple[str, str, Mask, np.ndarray]]:
-    """Known faults: cause, summary, mask, and the rows to compare. Empty rows may hold anything."""
-    expected, offset = subject.mask(shape), subject.offset(shape)
-    left, right = subject.spec.band
+def _guesses(case: Case, found: Recovered, seen: np.ndarray) -> Iterator[Guess]:
+    shape, expected, offset = case.shape, case.mask, case.offset
+    left, right = case.spec.band
     position = np.arange(shape.queries) + offset
 
-    def band(cause: str, summary: str, *sides: int | None) -> tuple[str, str, Mask, np.ndarray]:
+    def band(cause: str, summary: str, *sides: int | None) -> Guess:
         guess = Mask.band(shape, sides[0], sides[1], offset)
-        return cause, summary, guess, guess.live
+        return Guess(cause, summary, guess, guess.live)
 
     if shape.queries != shape.keys:
         # A row that sees all keys fits any later position too, so the least that fits is named.
@@ -109,8 +119,8 @@ def _guesses(
             # One query, or a part of the keys, fits some offset whatever is wrong.
             telling = shape.queries > 1 and len(found.keys) == shape.keys
             if start != offset and (start in words or (telling and abs(start - offset) > 1)):
-                yield "alignment", summary, guess, guess.live
-    hint = " (declare causal=False if that is meant)" if subject.spec.causal else ""
+                yield Guess("alignment", summary, guess, guess.live)
+    hint = " (declare causal=False if that is meant)" if case.spec.causal else ""
     if shape.queries == shape.keys or right != 0 or left is not None:
         yield band("no-mask", f"there is no mask{hint}", None, None)
     if right == 0:
@@ -125,7 +135,7 @@ def _guesses(
         for block in sorted(range(2, 2 * int(size)), key=lambda n: abs(n - size))[:9]:
             guess = Mask(expected.first, (position // block + 1) * block)
             summary = f"the mask is block-causal: queries see all of their block of {block}"
-            yield "block-causal", summary, guess, guess.live
+            yield Guess("block-causal", summary, guess, guess.live)
     elif right is None and left is None:
         yield band("causal", "the mask is causal, but causal=False is declared", None, 0)
 
@@ -134,21 +144,22 @@ def _guesses(
     if len(sees_first) and len(sees_last):
         back = None if sees_first[-1] == position[-1] else int(sees_first[-1])
         ahead = None if sees_last[0] == position[0] else shape.keys - 1 - int(sees_last[0])
-        wanted = "none" if subject.spec.window is None else (left, right)
+        wanted = "none" if case.spec.window is None else (left, right)
         if ahead and right == 0 and back == left:
             yield band("mask-ahead", f"each query sees {ahead} keys ahead", back, ahead)
-        yield band("window", f"the window is {back, ahead}, expected {wanted}", back, ahead)
+        summary = f"the window is {back, ahead}, expected {wanted}"
+        yield band("window", summary, back, ahead)._replace(window=(back, ahead))
 
     query, key = found.focus[2], int(found.keys[found.focus[3]])
     tiled = "as when the last, partial tile is dropped"
     if key:
         guess = Mask(expected.first, np.minimum(expected.stop, key))
         summary = f"of {shape.keys} keys, those from {key} on are never seen, {tiled}"
-        yield "dropped-tile", summary, guess, guess.live
+        yield Guess("dropped-tile", summary, guess, guess.live)
     if query:
         guess = Mask(expected.first, np.where(position - offset < query, expected.stop, 0))
         summary = f"of {shape.queries} queries, those from {query} on see nothing, {tiled}"
-        yield "dropped-tile", summary, guess, expected.live
+        yield Guess("dropped-tile", summary, guess, expected.live)
 
 
 def draw(found: Recovered) -> str:

@@ -2,78 +2,82 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 import numpy as np
 
 from xattn.conformance._probes.locate import ROW_AXES, first, only_at
-from xattn.conformance._runner.spec import GROUPINGS, Shape
-from xattn.conformance._runner.subject import Inputs, Subject
+from xattn.conformance._probes.weights import NORMAL
+from xattn.conformance._runner.call import (
+    Failure,
+    Inputs,
+)
+from xattn.conformance._runner.case import Case
+from xattn.conformance._runner.notes import Notes
+from xattn.conformance._runner.spec import GROUPINGS
 
-_NORMAL = "standard-normal q, k and v"
 
-
-def call(subject: Subject, shape: Shape) -> None:
+def call(case: Case, notes: Notes) -> None:
     """The function takes this shape at all."""
-    subject(*subject.normal(shape, "call"))
+    case(*case.normal("call"))
 
 
-def repeatability(subject: Subject, shape: Shape) -> None:
+def repeatability(case: Case, notes: Notes) -> None:
     """The inputs come back unchanged, and a second call gives the same output."""
-    inputs = subject.last = subject.normal(shape, "repeat")
-    arrays, keywords = subject.arrays(inputs), subject.keywords()
-    result = subject.call(*arrays, **keywords)[0]
-    out = subject.read(result)
-    given = dict(zip("qkv", arrays, strict=True)) | keywords
-    fresh = dict(zip("qkv", subject.arrays(inputs), strict=True)) | subject.keywords()
-    for name, array in given.items():
-        if not subject.framework.is_array(array):
+    target, framework, inputs = case.target, case.target.framework, case.normal("repeat")
+    call, read = case.call(inputs), framework.to_numpy
+    arguments, keywords = target.arguments(call), target.keywords(call)
+    result = target.apply(call, arguments, keywords)[0]
+    out = case.storage.load_rows(read(result))
+
+    def failure(cause: str, message: str) -> Failure:
+        return Failure(cause, message, NORMAL, call)
+
+    fresh = target.arguments(call) | target.keywords(call)
+    for name, array in (arguments | keywords).items():
+        if not framework.is_array(array):
             continue
-        deleted, read = (
-            hasattr(array, "is_deleted") and array.is_deleted(),
-            subject.framework.to_numpy,
-        )
+        deleted = hasattr(array, "is_deleted") and array.is_deleted()
         if deleted or not np.array_equal(read(array), read(fresh[name])):
-            message = f"the function writes to its input: {name} is changed by the call"
-            raise subject.failure("writes-input", message, _NORMAL)
-    framework = subject.framework
+            raise failure(
+                "writes-input", f"the function writes to its input: {name} is changed by the call"
+            )
     if (device := framework.device_of(result)) != framework.device:
         message = f"the output is on {device}, but the inputs are on {framework.device}"
-        raise subject.failure("output-device", message, _NORMAL)
-    if (dtype := framework.dtype_of(result)) != subject.dtype:
-        message = f"the output is {dtype} for {subject.dtype} inputs"
-        subject.warn("output dtype", subject.failure("output-dtype", message, _NORMAL))
+        raise failure("output-device", message)
+    if (dtype := framework.dtype_of(result)) != case.dtype:
+        message = f"the output is {dtype} for {case.dtype} inputs"
+        notes.warn("output dtype", failure("output-dtype", message))
 
-    again = subject(*inputs)
-    subject(inputs[0], inputs[1], -inputs[2])
-    subject.last = inputs
-    if not np.array_equal(subject.read(result), out, equal_nan=True):
+    again = case(*inputs)
+    case(inputs[0], inputs[1], -inputs[2])
+    if not np.array_equal(case.storage.load_rows(read(result)), out, equal_nan=True):
         message = "the next call overwrites the output: the function returns a buffer that it keeps"
-        raise subject.failure("reuses-output", message, _NORMAL)
-    if subject.differs(out, again, shape).any():
-        subject.repeatable = False
+        raise failure("reuses-output", message)
+    if case.differs(out, again).any():
+        notes.traits = replace(notes.traits, repeatable=False)
         gap = np.max(np.abs(out - again))
-        if (rows := subject.differs(out, again, shape)).any():
-            if "dropout" in shape.features:
-                message = f"two calls with the same seed differ by {gap:.2g}"
-                raise subject.failure("dropout-seed", message, _NORMAL)
-            raise subject.failure(
+        if (rows := case.differs_widely(out, again)).any():
+            if "dropout" in case.shape.features:
+                raise failure("dropout-seed", f"two calls with the same seed differ by {gap:.2g}")
+            raise failure(
                 "not-repeatable",
                 f"two calls on the same input differ by {gap:.2g}{only_at(rows, *ROW_AXES)}: "
                 "dropout is left on, state is kept, or memory is left uninitialised",
-                _NORMAL,
             )
         message = f"two calls differ by {gap:.2g}, so leaks are judged to a tolerance, not by bits"
-        subject.warn("repeatability", subject.failure("not-deterministic", message, _NORMAL))
+        notes.warn("repeatability", failure("not-deterministic", message))
 
 
-def independence(subject: Subject, shape: Shape) -> None:
+def independence(case: Case, notes: Notes) -> None:
     """Changing one batch item or head leaves every bit of the others."""
-    inputs, others = subject.normal(shape, "apart"), subject.normal(shape, "instead")
-    out = subject(*inputs)
-    reads = subject.spec.key_heads(shape)
+    shape, inputs, others = case.shape, case.normal("apart"), case.normal("instead")
+    out = case(*inputs)
+    reads = case.spec.key_heads(shape)
 
     def reached(names: str, axis: int, index: int) -> np.ndarray:
         changed = _replace(inputs, others, names, axis, index)
-        return np.asarray(subject.differs(out, subject(*changed), shape).any(axis=(1 - axis, 2)))
+        return np.asarray((case.differs(out, case(*changed)) & case.sees()).any(axis=(1 - axis, 2)))
 
     grouped = shape.kv_heads != shape.heads
     items, heads = np.arange(shape.batch), np.arange(shape.heads)
@@ -96,12 +100,12 @@ def independence(subject: Subject, shape: Shape) -> None:
             if grouped and axis == 1 and name in ("k", "v"):
                 seen = np.array([reached(name, 1, head) for head in range(shape.kv_heads)])
                 if (seen.sum(axis=0) == 1).all():
-                    cause, message = _name_grouping(subject, shape, name, seen.argmax(axis=0))
-                reached(name, axis, index)
-            recipe = f"{_NORMAL}, then other numbers in {noun} {index} of {name}"
-            raise subject.failure(cause, message, recipe, before=inputs)
+                    cause, message = _name_grouping(case, notes, name, seen.argmax(axis=0))
+            recipe = f"{NORMAL}, then other numbers in {noun} {index} of {name}"
+            changed = _replace(inputs, others, name, axis, index)
+            raise case.failure(cause, message, recipe, inputs, changed=changed)
     if 1 < shape.kv_heads < shape.heads:
-        subject.conventions["head grouping"] = subject.spec.grouping
+        notes.found("head grouping", case.spec.grouping)
 
 
 def _replace(inputs: Inputs, others: Inputs, names: str, axis: int, index: int) -> Inputs:
@@ -113,14 +117,14 @@ def _replace(inputs: Inputs, others: Inputs, names: str, axis: int, index: int) 
     return changed
 
 
-def _name_grouping(subject: Subject, shape: Shape, name: str, found: np.ndarray) -> tuple[str, str]:
-    spec = subject.spec
+def _name_grouping(case: Case, notes: Notes, name: str, found: np.ndarray) -> tuple[str, str]:
+    shape, spec = case.shape, case.spec
     evidence = (
         f"query heads read heads {found.tolist()} of {name}, "
         f"expected {spec.key_heads(shape).tolist()}"
     )
     for grouping in GROUPINGS:
         if np.array_equal(found, spec.key_heads(shape, grouping)):
-            subject.conventions["head grouping"] = grouping
+            notes.found("head grouping", grouping, weight=1)
             return f"heads-{grouping}", f"key heads are {grouping}, not {spec.grouping}: {evidence}"
     return "heads-mixed", f"heads are mixed: {evidence}"

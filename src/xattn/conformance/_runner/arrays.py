@@ -3,16 +3,25 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
+from array_api_compat import array_namespace
+from numpy.typing import ArrayLike
+
+from xattn._backends.loading import Native
 
 # Heads and length swapped in memory; slices of larger arrays; the last two axes swapped; and the
 # first kind for k and d_out alone, so that the strides of one array will not do for another.
 VIEWS = ("strides", "sliced strides", "column-major strides", "mixed strides")
+# Views that only some inputs can have, so that each gets calls of its own.
+ZERO_STRIDES, FAR_OFFSETS, HIGH_PAGES = RARE_VIEWS = (
+    "zero strides",
+    "offsets past 2**31",
+    "page numbers past 2**16",
+)
 
 
-def round_to(x: Any, dtype: str) -> np.ndarray:
+def round_to(x: ArrayLike, dtype: str) -> np.ndarray:
     """The nearest numbers that `dtype` holds, in float64."""
     if dtype != "bfloat16":
         return np.asarray(x).astype(dtype).astype(np.float64)
@@ -25,9 +34,16 @@ def without_missing_axes(x: np.ndarray, layout: str) -> np.ndarray:
     return {"bsd": x[:, 0], "sd": x[0, 0]}.get(layout, x)
 
 
-def as_view(make: Callable[[np.ndarray], Any], x: np.ndarray, view: str | None, index: int) -> Any:
+def as_view(
+    make: Callable[[np.ndarray], Native], x: np.ndarray, view: str | None, index: int
+) -> Native:
     """`make(x)`, as that kind of view of another array. `index` counts the arrays of a call."""
-    if view is None or (view == "mixed strides" and index % 2 == 0):
+    if view == ZERO_STRIDES:
+        # Only d_out, the fourth array, is broadcast along a head's own axis too.
+        axes = [axis for axis in range(x.ndim - (index < 3)) if (x == x.take([0], axis)).all()]
+        least = make(x[tuple(slice(1 if axis in axes else None) for axis in range(x.ndim))])
+        return array_namespace(least).broadcast_to(least, x.shape)
+    if view not in VIEWS or (view == "mixed strides" and index % 2 == 0):
         return make(x)
     if view == "sliced strides":
         # Multiples of 8 keep the rows aligned, as fast kernels demand.

@@ -8,12 +8,15 @@ from itertools import combinations, product
 from xattn.conformance._runner.forms import (
     BROADCASTS,
     GRADIENTS,
+    HEAD_DIM,
+    LENGTH,
     LONG,
     NARROW_VALUES,
     Form,
     Forms,
+    Tag,
     default,
-    number,
+    size_in,
 )
 
 # With many features at once, a function may take a general path that hides a fault of one.
@@ -37,7 +40,7 @@ def covering(forms: Forms, *, backward: bool) -> Iterator[Form]:
     wanted += [Form(pair) for pair in product(BROADCASTS, features) if pair[1] in ("mask", "bias")]
 
     def takes(row: Form) -> bool:
-        length = number(row, "length ", 0)
+        length = size_in(row, LENGTH, 0)
         # Long square calls cost too much to repeat, so the plan has a few of its own.
         if default(0) in row and not forms.single_query and length >= LONG:
             return False
@@ -45,7 +48,7 @@ def covering(forms: Forms, *, backward: bool) -> Iterator[Form]:
         if (
             "dropout" in row
             and length > LONG
-            and (NARROW_VALUES in row or number(row, "D = ", 64) < 64)
+            and (NARROW_VALUES in row or size_in(row, HEAD_DIM, 64) < 64)
         ):
             return False
         return not forms.is_refused(row | {GRADIENTS} if backward else row)
@@ -53,7 +56,7 @@ def covering(forms: Forms, *, backward: bool) -> Iterator[Form]:
     def complete(row: Form, left: set[Form]) -> Form | None:
         """Give each open factor the tag that adds the most new pairs. Ties go to the default."""
 
-        def gain(tag: str) -> int:
+        def gain(tag: Tag) -> int:
             return sum(Form({tag, other}) in left for other in row)
 
         for tags in factors:

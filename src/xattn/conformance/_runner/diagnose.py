@@ -1,32 +1,31 @@
-"""Running one step, and cutting a failure down to its least form, cause and input."""
+"""From a step that went wrong to its cause: replay it, cut it down, and try what would mend it."""
 
 from __future__ import annotations
 
-import math
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from xattn.conformance._probes.accuracy import accuracy
-from xattn.conformance._probes.features import options_for
-from xattn.conformance._probes.gradients import gradients
-from xattn.conformance._runner.arrays import VIEWS
+from xattn.conformance._probes.repeats import require_same
+from xattn.conformance._runner.arrays import FAR_OFFSETS, HIGH_PAGES, VIEWS, ZERO_STRIDES
+from xattn.conformance._runner.call import Failure, Refusal
 from xattn.conformance._runner.forms import (
     CHUNK,
     GRADIENTS,
-    SHORT,
+    LENGTH,
     SINGLE,
     TALL,
     Form,
     Forms,
+    Size,
+    Tag,
     is_length,
     label,
 )
-from xattn.conformance._runner.options import AT_OFFSET
-from xattn.conformance._runner.plan import Step, probes_for
-from xattn.conformance._runner.subject import CallError, Failure, OutputError, Subject
+from xattn.conformance._runner.shape import COMMON_PREFIX, IN_ORDER, SHARED
+from xattn.conformance._runner.shrink import MOST_COST, fewer_tags, shrink, smaller_sizes
+from xattn.conformance._runner.steps import Outcome, Step, attempt, probes_for
 
-Fault = Failure | CallError | OutputError
-
-_IN_WORDS = {
+_IN_WORDS: dict[Tag, str] = {
     SINGLE: "a single query (L = 1)",
     CHUNK: "a chunk of queries (L < S)",
     TALL: "more queries than keys (L > S)",
@@ -34,144 +33,132 @@ _IN_WORDS = {
     VIEWS[1]: "slices of larger arrays",
     VIEWS[2]: "views whose last two axes are transposed",
     VIEWS[3]: "transposed views of k and d_out alone",
+    ZERO_STRIDES: "broadcast views, whose strides are 0",
+    FAR_OFFSETS: "parts of one allocation, at offsets past 2**31",
+    HIGH_PAGES: "parts of a pool of more than 2**16 pages",
 }
-_MOST_COST = 4e7  # Dropping a tag can make a call dearer, as when a chunk becomes a square.
+_REPLAYS = 3  # One replay may well repeat a fault that is frequent.
+# Making such a call again shows nothing new, or hides the cause behind its symptom.
+_NOT_REPLAYED = ("not-repeatable", "dropout-seed", "stale-state", "backward-state")
 
 
-@dataclass(frozen=True)
-class Finding:
-    step: Step
-    fault: Fault
+def unrepeatable(found: Outcome, forms: Forms) -> Outcome | None:
+    """Make the calls of the step that has just run again. A race explains any other symptom."""
+    case, fault = found.case, found.fault
+    if isinstance(fault, Failure) and fault.cause in _NOT_REPLAYED:
+        return None
+    calls, target = list(case.target.journal or ()), replace(case.target, journal=None)
+    try:
+        for call, outputs in calls * (_REPLAYS if forms.cost(case.shape) < 2e6 else 1):
+            require_same(case, call, outputs, target.run(call))
+    except Failure as failure:
+        return replace(found, fault=failure) if failure.cause in _NOT_REPLAYED else None
+    except Refusal as refusal:
+        message = f"a call that has worked before now gives no result: {refusal}"
+        return replace(found, fault=Failure("not-repeatable", message, "as before", refusal.call))
+    return None
 
 
-def perform(subject: Subject, step: Step) -> Fault | None:
-    """Run a step, and return what went wrong.
+def least_form(found: Outcome, forms: Forms) -> Outcome:
+    """Drop each tag without which the step still fails, or is still refused."""
+    probe, dtype = found.step.probe, found.case.dtype
+    has_rule = probe in probes_for(found.step.shape, dtype)
 
-    Beside `kv_lengths`, `L != S` queries may stand in several places. Each that earlier steps have
-    not ruled out gets a turn, but `q_offset` is only passed to a function that raises without it.
-    """
-    shape, faults = step.shape, list[Fault]()
-    unsettled = "kv_lengths" in shape.features and shape.queries != shape.keys
-    paddings, recorded = subject.paddings, len(subject.measured)
-    for index, padding in enumerate(paddings if unsettled else paddings[:1]):
-        if padding == AT_OFFSET and faults and not isinstance(faults[0], CallError):
-            break
-        del subject.measured[recorded:]
-        subject.paddings = paddings[index:]
-        subject.view, subject.options = shape.view, options_for(subject, shape)
-        try:
-            step.probe(subject, shape)
-        except (Failure, CallError, OutputError) as fault:
-            faults.append(fault)
-        else:
-            if unsettled:
-                subject.conventions["L != S queries with kv_lengths"] = padding
-            return None
-    subject.paddings = paddings
-    return next((fault for fault in faults if isinstance(fault, Failure)), faults[0])
-
-
-def _attempt(subject: Subject, step: Step) -> Fault | None:
-    """Run a step on a copy of the subject, so that it leaves no measurement or warning."""
-    copy = replace(subject, measured=[], warnings={}, conventions=dict(subject.conventions))
-    if isinstance(fault := perform(copy, step), Failure):
-        subject.conventions = copy.conventions  # Naming a fault can find a window or a scale.
-    return fault
-
-
-def least_form(subject: Subject, forms: Forms, found: Finding) -> Finding:
-    """Drop each tag that the fault does not need. Lengths go first, which makes the rest quick."""
-    tags = sorted(
-        found.step.form, key=lambda tag: (not is_length(tag), tag in (SINGLE, CHUNK), tag)
-    )
-    for tag in tags:
-        form = found.step.form - {tag}
-        step = Step(found.step.probe, forms.shape(form), form)
-        applies = step.probe in (gradients, *probes_for(step.shape))
-        if not applies and not isinstance(found.fault, Failure):
+    def still_fails(step: Step) -> Outcome | None:
+        if has_rule and probe not in probes_for(step.shape, dtype):
+            if isinstance(found.fault, Failure) and not found.step.shape.sequences:
+                return None
             step = replace(step, probe=accuracy)
-        elif not applies or tag == GRADIENTS or forms.cost(step.shape) > _MOST_COST:
-            continue
-        fault = _attempt(subject, step)
-        if fault and isinstance(fault, Failure) == isinstance(found.fault, Failure):
-            found = Finding(step, fault)
-    return found
+        outcome = attempt(step, found.case)
+        kind = Failure if isinstance(found.fault, Failure) else Refusal
+        return outcome if isinstance(outcome.fault, kind) else None
+
+    return shrink(found.step, found, fewer_tags(found.step, forms), still_fails)
 
 
-def diagnose(subject: Subject, forms: Forms, found: Finding, *, shrink: bool) -> Finding:
-    """The first cause on the least form, with about the smallest input that shows it."""
+def diagnose(found: Outcome, forms: Forms, *, small: bool) -> Outcome:
+    """The first cause on the least form, and if `small`, about the smallest input that shows it."""
+    found = unrepeatable(found, forms) or found
+    if _cause(found) == "not-repeatable":
+        return _in_words(found)  # A search would follow chance.
     if found.step.form - {GRADIENTS}:
-        found = least_form(subject, forms, found)
-        if forms.cost(found.step.shape) <= _MOST_COST / 10:
-            found = _first_cause(subject, found)
+        found = least_form(found, forms)
+        if forms.cost(found.step.shape) <= MOST_COST / 10:
+            found = _first_cause(found)
     elif found.step.shape == forms.shape(Form()):
-        found = _wrong_layout(subject, found) or found
-    if shrink:
-        found = _least_input(subject, found)
+        found = _wrong_layout(found) or found
 
-    assert isinstance(found.fault, Failure)
-    failure, form = found.fault, found.step.form - {GRADIENTS}
-    form = Form(f"length {found.step.shape.keys}" if is_length(tag) else tag for tag in form)
-    if not form.isdisjoint(VIEWS):
-        cause = failure.cause if found.step.probe is gradients else "strides"
-        message = f"{failure.message}. Contiguous copies are right"
-        recipe = f"{failure.recipe}; all as {_IN_WORDS[str(found.step.shape.view)]}"
-        failure = replace(failure, cause=cause, message=message, recipe=recipe)
+    def same_cause(step: Step) -> Outcome | None:
+        outcome = attempt(step, found.case)
+        return outcome if _cause(outcome) == _cause(found) else None
+
+    if small:
+        found = shrink(found.step, found, smaller_sizes(found.step, forms.spec), same_cause)
+    return _in_words(_wrong_pages(found) or found)
+
+
+def _cause(outcome: Outcome) -> str | None:
+    return outcome.fault.cause if isinstance(outcome.fault, Failure) else None
+
+
+def _in_words(found: Outcome) -> Outcome:
+    """Put the form into the failure. Some forms are themselves the cause."""
+    failure, shape = found.fault, found.step.shape
+    assert isinstance(failure, Failure)
+    tags = found.step.form - {GRADIENTS}
+    form = Form(Size(LENGTH, shape.keys) if is_length(tag) else tag for tag in tags)
+    if shape.view:
+        recipe = f"{failure.recipe}; all as {_IN_WORDS[shape.view]}"
+        failure = replace(failure, recipe=recipe)
+    is_steady = failure.cause != "not-repeatable"
+    if is_steady and shape.view in (FAR_OFFSETS, HIGH_PAGES):
+        message = f"an index wraps: {failure.message}. Small arrays are right"
+        failure = replace(failure, cause="index-overflow", message=message)
+    elif is_steady and shape.view:
+        cause = failure.cause if GRADIENTS in found.step.form else "strides"
+        failure = replace(
+            failure, cause=cause, message=f"{failure.message}. Contiguous copies are right"
+        )
+    elif is_steady and form & {SHARED, COMMON_PREFIX}:
+        failure = replace(failure, cause="shared-pages")
     if form:
         words = label(Form(_IN_WORDS.get(tag, tag) for tag in form))
         failure = replace(failure, message=f"with {words}, {failure.message}", form=label(form))
-    return Finding(found.step, failure)
+    return replace(found, fault=failure)
 
 
-def _first_cause(subject: Subject, found: Finding) -> Finding:
+def _first_cause(found: Outcome) -> Outcome:
     """Costly forms get only some of the probes. One that was left out may know the cause."""
-    for probe in probes_for(found.step.shape):
+    for probe in probes_for(found.step.shape, found.case.dtype):
         if probe is found.step.probe:
             break
-        step = replace(found.step, probe=probe)
-        fault = _attempt(subject, step)
-        if isinstance(fault, Failure) and fault.cause not in subject.spec.allow:
-            return Finding(step, fault)
+        outcome = attempt(replace(found.step, probe=probe), found.case)
+        if _cause(outcome) not in (None, *found.case.spec.allow):
+            return outcome
     return found
 
 
-def _least_input(subject: Subject, found: Finding) -> Finding:
-    spec = subject.spec
-
-    def shrinks(**sizes: int) -> bool:
-        nonlocal found
-        step = replace(found.step, shape=replace(found.step.shape, **sizes))  # type: ignore[arg-type]
-        fault, old = _attempt(subject, step), found.fault
-        same = isinstance(fault, Failure) and isinstance(old, Failure) and fault.cause == old.cause
-        found = Finding(step, fault) if fault and same else found
-        return same
-
-    shape = found.step.shape
-    if shape.keys <= SHORT + 1:
-        return found
-    shrinks(batch=1)
-    if not spec.heads and shape.kv_heads == shape.heads:
-        shrinks(heads=1, kv_heads=1)
-    if math.prod(found.step.shape.scores) > _MOST_COST / 10:
-        return found
-    square = shape.queries == shape.keys
-    passing = SHORT - 1 if square else max(SHORT - 1, shape.queries)
-    # Near the shortest length, a fault touches so few rows that little can be said of it.
-    while found.step.shape.keys - passing > max(8, 2 * spec.length_multiple):
-        length = spec.nearest_length((passing + found.step.shape.keys) // 2)
-        if not shrinks(queries=length if square else shape.queries, keys=length):
-            passing = length
-    return found
-
-
-def _wrong_layout(subject: Subject, found: Finding) -> Finding | None:
-    declared, failure = subject.spec.layout, found.fault
-    other = {"bhsd": "bshd", "bshd": "bhsd"}.get(declared)
+def _wrong_layout(found: Outcome) -> Outcome | None:
+    spec, failure = found.case.spec, found.fault
+    other = {"bhsd": "bshd", "bshd": "bhsd"}.get(spec.layout) if spec.storage == "dense" else None
     assert isinstance(failure, Failure)
     if other is None or failure.cause not in ("heads-mixed", "mask", "no-mask"):
         return None
-    swapped = replace(subject, spec=replace(subject.spec, layout=other))
-    if _attempt(swapped, Step(accuracy, found.step.shape)):
+    swapped = found.case.declaring(replace(spec, layout=other))
+    if attempt(Step(accuracy, found.step.shape), swapped).fault:
         return None
-    message = f"the function is right in layout {other!r}, not {declared!r}: declare that"
-    return Finding(found.step, replace(failure, cause="layout", message=message, picture=None))
+    message = f"the function is right in layout {other!r}, not {spec.layout!r}: declare that"
+    return replace(found, fault=replace(failure, cause="layout", message=message, picture=None))
+
+
+def _wrong_pages(found: Outcome) -> Outcome | None:
+    """If pages that lie in order mend the fault, the table is not read for every page."""
+    shape, failure = found.step.shape, found.fault
+    assert isinstance(failure, Failure)
+    if not shape.paging or shape.paging.placement or failure.cause in _NOT_REPLAYED:
+        return None
+    in_order = replace(shape, paging=replace(shape.paging, placement=IN_ORDER))
+    if any(attempt(Step(p, in_order), found.case).fault for p in (found.step.probe, accuracy)):
+        return None
+    message = f"the wrong pages are read: {failure.message}. Pages that lie in order are right"
+    return replace(found, fault=replace(failure, cause="page-table", message=message))

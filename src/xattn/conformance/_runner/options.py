@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import TypeAlias
 
 import numpy as np
 
 from xattn.conformance._runner.arrays import round_to, without_missing_axes
-from xattn.conformance._runner.spec import Shape
+from xattn.conformance._runner.sequences import Lengths
+from xattn.conformance._runner.shape import Shape
 
 # Where `L != S` queries stand beside `kv_lengths`. Libraries disagree, and xattn has no default.
 AT_LENGTH, AS_UNPADDED, AT_OFFSET = PADDINGS = (
@@ -18,41 +19,53 @@ AT_LENGTH, AS_UNPADDED, AT_OFFSET = PADDINGS = (
 )
 DROPOUT = 0.25  # Not a half, where the rates of keeping and dropping look alike.
 
+Keyword: TypeAlias = np.ndarray | tuple[np.ndarray, ...] | float
 
-@dataclass
+
+@dataclass(frozen=True, eq=False)
 class Options:
     """Keywords in xattn's conventions, as NumPy arrays that have every batch and head axis."""
 
-    keywords: dict[str, Any]
+    arrays: dict[str, np.ndarray]  # A pair of segment ids is `query_ids` and `segment_ids`
+    numbers: dict[str, float]
     offsets: np.ndarray  # (B,): the position of each item's first query
     visible: np.ndarray  # (B, H, L, S)
     keep: np.ndarray | None = None  # The dropout pattern, once it has been read from the function
-    purpose: object = None  # What they were drawn for, until they are changed
 
-    def changed(self, **keywords: Any) -> Options:
-        return replace(self, keywords=self.keywords | keywords, purpose=None)
+    def with_arrays(self, **arrays: np.ndarray) -> Options:
+        return replace(self, arrays=self.arrays | arrays)
+
+    def with_numbers(self, **numbers: float) -> Options:
+        return replace(self, numbers=self.numbers | numbers)
 
     def scaled(self, factor: float) -> Options:
         """With the bias, slopes and sinks times `factor`. A bias of -inf stays."""
-        found = {n: self.keywords[n] for n in ("bias", "alibi", "sinks") if n in self.keywords}
-        return self.changed(**{n: np.where(np.isinf(x), x, factor * x) for n, x in found.items()})
+        found = {n: self.arrays[n] for n in ("bias", "alibi", "sinks") if n in self.arrays}
+        return self.with_arrays(
+            **{n: np.where(np.isinf(x), x, factor * x) for n, x in found.items()}
+        )
 
-    def in_layout(self, layout: str) -> dict[str, Any]:
-        def lay_out(name: str, x: Any) -> Any:
-            if isinstance(x, tuple):
-                return tuple(lay_out(name, ids) for ids in x)
+    def in_layout(self, layout: str) -> dict[str, Keyword]:
+        """The keywords as the function gets them."""
+
+        def lay_out(name: str, x: np.ndarray) -> np.ndarray:
             if name in ("mask", "bias"):
                 return without_missing_axes(x, layout)
-            per_item = name in ("kv_lengths", "q_offset", "segment_ids")
+            per_item = name in ("kv_lengths", "q_offset", "query_ids", "segment_ids")
             return x[0, ...] if per_item and "b" not in layout else x
 
-        return {name: lay_out(name, x) for name, x in self.keywords.items()}
+        arrays = {name: lay_out(name, x) for name, x in self.arrays.items()}
+        pair = {}
+        if "query_ids" in arrays:
+            pair["segment_ids"] = arrays.pop("query_ids"), arrays["segment_ids"]
+        return {**arrays, **pair, **self.numbers}
 
 
 def draw_options(
     shape: Shape,
     band: tuple[int | None, int | None],
-    offset: int,
+    sequences: Lengths,
+    offsets: np.ndarray,
     padding: str,
     dtype: str,
     rng: np.random.Generator,
@@ -61,25 +74,27 @@ def draw_options(
 ) -> Options:
     """Values for `shape.features`. Each query keeps a key, unless `empty_rows` is asked for."""
     features, (left, right) = shape.features, band
-    keywords: dict[str, Any] = {}
-    key, offsets = np.arange(shape.keys), np.full(shape.batch, offset)
-    lengths = np.full(shape.batch, shape.keys)
+    arrays: dict[str, np.ndarray] = {}
+    numbers: dict[str, float] = {}
+    key, lengths = np.arange(shape.keys), sequences.keys
     if "kv_lengths" in features:
         follows = shape.queries != shape.keys and padding != AS_UNPADDED
         # The last query's window must still reach a real key.
-        reach = 1 if left is None else offset + shape.queries - left
+        reach = 1 if left is None else int(offsets[0]) + shape.queries - left
         lengths = _lengths(shape, shape.queries if follows else max(reach, 1), rng)
         offsets = lengths - shape.queries if follows else offsets
         if empty_rows:
             lengths[-1] = 0
-        keywords["kv_lengths"] = lengths.astype(np.int32)
+        arrays["kv_lengths"] = lengths.astype(np.int32)
         if follows and padding == AT_OFFSET:
-            keywords["q_offset"] = offsets.astype(np.int32)
+            arrays["q_offset"] = offsets.astype(np.int32)
 
     position = offsets[:, None] + np.arange(shape.queries)
     ahead = key - position[:, None, :, None]
     visible = np.broadcast_to(key < lengths[:, None, None, None], shape.scores)
     visible = visible & (left is None or ahead >= -left) & (right is None or ahead <= right)
+    if shape.sequences:
+        visible &= sequences.has_query(shape)[:, None, :, None]
 
     if "segment_ids" in features:
         key_ids = _segments(shape, lengths, rng)
@@ -88,7 +103,9 @@ def draw_options(
         query_ids = np.take_along_axis(key_ids, own, axis=1)
         if empty_rows and shape.queries != shape.keys:
             query_ids[0, 0] = key_ids.max() + 1
-        keywords["segment_ids"] = key_ids if shape.queries == shape.keys else (query_ids, key_ids)
+        arrays["segment_ids"] = key_ids
+        if shape.queries != shape.keys:
+            arrays["query_ids"] = query_ids
         visible &= query_ids[:, None, :, None] == key_ids[:, None, None, :]
 
     def random_mask(density: float) -> np.ndarray:
@@ -105,27 +122,27 @@ def draw_options(
         return mask
 
     if "mask" in features:
-        keywords["mask"] = random_mask(0.7)
-        visible &= keywords["mask"]
+        arrays["mask"] = random_mask(0.7)
+        visible &= arrays["mask"]
     if "bias" in features:
         finite = random_mask(0.9)
-        keywords["bias"] = np.where(
+        arrays["bias"] = np.where(
             finite, round_to(rng.uniform(-2, 2, finite.shape), dtype), -np.inf
         )
         visible &= finite
     if "alibi" in features:
         # The farthest key loses up to 4, which every dtype can add without much rounding.
         slopes = rng.permutation(np.linspace(4, 1, shape.heads)) / shape.keys
-        keywords["alibi"] = round_to(slopes, dtype)
+        arrays["alibi"] = round_to(slopes, dtype)
     if "sinks" in features:
         # A sink of log(S) takes about as much weight as all the keys.
         sinks = rng.permutation(np.linspace(0.5, -2, shape.heads)) + np.log(shape.keys)
-        keywords["sinks"] = round_to(sinks, dtype)
+        arrays["sinks"] = round_to(sinks, dtype)
     if "dropout" in features:
-        keywords |= {"dropout": DROPOUT, "seed": int(rng.integers(1, 2**30))}
+        numbers |= {"dropout": DROPOUT, "seed": int(rng.integers(1, 2**30))}
     if "lse" in features:
-        keywords["return_lse"] = True
-    return Options(keywords, offsets, visible)
+        numbers["return_lse"] = True
+    return Options(arrays, numbers, offsets, visible)
 
 
 def _lengths(shape: Shape, least: int, rng: np.random.Generator) -> np.ndarray:

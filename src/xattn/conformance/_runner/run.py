@@ -1,103 +1,131 @@
-"""Running a plan on one function, and turning what the probes find into a report."""
+"""Checking one function in each of its dtypes, and making the report."""
 
 from __future__ import annotations
 
 import contextlib
 import inspect
 import platform
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import replace
-from typing import Any, Literal
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
 from xattn import __version__
 from xattn._backends.loading import LoadedFramework
 from xattn.conformance._probes.purity import call
-from xattn.conformance._report import Example, Report, Result, merge_gaps
-from xattn.conformance._runner.diagnose import Finding, diagnose, least_form, perform
-from xattn.conformance._runner.forms import REQUIRED, Form, Forms, is_length, label
+from xattn.conformance._report import Report, Result, merge_gaps
+from xattn.conformance._runner.call import OutputError
+from xattn.conformance._runner.case import Case
+from xattn.conformance._runner.forms import Form, Forms
 from xattn.conformance._runner.gaps import gaps
-from xattn.conformance._runner.plan import Step, brief_plan, full_plan
-from xattn.conformance._runner.spec import FEATURES, Spec
-from xattn.conformance._runner.subject import CallError, Failure, OutputError, Subject
+from xattn.conformance._runner.plan import Plan
+from xattn.conformance._runner.session import FIXED_SIZES, Session
+from xattn.conformance._runner.spec import Spec
+from xattn.conformance._runner.steps import Step, attempt
+from xattn.conformance._runner.target import Function, Target, Watcher
 
-Progress = Callable[[str], None]
-
-_FIXED_SIZES = "If its sizes are fixed, declare heads, head_dim, max_length or length_multiple"
 WHOLE_MODELS = "To check a layer or model that maps x to y, use check_causal and check_decoding"
 
 
+@dataclass(frozen=True)
+class Settings:
+    """How a run goes, apart from what the function is declared to be."""
+
+    seed: int = 0
+    strict: bool = False
+    effort: str = "normal"
+    watcher: Watcher = field(default_factory=Watcher)
+    # The rest is for xattn's own kernels and its peers. `Target` and `Plan` explain theirs.
+    later_effort: str | None = None  # That of the dtypes after the first, if it is another
+    also_checked: Sequence[str] = ()  # The dtypes that other runs cover
+    entropies: bool = False
+    refusal: str | None = None
+    references: dict[object, object] | None = None
+
+
 def run(
-    fn: Callable[..., Any],
+    fn: Function,
     framework: LoadedFramework,
     spec: Spec,
     dtypes: Sequence[str],
-    *,
     name: str,
-    seed: int = 0,
-    strict: bool = False,
-    extent: Literal["full", "full once", "brief", "brief with entropy"] = "full",
-    references: dict[Any, Any] | None = None,
-    refusal: str | None = None,
-    also_checked: Sequence[str] = (),
-    progress: Progress = lambda text: None,
+    settings: Settings,
 ) -> Report:
-    """Probe `fn` in each dtype, up to the first failure there.
-
-    The extent "full once" is the full plan in the first dtype, and the brief one in the others.
-    If `refusal` is given, only an error with that text in it makes a form unsupported.
-    `also_checked` are the dtypes that other runs cover.
-    """
-    results: list[Result] = []
-    subjects, unchecked = [], {}
+    """Probe `fn` in each dtype, up to the first failure there."""
+    place = (framework.name, framework.device, framework.hardware)
+    report = Report(name, *place, settings.seed, (), versions=versions([framework]))
+    unchecked: dict[str, list[str]] = {}
     for dtype in dtypes:
-        subject = Subject(fn, framework, dtype, spec, seed, references, refusal)
+        settings.watcher.so_far(report)
+        target = Target(
+            fn, framework, dtype, spec, settings.refusal, settings.watcher, settings.references
+        )
+        effort = (settings.later_effort if unchecked else None) or settings.effort
         # The longest square call and the search for a smaller input are costly: each happens once.
-        is_first = all(result.status == "unsupported" for result in results)
-        shrink = all(result.status != "fail" for result in results)
-        brief = extent.startswith("brief") or (extent == "full once" and not is_first)
-        compiling = framework.compiling_quickly() if refusal is None else contextlib.nullcontext()
-        with framework.context(dtype), compiling, np.errstate(all="ignore"):
-            forms = _find_base(subject)
-            if isinstance(forms, Result):
-                results.append(forms)
-                continue
-            steps = (
-                brief_plan(subject, forms, entropies=extent.endswith("entropy"))
-                if brief
-                else full_plan(subject, forms, far=is_first)
-            )
-            found = run_steps(
-                subject, steps, forms, strict=strict, shrink=shrink, progress=progress
-            )
-        results += found
-        subjects.append(subject)
-        unchecked[dtype] = gaps(subject, forms, brief=brief)
-    if not subjects and refusal is None:
-        advice = f"{_FIXED_SIZES}; check the layout too"
-        message = f"nothing is supported: {results[0].message}. {advice}"
-        if takes_one_input(fn):
-            message = f"the function takes one input, not q, k and v. {WHOLE_MODELS}"
-        results.append(Result("call", dtypes[0], "fail", message, cause="unsupported"))
-
-    conventions: dict[str, str] = {}
-    for subject in subjects:
-        conventions = subject.conventions | conventions
-    covered = {*unchecked, *also_checked} - ({*dtypes} - {*unchecked})
+        found = _run_dtype(target, settings, effort, not unchecked, small=not report.failures)
+        if isinstance(found, Result):
+            report = replace(report, results=(*report.results, found))
+            continue
+        unchecked[dtype] = gaps(found, effort)
+        conventions = found.conventions | report.conventions
+        report = replace(
+            report,
+            results=(*report.results, *found.results(strict=settings.strict)),
+            conventions=dict(sorted(conventions.items(), key=lambda item: item[0].lower())),
+            entropy=report.entropy or dict(sorted(found.notes.entropy.items())),
+        )
+    if not unchecked and settings.refusal is None:
+        report = replace(report, results=(*report.results, _nothing_works(fn, spec, report)))
+    covered = {*unchecked, *settings.also_checked} - ({*dtypes} - {*unchecked})
     other_dtypes = ", ".join(dtype for dtype in framework.dtypes if dtype not in covered)
-    return Report(
-        name=name,
-        backend=framework.name,
-        device=framework.device,
-        hardware=framework.hardware,
-        seed=seed,
-        results=tuple(results),
-        conventions=dict(sorted(conventions.items(), key=lambda item: item[0].lower())),
-        entropy=next((dict(sorted(s.entropy.items())) for s in subjects if s.entropy), {}),
-        versions=versions([framework]),
-        not_checked=(*merge_gaps(unchecked), *[other_dtypes] * bool(other_dtypes)),
-    )
+    report = replace(report, not_checked=(*merge_gaps(unchecked), *filter(None, [other_dtypes])))
+    settings.watcher.so_far(report)
+    return report
+
+
+def _run_dtype(
+    target: Target, settings: Settings, effort: str, is_first: bool, *, small: bool
+) -> Session | Result:
+    framework, is_ours = target.framework, settings.refusal is not None
+    compiling = contextlib.nullcontext() if is_ours else framework.compiling_quickly()
+    with framework.context(target.dtype), compiling, np.errstate(all="ignore"):
+        forms = _find_base(target, settings.seed)
+        if isinstance(forms, Result):
+            return forms
+        session = Session(target, settings.seed, forms, small=small)
+        session.run(
+            Plan(forms, target.dtype, effort, is_first, settings.entropies, session.prepare)
+        )
+    return session
+
+
+def _find_base(target: Target, seed: int) -> Forms | Result:
+    """The forms around the first call that works: a square one, or else a single query."""
+    target.watcher.starts(target.dtype, "call")
+    outcomes = []
+    for single_query in (False, True) if target.refusal is None else (False,):
+        forms = Forms(target, single_query=single_query)
+        shape = forms.shape(Form())
+        outcomes.append(attempt(Step(call, shape), Case(target, shape, seed)))
+        if outcomes[-1].fault is None:
+            return forms
+    fault = outcomes[0].fault
+    if isinstance(fault, OutputError):
+        raise fault
+    message = f"at {outcomes[0].step.shape}, it raises {fault}"
+    if target.refusal is None or target.refusal in str(fault):
+        return Result("call", target.dtype, "unsupported", message)
+    return Result("call", target.dtype, "fail", message, cause="raises")
+
+
+def _nothing_works(fn: Function, spec: Spec, report: Report) -> Result:
+    first = report.results[0]
+    hint = {"dense": "check the layout too", "paged": "so too for page_size"}.get(spec.storage)
+    advice = "; ".join(filter(None, [FIXED_SIZES, hint]))
+    message = f"nothing is supported: {first.message}. {advice}"
+    if takes_one_input(fn):
+        message = f"the function takes one input, not q, k and v. {WHOLE_MODELS}"
+    return Result("call", first.dtype, "fail", message, cause="unsupported")
 
 
 def versions(frameworks: Iterable[LoadedFramework]) -> dict[str, str]:
@@ -105,7 +133,7 @@ def versions(frameworks: Iterable[LoadedFramework]) -> dict[str, str]:
     return basics | {framework.name: framework.version for framework in frameworks}
 
 
-def takes_one_input(fn: Callable[..., Any]) -> bool:
+def takes_one_input(fn: Function) -> bool:
     """Whether `fn` is a layer or a model: it needs one argument, or takes tokens."""
     try:
         parameters = inspect.signature(getattr(fn, "forward", fn)).parameters.values()
@@ -116,153 +144,3 @@ def takes_one_input(fn: Callable[..., Any]) -> bool:
     return (
         len(needed) == 1 and needed[0].kind is not needed[0].VAR_POSITIONAL
     ) or "input_ids" in names
-
-
-def _find_base(subject: Subject) -> Forms | Result:
-    """The forms around the first call that works: a square one, or else a single query."""
-    faults = []
-    for single_query in (False, True):
-        forms = Forms(subject, single_query=single_query)
-        shape = forms.shape(Form())
-        if (fault := perform(subject, Step(call, shape))) is None:
-            return forms
-        faults.append((shape, fault))
-        if subject.refusal is not None:
-            break
-    shape, fault = faults[0]
-    if isinstance(fault, OutputError):
-        raise fault
-    message = f"at {shape}, it raises {fault}"
-    if subject.refusal is None or subject.refusal in message:
-        return Result("call", subject.dtype, "unsupported", message)
-    return Result("call", subject.dtype, "fail", message, cause="raises")
-
-
-def run_steps(
-    subject: Subject,
-    steps: Iterable[Step],
-    forms: Forms | None = None,
-    *,
-    strict: bool = False,
-    shrink: bool = True,
-    progress: Progress = lambda text: None,
-) -> list[Result]:
-    """One result for each probe, tag, refused form and warning, up to the first failure."""
-    dtype, allowed, forms = subject.dtype, subject.spec.allow, forms or Forms(subject)
-    margins: dict[str, list[tuple[float, float]]] = {}
-    refusals: list[Result] = []
-    failed: tuple[str, Failure] | None = None
-    for step in steps:
-        if forms.is_refused(step.form):
-            continue
-        progress(f"{dtype}, {_name(step)}")
-        subject.measured = []
-        fault = perform(subject, step)
-        if fault is None or isinstance(fault, Failure):
-            forms.checked.add(step.form)
-            margins.setdefault(_name(step), []).extend(subject.measured)
-        if fault is None:
-            continue
-        if not isinstance(fault, Failure):
-            found = least_form(subject, forms, Finding(step, fault))
-            forms.refused.add(found.step.form)
-            outcome = _judge_refusal(subject, forms, found)
-            if isinstance(outcome, Result):
-                refusals.append(outcome)
-                continue
-            found = Finding(found.step, outcome)
-        elif fault.cause in allowed and fault.cause in subject.warnings:
-            continue
-        else:
-            found = diagnose(subject, forms, Finding(step, fault), shrink=shrink)
-        assert isinstance(found.fault, Failure)
-        if found.fault.cause not in allowed:
-            failed = _name(found.step), found.fault
-            break
-        subject.warn(_name(found.step), found.fault)
-    else:
-        forms.finished = True
-        failed = _missing_requirement(subject, forms)
-
-    findings = [
-        (name, "fail" if strict and finding.cause not in allowed else "warn", finding)
-        for name, finding in subject.warnings.values()
-    ] + ([(failed[0], "fail", failed[1])] if failed else [])
-    taken = [form for form in forms.checked if not forms.is_refused(form)]
-    tags = [] if failed else sorted({tag for form in taken for tag in form if not is_length(tag)})
-    passed = dict.fromkeys([*margins, *(label(Form({tag})) for tag in tags)])
-    results = [Result(n, dtype, "pass") for n in passed if all(n != f[0] for f in findings)]
-    results += refusals + [_result(subject, *finding) for finding in findings]
-    return [_with_margin(result, margins.get(result.check, [])) for result in results]
-
-
-def _name(step: Step) -> str:
-    return step.probe.__name__.replace("_", " ").replace("nan", "NaN")
-
-
-def _judge_refusal(subject: Subject, forms: Forms, found: Finding) -> Result | Failure:
-    """The function raised on this least form: that is either unsupported, or a failure."""
-    form, raises = found.step.form, isinstance(found.fault, CallError)
-    message = f"at {found.step.shape}, {'it raises ' * raises}{found.fault}"
-    if forms.may_refuse(form) if subject.refusal is None else form and subject.refusal in message:
-        return Result(label(form), subject.dtype, "unsupported", message)
-    if form:
-        message = f"with {label(form)}, {message}"
-    if not form.isdisjoint(FEATURES):
-        message += ". It must take the keywords of its declared features"
-    elif not form.isdisjoint(REQUIRED.values()):
-        message += ". That form is required"
-    else:
-        message += f". {_FIXED_SIZES}"
-    perform(subject, found.step)  # Its input becomes the example.
-    failure = subject.failure("raises" if raises else "output-shape", message, "the probe's input")
-    return replace(failure, form=label(form) or None)
-
-
-def _missing_requirement(subject: Subject, forms: Forms) -> tuple[str, Failure] | None:
-    """A required form that was never run, because the declarations or the backend rule it out."""
-    had = forms.tags_checked() | {tag for form in forms.refused for tag in form}
-    for name in subject.spec.require:
-        if REQUIRED[name] not in had:
-            message = (
-                f"{name!r} is required, but cannot be checked: the {subject.framework.name} "
-                "backend, the declarations or the only call that the function takes rule it out"
-            )
-            failure = Failure("unsupported", message, (), "")
-            if "unsupported" not in subject.spec.allow:
-                return REQUIRED[name], failure
-            subject.warn(REQUIRED[name], failure)
-    return None
-
-
-def _with_margin(result: Result, margins: list[tuple[float, float]]) -> Result:
-    """With the error and tolerance of the measurement that came closest to failing."""
-    error, tolerance = max(margins, key=lambda m: m[0] / m[1], default=(None, None))
-    return (
-        result
-        if result.status == "unsupported"
-        else replace(result, error=error, tolerance=tolerance)
-    )
-
-
-def _result(subject: Subject, name: str, status: str, failure: Failure) -> Result:
-    def laid_out(arrays: Sequence[np.ndarray]) -> dict[str, np.ndarray]:
-        names = ("q", "k", "v", "d_out")
-        return {
-            n: np.ascontiguousarray(subject.to_layout(x))
-            for n, x in zip(names, arrays, strict=False)
-        }
-
-    changed = laid_out(failure.changed) if failure.changed else None
-    options = failure.options.in_layout(subject.spec.layout) if failure.options else {}
-    example = Example(subject.seed, failure.recipe, laid_out(failure.inputs), changed, options)
-    return Result(
-        name,
-        subject.dtype,
-        status,
-        failure.message,
-        cause=failure.cause,
-        picture=failure.picture,
-        example=example if failure.inputs else None,
-        form=failure.form,
-    )

@@ -1,4 +1,4 @@
-"""What a function is declared to compute, and the shapes that it is probed with."""
+"""What a function is declared to compute."""
 
 from __future__ import annotations
 
@@ -7,65 +7,38 @@ import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from numbers import Integral, Real
-from typing import Any
 
 import numpy as np
+
+from xattn.conformance._runner.shape import Paging, Shape
 
 # The axes that each layout has, in its order: batch, heads, sequence and head dimension.
 LAYOUTS = ("bhsd", "bshd", "bsd", "sd")
 ALIGNMENTS = ("bottom-right", "top-left")
 GROUPINGS = ("grouped", "cycled")
 FEATURES = ("mask", "kv_lengths", "segment_ids", "bias", "alibi", "sinks", "dropout", "lse")
-REQUIREMENTS = ("gradients", "grouped", "decode", "chunks", "dv")
-
-
-@dataclass(frozen=True)
-class Shape:
-    """One call: its sizes, the kind of view that its arrays are, and the features it passes."""
-
-    batch: int
-    heads: int
-    kv_heads: int
-    queries: int
-    keys: int
-    head_dim: int
-    value_dim: int
-    view: str | None = None
-    features: tuple[str, ...] = ()
-    broadcast: tuple[int, ...] = ()  # The axes of a mask or bias that have size 1
-
-    @property
-    def q(self) -> tuple[int, ...]:
-        return self.batch, self.heads, self.queries, self.head_dim
-
-    @property
-    def k(self) -> tuple[int, ...]:
-        return self.batch, self.kv_heads, self.keys, self.head_dim
-
-    @property
-    def v(self) -> tuple[int, ...]:
-        return self.batch, self.kv_heads, self.keys, self.value_dim
-
-    @property
-    def out(self) -> tuple[int, ...]:
-        return self.batch, self.heads, self.queries, self.value_dim
-
-    @property
-    def scores(self) -> tuple[int, ...]:
-        return self.batch, self.heads, self.queries, self.keys
-
-    def __str__(self) -> str:
-        heads = str(self.heads) + (f" over {self.kv_heads}" if self.kv_heads != self.heads else "")
-        square = self.queries == self.keys
-        length = f"length {self.keys}" if square else f"L {self.queries}, S {self.keys}"
-        dv = f", Dv {self.value_dim}" if self.value_dim != self.head_dim else ""
-        return f"batch {self.batch}, heads {heads}, {length}, D {self.head_dim}{dv}"
+REQUIREMENTS = ("gradients", "grouped", "decode", "chunks", "dv", "batch-invariance")
+EFFORTS = ("quick", "normal", "soak")
+# What each storage passes after q, k and v, and the features that it can have.
+STORAGES = {
+    "dense": (),
+    "packed": ("cu_seqlens_q", "cu_seqlens_k"),
+    "paged": ("block_table", "kv_lengths", "cu_seqlens_q"),
+}
+FEATURES_OF = {
+    "dense": FEATURES,
+    "packed": ("alibi", "sinks", "dropout", "lse"),
+    "paged": ("alibi", "sinks", "lse"),
+}
+USUAL_PAGE_SIZE = 16
 
 
 @dataclass(frozen=True)
 class Spec:
     """The keywords of `check` that describe the function. `check` documents them."""
 
+    storage: str = "dense"
+    page_size: int | None = None
     layout: str = "bhsd"
     causal: bool = True
     window: tuple[int | None, int | None] | None = None
@@ -85,15 +58,14 @@ class Spec:
 
     def __post_init__(self) -> None:
         for name, allowed in (
+            ("storage", tuple(STORAGES)),
             ("layout", LAYOUTS),
             ("alignment", (None, *ALIGNMENTS)),
             ("grouping", GROUPINGS),
             ("causal", (True, False)),
             ("gradients", (True, False)),
         ):
-            if getattr(self, name) not in allowed:
-                choices = ", ".join(map(repr, allowed))
-                raise ValueError(f"{name} must be one of {choices}, got {getattr(self, name)!r}")
+            require_choice(name, getattr(self, name), allowed)
         for name in ("scale", "softcap"):
             value = getattr(self, name)
             if value is None:
@@ -113,6 +85,7 @@ class Spec:
                 require_integer(name, getattr(self, name), least)
         require_integer("length_multiple", self.length_multiple, 1)
         self._check_window()
+        self._check_storage()
         if self.kv_heads and (self.heads is None or self.heads % self.kv_heads):
             raise ValueError(
                 f"kv_heads={self.kv_heads} needs heads to be a multiple of it, got {self.heads}"
@@ -124,6 +97,28 @@ class Spec:
                 f"max_length must be at least length_multiple={self.length_multiple}, "
                 f"got {self.max_length}"
             )
+
+    def _check_storage(self) -> None:
+        if self.page_size is not None:
+            require_integer("page_size", self.page_size, 1)
+            if self.storage != "paged":
+                raise ValueError(f"page_size needs storage 'paged', got {self.storage!r}")
+        if self.storage == "dense":
+            return
+        if self.layout != "bhsd":
+            raise ValueError(
+                f"{self.storage} storage has the axes (tokens, heads, D): "
+                f"leave out layout {self.layout!r}"
+            )
+        known = FEATURES_OF[self.storage]
+        if others := [name for name in self.features if name not in known]:
+            raise ValueError(
+                f"{self.storage} storage is checked with the features {', '.join(known)}, "
+                f"not with {', '.join(others)}"
+            )
+        # A sequence's queries are its newest tokens, and pages are for inference.
+        object.__setattr__(self, "alignment", self.alignment or "bottom-right")
+        object.__setattr__(self, "gradients", self.gradients and self.storage != "paged")
 
     def _check_window(self) -> None:
         if self.window is None:
@@ -164,7 +159,9 @@ class Spec:
         head_dim = self.head_dim or head_dim
         keys = self.nearest_length(length)
         queries = keys if queries is None else self.nearest_length(queries)
-        return Shape(batch, heads, self.kv_heads or heads, queries, keys, head_dim, head_dim)
+        paging = Paging(self.page_size or USUAL_PAGE_SIZE) if self.storage == "paged" else None
+        kv_heads = self.kv_heads or heads
+        return Shape(batch, heads, kv_heads, queries, keys, head_dim, head_dim, paging=paging)
 
     def nearest_length(self, length: int) -> int:
         step = self.length_multiple
@@ -172,7 +169,7 @@ class Spec:
         return step * min(count, self.max_length // step if self.max_length else count)
 
 
-def chosen_names(keyword: str, given: Any, known: Sequence[str]) -> tuple[str, ...]:
+def chosen_names(keyword: str, given: object, known: Sequence[str]) -> tuple[str, ...]:
     """One name or several, in the order of `known`."""
     names = list(given) if isinstance(given, Iterable) and not isinstance(given, str) else [given]
     for name in names:
@@ -183,40 +180,11 @@ def chosen_names(keyword: str, given: Any, known: Sequence[str]) -> tuple[str, .
     return tuple(name for name in known if name in names)
 
 
+def require_choice(name: str, value: object, choices: Sequence[object]) -> None:
+    if value not in choices:
+        raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}, got {value!r}")
+
+
 def require_integer(name: str, value: object, least: int) -> None:
     if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < least:
         raise ValueError(f"{name} must be an integer of at least {least}, got {value!r}")
-
-
-@dataclass(frozen=True)
-class Mask:
-    """Query `i` sees the keys from `first[i]` up to, and not including, `stop[i]`."""
-
-    first: np.ndarray
-    stop: np.ndarray
-
-    @classmethod
-    def band(cls, shape: Shape, left: int | None, right: int | None, offset: int = 0) -> Mask:
-        position = np.arange(shape.queries) + offset
-        everything = shape.queries + shape.keys
-        first = position - (everything if left is None else left)
-        stop = position + (everything if right is None else right) + 1
-        return cls(np.clip(first, 0, shape.keys), np.clip(stop, 0, shape.keys))
-
-    @property
-    def count(self) -> np.ndarray:
-        return np.maximum(self.stop - self.first, 0)
-
-    @property
-    def live(self) -> np.ndarray:
-        """The queries that see a key. What the others give is a convention, not a fault."""
-        return self.count > 0
-
-    def at(self, keys: np.ndarray) -> np.ndarray:
-        """Booleans `(L, len(keys))`."""
-        return (self.first[:, None] <= keys) & (keys < self.stop[:, None])
-
-    def total(self, values: np.ndarray) -> np.ndarray:
-        """The sum of `values`, `(S, ...)`, over each query's keys: `(L, ...)`."""
-        running = np.concatenate([np.zeros_like(values[:1]), np.cumsum(values, axis=0)])
-        return np.asarray(running[np.maximum(self.stop, self.first)] - running[self.first])

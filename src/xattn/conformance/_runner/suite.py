@@ -4,28 +4,28 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import itertools
 import threading
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
-from itertools import product
-from typing import Any
 
 import numpy as np
 
-from xattn import attention
+from xattn import attention, varlen_attention
 from xattn._api.checks.options import IMPLEMENTATIONS
-from xattn._api.types import Implementation
-from xattn._backends.loading import LoadedFramework
+from xattn._backends.loading import LoadedFramework, Native
 from xattn.conformance._probes.expected import cached
 from xattn.conformance._reference import reference_attention
 from xattn.conformance._report import Report, Result
+from xattn.conformance._runner.call import CallError
+from xattn.conformance._runner.case import Case
 from xattn.conformance._runner.forms import Form, Forms
-from xattn.conformance._runner.plan import brief_long_form
-from xattn.conformance._runner.run import Progress, run
-from xattn.conformance._runner.spec import FEATURES, Spec
-from xattn.conformance._runner.subject import CallError, Subject
+from xattn.conformance._runner.plan import long_form
+from xattn.conformance._runner.run import Settings, run
+from xattn.conformance._runner.spec import FEATURES_OF, Spec
+from xattn.conformance._runner.target import Function, Target
 
 # xattn's promise: the absolute and relative error on standard-normal inputs.
 PROMISED = {"float64": 1e-12, "float32": 1e-5, "float16": 2e-3, "bfloat16": 2e-2}
@@ -33,123 +33,131 @@ PROMISED = {"float64": 1e-12, "float32": 1e-5, "float16": 2e-3, "bfloat16": 2e-2
 _XATTN = Spec(alignment="bottom-right")
 _CHOOSERS = ("auto", "fused")  # These names pick among the kernels.
 _FOREIGN = ("sdpa", "cudnn")  # The frameworks' own kernels, which may let hidden NaN through.
+_STORAGES = ("dense", "packed")
 
 
 def check_xattn(
     frameworks: Sequence[LoadedFramework],
     dtypes: Sequence[str],
-    implementations: Sequence[Implementation] | None,
+    implementations: Sequence[str],
+    storage: str | None,
+    settings: Settings,
     *,
-    seed: int,
     full: bool,
-    strict: bool,
-    progress: Progress,
 ) -> list[Report]:
-    """One report a cell, named for its implementation, by backend, dtype, implementation.
+    """One report a cell, by backend, storage, dtype and implementation, and named for the last.
 
     With no `implementations`, each backend gets every kernel that runs on it and its device.
     """
-    references: dict[Any, Any] = {}
+    effort = "soak" if settings.effort == "soak" else "normal" if full else "quick"
+    settings = replace(settings, effort=effort, also_checked=dtypes, references={})
     outputs: dict[tuple[str, str], dict[str, np.ndarray]] = defaultdict(dict)
 
     def check_cell(
-        framework: LoadedFramework, dtype: str, name: Any, entropy: bool, progress: Progress
+        framework: LoadedFramework, spec: Spec, dtype: str, kernel: str, entropies: bool
     ) -> Report:
-        fn = functools.partial(attention, causal=True, implementation=name)
+        fn = functools.partial(_function(spec.storage), causal=True, implementation=kernel)
+        name = kernel if spec.storage == "dense" else f"{kernel} {spec.storage}"
         # Where no foreign kernel can run, a warning breaks a promise.
-        lenient = name in _FOREIGN or (name in _CHOOSERS and framework.gpu)
-        # On the CPU, JAX's compilations would take more time than all the rest.
-        slow = framework.name == "jax" and not (full or framework.gpu or dtype == dtypes[0])
-        report = run(
-            fn,
-            framework,
-            replace(_XATTN, gradients=not slow, features=() if slow else FEATURES),
-            [dtype],
-            name=name,
-            seed=seed,
-            strict=strict or not lenient,
-            extent="full" if full else "brief with entropy" if entropy else "brief",
-            references=references,
-            refusal=f'implementation="{name}"',
-            also_checked=dtypes,
-            progress=_labelled(progress, f"{framework.name}, {name}"),
-        )
-        if report.passed:
-            subject = Subject(fn, framework, dtype, _XATTN, seed, references)
-            with contextlib.suppress(CallError):  # The run has reported this refusal.
-                outputs[dtype, name][framework.name], promise = _against_promise(subject)
-                report = replace(report, results=(*report.results, promise))
+        lenient = kernel in _FOREIGN or (kernel in _CHOOSERS and framework.gpu)
+        refusal, strict = f'implementation="{kernel}"', settings.strict or not lenient
+        ours = replace(settings, strict=strict, entropies=entropies, refusal=refusal)
+        report = run(fn, framework, spec, [dtype], name, ours)
+        if not report.passed:
+            return report
+        target = Target(fn, framework, dtype, spec, refusal, settings.watcher, settings.references)
+        with contextlib.suppress(CallError):  # The run has reported this refusal.
+            outputs[dtype, name][framework.name], promise = _against_promise(target, settings.seed)
+            report = replace(report, results=(*report.results, promise))
         return report
 
-    def check_cells(framework: LoadedFramework, progress: Progress) -> Iterator[Report]:
-        names = implementations or _kernels(framework)
-        cells: list[Report] = []
-        for dtype, name in product(dtypes, names):
-            if dtype in framework.dtypes:
-                entropy = not any(cell.entropy for cell in cells)
-                cells.append(check_cell(framework, dtype, name, entropy, progress))
-        runs = {cell.name for cell in cells if len(cell.unsupported) < len(cell.results)}
-        absent = [] if implementations else [name for name in names if name not in runs]
-        gap = [f"kernels that cannot run there ({', '.join(absent)})"] * bool(absent)
-        for cell in cells:
-            if cell.name not in absent:
-                yield replace(cell, not_checked=(*cell.not_checked, *gap))
+    def check_cells(framework: LoadedFramework) -> Iterator[Report]:
+        kernels, absent = implementations or _kernels(framework), list[str]()
+        is_thorough, entropies = effort != "quick" or framework.gpu, True
+        for kind in [storage] if storage else _STORAGES:
+            # The other storages add rules to the kernels that the dense cells check in every dtype.
+            is_sample = kind != "dense" and not (storage or is_thorough)
+            kept = [dtype for dtype in dtypes if dtype in framework.dtypes][
+                : 1 if is_sample else None
+            ]
+            cells: dict[str, list[Report]] = defaultdict(list)
+            for dtype, kernel in itertools.product(kept, kernels):
+                if kernel in absent or (is_sample and any(r[0].passed for r in cells.values())):
+                    continue
+                # On the CPU, JAX's compilations would take more time than all the rest.
+                is_slow = (
+                    framework.name == "jax" and not is_thorough and (is_sample or dtype != kept[0])
+                )
+                features = () if is_slow else FEATURES_OF[kind]
+                spec = replace(_XATTN, storage=kind, gradients=not is_slow, features=features)
+                cells[kernel].append(check_cell(framework, spec, dtype, kernel, entropies))
+                entropies &= not cells[kernel][-1].entropy
+            if not implementations:
+                absent += [
+                    kernel for kernel, reports in cells.items() if not any(map(_ran, reports))
+                ]
+            gaps = [f"kernels that cannot run there ({', '.join(absent)})"] * bool(absent)
+            gaps += ["other kernels and dtypes"] * is_sample
+            for row in zip(
+                *(cells[kernel] for kernel in cells if kernel not in absent), strict=True
+            ):
+                yield from (replace(cell, not_checked=(*cell.not_checked, *gaps)) for cell in row)
 
     reports = []
-    for report in _for_each(frameworks, check_cells, progress):
+    for report in _for_each(frameworks, check_cells):
         dtype = report.results[0].dtype
         agreement = _against_others(report.backend, outputs[dtype, report.name], dtype)
         reports.append(replace(report, results=(*report.results, *agreement)))
     return reports
 
 
-def _kernels(framework: LoadedFramework) -> list[Any]:
+def _function(storage: str) -> Function:
+    functions: dict[str, Function] = {"dense": attention, "packed": varlen_attention}
+    return functions[storage]
+
+
+def _ran(report: Report) -> bool:
+    return len(report.unsupported) < len(report.results)
+
+
+def _kernels(framework: LoadedFramework) -> list[str]:
     """Each kernel once. On a GPU "auto" counts as one, since it has routes that have no name."""
     return ["auto"] * framework.gpu + [name for name in IMPLEMENTATIONS if name not in _CHOOSERS]
 
 
 def _for_each(
-    frameworks: Sequence[LoadedFramework],
-    job: Callable[[LoadedFramework, Progress], Iterator[Report]],
-    progress: Progress,
+    frameworks: Sequence[LoadedFramework], job: Callable[[LoadedFramework], Iterator[Report]]
 ) -> list[Report]:
     """Run a job for each framework. JAX spends its time compiling, so it gets its own thread."""
     stopped = threading.Event()
 
-    def unless_stopped(text: str) -> None:
-        if stopped.is_set():
-            raise KeyboardInterrupt
-        progress(text)
+    def reports(framework: LoadedFramework) -> list[Report]:
+        return list(itertools.takewhile(lambda _: not stopped.is_set(), job(framework)))
 
     with ThreadPoolExecutor(1) as pool:
-        jobs = {f: job(f, unless_stopped) for f in frameworks}
-        aside = {f: pool.submit(list, jobs[f]) for f in jobs if f.name == "jax" and not f.gpu}
+        aside = {f: pool.submit(reports, f) for f in frameworks if f.name == "jax" and not f.gpu}
         try:
-            here = {f: list(jobs[f]) for f in jobs if f not in aside}
-            return [
-                report for f in jobs for report in (here[f] if f in here else aside[f].result())
-            ]
+            here = {f: reports(f) for f in frameworks if f not in aside}
+            return [r for f in frameworks for r in (here[f] if f in here else aside[f].result())]
         finally:
             stopped.set()
 
 
-def _labelled(progress: Progress, label: str) -> Progress:
-    return lambda text: progress(f"{label}, {text}")
-
-
-def _against_promise(subject: Subject) -> tuple[np.ndarray, Result]:
+def _against_promise(target: Target, seed: int) -> tuple[np.ndarray, Result]:
     """The outputs for inputs that every backend shares, and their distance from float64."""
     found, wanted = [], []
-    with subject.framework.context(subject.dtype):
-        forms = Forms(subject)
-        for shape in map(forms.shape, (Form(), brief_long_form(forms))):
-            inputs = subject.normal(shape, "agreement")
+    target.watcher.starts(target.dtype, "promise")
+    with target.framework.context(target.dtype):
+        forms = Forms(target)
+        for shape in map(forms.shape, (Form(), long_form(forms))):
+            case = Case(target, shape, seed)
+            inputs = case.normal("agreement")
             exact = functools.partial(reference_attention, *inputs, causal=True)
-            found.append(subject(*inputs).ravel())
-            wanted.append(cached(subject, shape, "agreement", exact)[0].ravel())
-    out, tolerance = np.concatenate(found), PROMISED[subject.dtype]
+            found.append(case(*inputs).ravel())
+            wanted.append(cached(case, "agreement", exact)[0].ravel())
+    out, tolerance = np.concatenate(found), PROMISED[target.dtype]
     error = _distance(out, np.concatenate(wanted))
-    return out, _verdict("promise", subject.dtype, error, tolerance, "float64")
+    return out, _verdict("promise", target.dtype, error, tolerance, "float64")
 
 
 def _against_others(backend: str, outputs: dict[str, np.ndarray], dtype: str) -> list[Result]:
@@ -174,19 +182,19 @@ def _verdict(check: str, dtype: str, error: float, tolerance: float, other: str)
     return Result(check, dtype, "fail", message, check, error, tolerance)
 
 
-def peer(framework: LoadedFramework) -> tuple[str, Callable[..., Any], Spec]:
+def peer(framework: LoadedFramework) -> tuple[str, Function, Spec]:
     """A framework's own causal attention, with the conventions that its documentation gives."""
     if framework.name == "torch":
         sdpa = framework.module.nn.functional.scaled_dot_product_attention
 
-        def torch_sdpa(q: Any, k: Any, v: Any) -> Any:
+        def torch_sdpa(q: Native, k: Native, v: Native) -> Native:
             return sdpa(q, k, v, is_causal=True, enable_gqa=q.shape[1] != k.shape[1])
 
         return "PyTorch SDPA", torch_sdpa, Spec(alignment="top-left")
 
     jax = framework.module
 
-    def jax_nn(q: Any, k: Any, v: Any) -> Any:
+    def jax_nn(q: Native, k: Native, v: Native) -> Native:
         # TF32 is JAX's documented default on a GPU, and this is its documented way out.
         with jax.default_matmul_precision("highest" if q.dtype == "float32" else None):
             return jax.nn.dot_product_attention(q, k, v, is_causal=True)
@@ -195,29 +203,15 @@ def peer(framework: LoadedFramework) -> tuple[str, Callable[..., Any], Spec]:
 
 
 def check_peers(
-    frameworks: Sequence[LoadedFramework],
-    dtypes: Sequence[str],
-    *,
-    seed: int,
-    full: bool,
-    strict: bool,
-    progress: Progress,
+    frameworks: Sequence[LoadedFramework], dtypes: Sequence[str], settings: Settings, *, full: bool
 ) -> list[Report]:
     """For each framework, a report on xattn and one on the framework's own attention."""
     ours = functools.partial(attention, causal=True)
+    if settings.effort == "normal" and not full:
+        settings = replace(settings, later_effort="quick")
 
-    def check_pair(framework: LoadedFramework, progress: Progress) -> Iterator[Report]:
+    def check_pair(framework: LoadedFramework) -> Iterator[Report]:
         for name, fn, spec in ((f"xattn on {framework.name}", ours, _XATTN), peer(framework)):
-            yield run(
-                fn,
-                framework,
-                spec,
-                dtypes,
-                name=name,
-                seed=seed,
-                strict=strict,
-                extent="full" if full else "full once",
-                progress=_labelled(progress, name),
-            )
+            yield run(fn, framework, spec, dtypes, name, settings)
 
-    return _for_each(frameworks, check_pair, progress)
+    return _for_each(frameworks, check_pair)
