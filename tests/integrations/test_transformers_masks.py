@@ -19,6 +19,7 @@ from tiny_models import (
 
 import xattn
 from xattn.integrations.transformers import _attention
+from xattn.integrations.transformers._mask import make_mask
 
 masking, attend = transformers.masking_utils, _attention.attention_forward
 Q, K, V = torch.randn(3, 2, 4, 14, 8, generator=torch.Generator().manual_seed(0))
@@ -200,15 +201,46 @@ def test_cumulative_lengths_of_other_tokens_do_not_apply():
     torch.testing.assert_close(out.transpose(1, 2), xattn.attention(Q, K, V))
 
 
+def test_a_query_is_among_the_newest_tokens_of_its_own_sequence():
+    q, k = torch.zeros(1, 1, 2, 1), torch.zeros(1, 1, 4, 1)
+    v = torch.tensor([1.0, 3, 10, 30]).reshape(k.shape)
+    bounds = {"cu_seq_lens_q": torch.tensor([0, 1, 2]), "cu_seq_lens_k": torch.tensor([0, 2, 4])}
+    assert attend(LAYER, q, k, v, None, **bounds)[0].flatten().tolist() == [2, 20]
+
+
+@pytest.mark.parametrize("rules", ["causal", "window", "mask"])
 @pytest.mark.parametrize(
-    "inputs", [{"attention_mask": RIGHT}, {"position_ids": PACKED}], ids=["padded", "packed"]
+    ("queries", "q_bounds"), [(14, [0, 3, 14, 26, 28]), (5, [0, 2, 5, 5, 10])], ids=["14", "5"]
+)
+def test_cumulative_lengths_act_as_in_varlen_attention(queries, q_bounds, rules):
+    q, bounds = Q[:, :, :queries], torch.tensor([q_bounds, [0, 9, 14, 20, 28]])
+    mask, keywords = None, {"cu_seq_lens_q": bounds[0], "cu_seq_lens_k": bounds[1]}
+    if rules == "mask":
+        rule = masking.sliding_window_causal_mask_function(3)
+        mask = make_mask(2, queries, 14, 14 - queries, mask_function=rule)
+    out, _ = attend(
+        LAYER, q, K, V, mask, sliding_window=3 if rules == "window" else None, **keywords
+    )
+    packed = (x.transpose(1, 2).flatten(0, 1) for x in (q, K, V))
+    window = None if rules == "causal" else (2, 0)
+    expected = xattn.varlen_attention(*packed, *bounds, causal=True, window=window)
+    torch.testing.assert_close(out.flatten(0, 1), expected)
+
+
+@pytest.mark.parametrize(
+    ("name", "inputs"),
+    [
+        ("mistral", {"attention_mask": RIGHT}),
+        ("mistral", {"position_ids": PACKED}),
+        ("llama4", {"position_ids": PACKED}),
+    ],
+    ids=["padded", "packed", "packed-chunks"],
 )
 @pytest.mark.slow
-def test_a_compiled_model_has_one_graph(compile_, request, inputs):
-    eager, ours = build("mistral", num_hidden_layers=1)
+def test_a_compiled_model_has_one_graph_and_no_dense_mask(compile_, request, name, inputs):
+    eager, ours = build(name, num_hidden_layers=1)
     expected = eager(IDS, use_cache=False, **inputs).logits
-    if "attention_mask" in inputs:
-        request.getfixturevalue("no_dense_mask")
+    request.getfixturevalue("no_dense_mask")
     actual = compile_(ours, fullgraph=True)(IDS, use_cache=False, **inputs).logits
     torch.testing.assert_close(actual[:, :9], expected[:, :9], atol=1e-4, rtol=1e-4)
 

@@ -23,6 +23,7 @@ if Version(transformers.__version__).release < Version(_OLDEST).release:
 
 try:
     from xattn.integrations.transformers._attention import attention_forward
+    from xattn.integrations.transformers._closures import open_closures_to_compiler
     from xattn.integrations.transformers._mask import make_mask
 except (AttributeError, ImportError) as error:
     # Masks are read through internals of transformers, which a later release may change.
@@ -40,3 +41,4 @@ def register() -> None:
     transformers.AttentionInterface.register("xattn", attention_forward)
     # Without a mask function of the same name, transformers passes no mask, and padding is lost.
     transformers.AttentionMaskInterface.register("xattn", make_mask)
+    open_closures_to_compiler()

@@ -1,38 +1,36 @@
 """The attention function that transformers' models call."""
 
-from typing import Any
-
 import torch
+from torch import Tensor
 from transformers.utils.output_capturing import _active_collector
 
 from xattn._api.attention import attention, attention_weights
-from xattn._core.call import Array
 from xattn.integrations.transformers._keywords import refuse_unsupported
-from xattn.integrations.transformers._mask import LazyMask
-from xattn.integrations.transformers._rules import join_segment_ids
+from xattn.integrations.transformers._mask import LazyMask, Options
+from xattn.integrations.transformers._packing import keep_sequences_apart
 
 
 def attention_forward(
-    module: Any,
-    query: Array,
-    key: Array,
-    value: Array,
-    attention_mask: Array | None,
+    module: torch.nn.Module,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: Tensor | None,
     dropout: float = 0.0,
     scaling: float | None = None,
     *,
     is_causal: bool | None = None,
     sliding_window: int | None = None,
     softcap: float | None = None,
-    position_bias: Array | None = None,
-    s_aux: Array | None = None,
-    sinks: Array | None = None,
-    indices: Array | None = None,
-    cu_seq_lens_q: Array | None = None,
-    cu_seq_lens_k: Array | None = None,
+    position_bias: Tensor | None = None,
+    s_aux: Tensor | None = None,
+    sinks: Tensor | None = None,
+    indices: Tensor | None = None,
+    cu_seq_lens_q: Tensor | None = None,
+    cu_seq_lens_k: Tensor | None = None,
     output_attentions: bool | None = None,
-    **others: Any,
-) -> tuple[Array, Array | None]:
+    **others: object,
+) -> tuple[Tensor, Tensor | None]:
     """From ``"bhsd"`` to ``(out in "bshd", weights or None)``.
 
     ``s_aux`` holds one sink for each head, and ``sinks`` one for each query, ``(B, Hq, L, 1)``.
@@ -51,8 +49,7 @@ def attention_forward(
     if position_bias is not None:
         options["bias"] = position_bias + options["bias"] if "bias" in options else position_bias
     if cu_seq_lens_q is not None and cu_seq_lens_k is not None:
-        ids, known = _segment_ids(cu_seq_lens_q, cu_seq_lens_k, q, k), options.get("segment_ids")
-        options["segment_ids"] = ids if known is None else join_segment_ids(known, ids)
+        options = keep_sequences_apart(options, cu_seq_lens_q, cu_seq_lens_k, q, k)
     options.update(scale=scaling, softcap=softcap, sinks=None if s_aux is None else s_aux.flatten())
     rate = dropout if getattr(module, "training", True) else 0.0
 
@@ -72,7 +69,7 @@ def attention_forward(
     return out.flatten(1, 2).transpose(1, 2).contiguous(), weights
 
 
-def _to_common_dtype(q: Array, k: Array, v: Array) -> tuple[Array, Array, Array]:
+def _to_common_dtype(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """Rotary embeddings and caches leave a mix of dtypes. Autocast picks one, as for SDPA."""
     dtype, kind = q.dtype, q.device.type
     if dtype == torch.float32 and not q.is_meta and torch.is_autocast_enabled(kind):
@@ -81,8 +78,8 @@ def _to_common_dtype(q: Array, k: Array, v: Array) -> tuple[Array, Array, Array]
 
 
 def _options_without_mask(
-    q: Array, k: Array, causal: bool, sliding_window: int | None
-) -> dict[str, Any]:
+    q: Tensor, k: Tensor, causal: bool, sliding_window: int | None
+) -> Options:
     if not causal and q.shape[-2] != k.shape[-2]:
         # Cross-attention gives a query no position among the keys, so no window applies.
         # DiffusionGemma passes one all the same, which only sizes its cache.
@@ -94,7 +91,7 @@ def _options_without_mask(
     return {"causal": causal, "window": (radius, radius), "q_offset": offset}
 
 
-def _options_from_mask(mask: Array, q: Array, k: Array) -> dict[str, Any]:
+def _options_from_mask(mask: Tensor, q: Tensor, k: Tensor) -> Options:
     """A mask says everything about which keys are seen, as it does in eager attention."""
     if isinstance(mask, LazyMask):
         if mask.is_unmodified() and mask.shape[2:] == (q.shape[-2], k.shape[-2]):
@@ -111,7 +108,7 @@ def _options_from_mask(mask: Array, q: Array, k: Array) -> dict[str, Any]:
     return {"bias": mask.masked_fill(hidden, -torch.inf)}
 
 
-def _mask_from_indices(module: Any, indices: Array, q: Array, k: Array) -> Array:
+def _mask_from_indices(module: torch.nn.Module, indices: Tensor, q: Tensor, k: Tensor) -> Tensor:
     """``(B, 1, L, S)``, True at the listed keys. An index outside ``[0, S)`` is unused."""
     rows, keys = (q.shape[0], q.shape[-2]), k.shape[-2]
     is_tensor = isinstance(indices, torch.Tensor)
@@ -127,21 +124,7 @@ def _mask_from_indices(module: Any, indices: Array, q: Array, k: Array) -> Array
     return selected.scatter(-1, columns, True)[:, None, :, :keys]
 
 
-def _segment_ids(q_bounds: Array, k_bounds: Array, q: Array, k: Array) -> tuple[Array, Array]:
-    """Segment ids from flash attention's cumulative lengths, which run over the flattened batch."""
-    counts = [x.shape[0] * x.shape[-2] for x in (q, k)]
-    # A multimodal model also passes the text's lengths to its image encoder. Lengths that do not
-    # add up to this call's tokens therefore give every token the same id.
-    applies = (q_bounds[-1] == counts[0]) & (k_bounds[-1] == counts[1])
-
-    def ids(bounds: Array, count: int, x: Array) -> Array:
-        tokens = torch.arange(count, device=bounds.device).reshape(x.shape[0], -1)
-        return (torch.searchsorted(bounds.long(), tokens, right=True) * applies).to(x.device)
-
-    return ids(q_bounds, counts[0], q), ids(k_bounds, counts[1], k)
-
-
-def _apply_sinks(x: Array, lse: Array, sinks: Array) -> Array:
+def _apply_sinks(x: Tensor, lse: Tensor, sinks: Tensor) -> Tensor:
     """Scale each row by the share of the softmax that its sink leaves to the keys."""
     return (x * torch.sigmoid(lse[..., None] - sinks)).to(x.dtype)
 

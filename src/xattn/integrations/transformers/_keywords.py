@@ -18,7 +18,7 @@ _UNSUPPORTED = ("head_mask", "block_indices", "block_table", "k_cache", "v_cache
 _HARMLESS = ("deterministic", "max_length_q", "max_length_k", "position_ids")
 
 
-def refuse_unsupported(module: Any, keywords: dict[str, Any]) -> None:
+def refuse_unsupported(module: torch.nn.Module, keywords: dict[str, object]) -> None:
     """Raise if one of ``keywords``, which xattn would ignore, is meant to change the result."""
     for name in (*_UNSUPPORTED, *_own_keywords(type(module))):
         if keywords.get(name) is not None and name not in _HARMLESS:

@@ -12,8 +12,10 @@ from torch.utils._pytree import tree_map_only
 from transformers import masking_utils as hf
 from transformers.utils.import_utils import is_tracing
 
-from xattn._core.call import Array
+from xattn.integrations.transformers._closures import MaskFunction
 from xattn.integrations.transformers._rules import Rules, read_rules
+
+Options = dict[str, Any]  # keywords
 
 _T = torch.Tensor
 # Models and torch.compile use these without reading the values, so they build no dense mask.
@@ -36,11 +38,11 @@ _SET_REQUIRES_GRAD = _T.requires_grad.__set__
 class LazyMask(torch.Tensor):
     """``(B, 1, L, S)``: 0 where a query sees a key, and the dtype's least number elsewhere."""
 
-    request: dict[str, Any]  # The keywords from which transformers' `eager_mask` builds the values.
-    options: dict[str, Any]  # The same mask, as keywords of `xattn.attention`.
-    built: Array  # The values, or None until something reads them.
+    request: Options  # The keywords from which transformers' `eager_mask` builds the values.
+    options: Options  # The same mask, as keywords of `xattn.attention`.
+    built: torch.Tensor | None  # The values, or None until something reads them.
 
-    def dense(self) -> Array:
+    def dense(self) -> torch.Tensor:
         if self.built is None:
             self.built = hf.eager_mask(**self.request)
         return self.built
@@ -54,7 +56,11 @@ class LazyMask(torch.Tensor):
 
     @classmethod
     def __torch_function__(
-        cls, func: Callable[..., Any], types: Any, args: tuple = (), kwargs: Any = None
+        cls,
+        func: Callable[..., Any],
+        types: object,
+        args: tuple[Any, ...] = (),
+        kwargs: Options | None = None,
     ) -> Any:
         kwargs = kwargs or {}
         if func in _METADATA:
@@ -66,7 +72,7 @@ class LazyMask(torch.Tensor):
         args, kwargs = tree_map_only(cls, cls.dense, (args, kwargs))
         return func(*args, **kwargs)
 
-    def _is_no_op(self, func: Callable[..., Any], args: tuple, kwargs: Any) -> bool:
+    def _is_no_op(self, func: Callable[..., Any], args: tuple[Any, ...], kwargs: Options) -> bool:
         """Generation, checkpointing and device maps make such calls on every mask."""
         if func in (_T.contiguous, _T.detach) or (func == _SET_REQUIRES_GRAD and not args[0]):
             return True
@@ -80,19 +86,18 @@ def make_mask(
     batch_size: int,
     q_length: int,
     kv_length: int,
-    q_offset: int | Array = 0,
+    q_offset: int | torch.Tensor = 0,
     kv_offset: int = 0,
-    mask_function: Callable[..., Any] = hf.causal_mask_function,
-    attention_mask: Array | None = None,
-    dtype: Any = torch.float32,
-    device: Any = "cpu",
+    mask_function: MaskFunction = hf.causal_mask_function,
+    attention_mask: torch.Tensor | None = None,
+    dtype: torch.dtype = torch.float32,
+    device: torch.device | str = "cpu",
     use_vmap: bool = False,
     local_size: int | None = None,
     allow_is_causal_skip: bool = True,
     allow_is_bidirectional_skip: bool = False,
-    config: Any = None,
-    **unused: Any,
-) -> Array | None:
+    **unused: object,
+) -> torch.Tensor | None:
     """The function that is registered with ``AttentionMaskInterface``."""
     padding = hf.prepare_padding_mask(attention_mask, kv_length, kv_offset)
     if allow_is_bidirectional_skip and hf._ignore_bidirectional_mask_sdpa(
@@ -119,10 +124,6 @@ def make_mask(
     if torch.compiler.is_exporting() or (q_length == 1 and not allow_is_causal_skip):
         return hf.eager_mask(**request)
     rules = _rules_of(request)
-    chunked = getattr(config, "attention_chunk_size", None) is not None
-    if torch.compiler.is_compiling() and allow_is_causal_skip and local_size and not chunked:
-        # Closures are opaque here, but transformers allows the skip only for a plain window.
-        rules = Rules(local_size - 1, 0)
     # Code that bypasses `__torch_function__` reads NaN, and not a mask that hides nothing.
     blank = torch.full((), torch.nan, dtype=dtype, device=device)
     mask = blank.expand(batch_size, 1, q_length, kv_length).as_subclass(LazyMask)
@@ -130,15 +131,15 @@ def make_mask(
     return mask
 
 
-def _rules_of(request: dict[str, Any]) -> Rules | None:
-    def indices(side: str) -> Array:
+def _rules_of(request: Options) -> Rules | None:
+    def indices(side: str) -> torch.Tensor:
         steps = torch.arange(request[f"{side}_length"], device=request["device"])
         return steps + request[f"{side}_offset"]
 
     return read_rules(request["mask_function"], lambda: (indices("q"), indices("kv")))
 
 
-def _as_options(rules: Rules | None, request: dict[str, Any]) -> dict[str, Any]:
+def _as_options(rules: Rules | None, request: Options) -> Options:
     if rules is None:
         return {"mask": hf.sdpa_mask(**request, allow_is_causal_skip=False)}
     queries, keys, kv_offset = request["q_length"], request["kv_length"], request["kv_offset"]

@@ -1,30 +1,15 @@
-"""Reads a mask function of transformers as xattn's rules, where that can be done exactly.
-
-transformers composes a mask from a few closures. Each is recognised by its code object, so no
-function from elsewhere is mistaken for one.
-"""
+"""Reads a mask function of transformers as xattn's rules, where that can be done exactly."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from transformers import masking_utils as hf
 from transformers.utils.import_utils import is_tracing
 
-from xattn._core.call import Array
+from xattn.integrations.transformers._closures import MaskFunction, read_closure
 
-_AND = hf.and_masks().__code__
-_OR = hf.or_masks().__code__
-_WINDOW = hf.sliding_window_overlay(1).__code__
-_TWO_SIDED_WINDOW = hf.sliding_window_bidirectional_overlay(1).__code__
-_CHUNKS = hf.chunked_overlay(1, None).__code__
-_BLOCKS = hf.blockwise_overlay(None).__code__
-_PACKED = hf.packed_sequence_mask_function(None).__code__
-# Later releases restart the indices in each packed document. 5.17 has no such function.
-_remap = getattr(hf, "remap_positions_for_packed_sequence", None)
-_REMAPPED = _remap(None, None).__code__ if _remap else object()
-
-Pair = tuple[Array, Array]  # One array for the queries, and one for the keys.
+Pair = tuple[torch.Tensor, torch.Tensor]  # One array for the queries, and one for the keys.
 
 
 class Rules(NamedTuple):
@@ -46,43 +31,37 @@ def _narrower(a: int | None, b: int | None) -> int | None:
     return b if a is None else a if b is None else min(a, b)
 
 
-def _code(function: Callable[..., Any]) -> Any:
-    # torch.compile cannot look inside a closure, so there none is recognised.
-    return None if torch.compiler.is_compiling() else getattr(function, "__code__", None)
-
-
-def _captured(function: Any, name: str) -> Any:
-    return function.__closure__[function.__code__.co_freevars.index(name)].cell_contents
-
-
-def read_rules(function: Callable[..., Any], indices: Callable[[], Pair]) -> Rules | None:
+def read_rules(function: MaskFunction, indices: Callable[[], Pair]) -> Rules | None:
     """The rules that equal the mask ``function``, or None if there are none.
 
     ``indices()`` gives the ``q_idx`` and ``kv_idx`` at which ``function`` would be evaluated.
     """
-    code = _code(function)
     if function is hf.causal_mask_function:
         return Rules(right=0)
     if function is hf.bidirectional_mask_function:
         return Rules()
-    if code is _WINDOW:
-        size = _captured(function, "sliding_window")
+    maker, given = read_closure(function)
+    if maker == "sliding_window_overlay":
+        size = given["sliding_window"]
         return Rules(left=size - 1) if size > 0 else None
-    if code is _TWO_SIDED_WINDOW:
-        radius = _captured(function, "sliding_window")
+    if maker == "sliding_window_bidirectional_overlay":
+        radius = given["sliding_window"]
         return Rules(radius, radius) if radius >= 0 else None
-    if code is _CHUNKS:
-        size, start = _captured(function, "chunk_size"), _captured(function, "left_padding")
-        q_chunk, kv_chunk = ((idx - start[:, None]) // size for idx in indices())
-        return Rules(segment_ids=(q_chunk, kv_chunk))
-    if code is _OR:
-        first, *others = _captured(function, "mask_functions")
+    if maker == "chunked_overlay":
+        size, start = given["chunk_size"], given["left_padding"][:, None]
+        q_idx, kv_idx = indices()
+        return Rules(segment_ids=((q_idx - start) // size, (kv_idx - start) // size))
+    if maker == "or_masks":
+        first, *others = given["mask_functions"]
         return read_rules(first, indices) if all(_is_empty_overlay(f) for f in others) else None
-    if code is not _AND:
-        return None
-    parts = _captured(function, "mask_functions")
-    if len(parts) == 2 and _code(parts[1]) is _PACKED:
-        return _read_packed(parts[0], _captured(parts[1], "packed_sequence_mask"), indices)
+    return _read_all(given["mask_functions"], indices) if maker == "and_masks" else None
+
+
+def _read_all(parts: tuple[MaskFunction, ...], indices: Callable[[], Pair]) -> Rules | None:
+    if len(parts) == 2:
+        maker, given = read_closure(parts[1])
+        if maker == "packed_sequence_mask_function":
+            return _read_packed(parts[0], given["packed_sequence_mask"], indices)
     rules: Rules | None = Rules()
     for part in parts:
         found = read_rules(part, indices)
@@ -90,22 +69,24 @@ def read_rules(function: Callable[..., Any], indices: Callable[[], Pair]) -> Rul
     return rules
 
 
-def _is_empty_overlay(function: Callable[..., Any]) -> bool:
+def _is_empty_overlay(function: MaskFunction) -> bool:
     """Whether ``function`` lets the tokens of an image see each other, and there is no image."""
-    if _code(function) is not _BLOCKS:
+    maker, given = read_closure(function)
+    if maker != "blockwise_overlay":
         return False
-    blocks = _captured(function, "block_sequence_ids")
+    blocks = given["block_sequence_ids"]
     return not is_tracing(blocks) and bool((blocks < 0).all())
 
 
 def _read_packed(
-    function: Callable[..., Any], documents: Array, indices: Callable[[], Pair]
+    function: MaskFunction, documents: torch.Tensor, indices: Callable[[], Pair]
 ) -> Rules | None:
     """The rules of ``function`` within each of the packed ``documents``, which is ``(B, T)``."""
     q_idx, kv_idx = indices()
-    if _code(function) is _REMAPPED:
+    maker, given = read_closure(function)
+    if maker == "remap_positions_for_packed_sequence":
         # Positions rise by one within a document, so a window on them is a window on the indices.
-        positions, inner = _captured(function, "position_ids"), _captured(function, "mask_function")
+        positions, inner = given["position_ids"], given["mask_function"]
         rules = read_rules(inner, lambda: (positions[:, q_idx], positions[:, kv_idx]))
     else:
         rules = read_rules(function, indices)

@@ -1,0 +1,67 @@
+"""What a mask function of transformers has captured, with or without ``torch.compile``.
+
+The compiler cannot look inside a closure. So where it meets one of the functions that make them,
+it runs a stand-in, which makes the same closure and notes its arguments on it.
+"""
+
+import functools
+import inspect
+from collections.abc import Callable
+from types import CodeType, FunctionType
+from typing import Any, TypeAlias
+
+import torch
+from transformers import masking_utils as hf
+
+MaskFunction: TypeAlias = Callable[..., Any]
+
+_MAKERS = (
+    "and_masks",
+    "or_masks",
+    "sliding_window_overlay",
+    "sliding_window_bidirectional_overlay",
+    "chunked_overlay",
+    "blockwise_overlay",
+    "packed_sequence_mask_function",
+    "remap_positions_for_packed_sequence",  # 5.17 lacks it
+)
+_PRESENT: dict[str, FunctionType] = {x: getattr(hf, x) for x in _MAKERS if hasattr(hf, x)}
+# A closure is recognised by its code, so no function from elsewhere is mistaken for one.
+_MAKER_OF = {
+    code: name
+    for name, maker in _PRESENT.items()
+    for code in maker.__code__.co_consts
+    if isinstance(code, CodeType)
+}
+
+
+def read_closure(function: MaskFunction) -> tuple[str | None, dict[str, Any]]:
+    """The name of the function of transformers that made this one, and what it was given."""
+    if torch.compiler.is_dynamo_compiling():
+        return function.xattn_origin if hasattr(function, "xattn_origin") else (None, {})
+    if not isinstance(function, FunctionType) or function.__code__ not in _MAKER_OF:
+        return None, {}
+    cells = zip(function.__code__.co_freevars, function.__closure__ or (), strict=True)
+    return _MAKER_OF[function.__code__], {name: cell.cell_contents for name, cell in cells}
+
+
+@functools.cache  # the compiler refuses a second stand-in
+def open_closures_to_compiler() -> None:
+    for name, maker in _PRESENT.items():
+        substitute = torch.compiler.substitute_in_graph(maker, skip_signature_check=True)
+        substitute(_stand_in(name, maker))
+
+
+def _stand_in(name: str, maker: FunctionType) -> Callable[..., MaskFunction]:
+    # A copy, since a call of the original would lead back here.
+    make = FunctionType(maker.__code__, maker.__globals__, argdefs=maker.__defaults__)
+    parameters = tuple(inspect.signature(maker).parameters)
+    takes_many = name in ("and_masks", "or_masks")
+
+    def stand_in(*args: object, **kwargs: object) -> MaskFunction:
+        function = make(*args, **kwargs)
+        given = dict(zip(parameters, (args,) if takes_many else args, strict=False))
+        function.xattn_origin = name, {**given, **kwargs}
+        return function
+
+    return stand_in
