@@ -9,19 +9,24 @@ array([[ True,  True, False, False],
        [ True,  True,  True,  True]])
 
 Their arrays may be of the call's framework, NumPy arrays or lists. They are read at each call, so
-a learnt table may change between calls.
+a learnt table may change between calls. Called on plain arrays of indices, a function gives the
+mask itself:
+
+>>> xattn.mods.prefix_lm(2)(0, 0, np.arange(2)[:, None], np.arange(3))
+array([[ True,  True, False],
+       [ True,  True, False]])
 """
 
 import math
 from collections.abc import Sequence
 from functools import partial
-from typing import Any
 
 import numpy as np
 
 from xattn._api.checks.options import check_flag, check_window, is_integer
+from xattn._api.indices import Count, Held, Index, Indices, hold, unravel
 from xattn._api.types import AnyArray, ArrayLike, Integer, MaskMod, ScoreMod, Window
-from xattn._compile.user.symbols import Table
+from xattn._core.array import Array, Shape
 from xattn._frameworks.lookup import framework_of
 from xattn._text import describe
 
@@ -41,12 +46,13 @@ def prefix_lm(lengths: Integer | ArrayLike) -> MaskMod:
 
     ``lengths`` is an int, or integers of the batch shape.
     """
-    return partial(_prefix_lm, lengths=_array(lengths))
+    return partial(_prefix_lm, lengths=hold(lengths))
 
 
-def _prefix_lm(b: Any, h: Any, q_idx: Any, kv_idx: Any, *, lengths: Any) -> Any:
-    _expect("lengths", lengths, "int")
-    return (kv_idx <= q_idx) | (kv_idx < lengths[_item("lengths", b, lengths.whole_shape)])
+def _prefix_lm(b: Index, h: Index, q_idx: Index, kv_idx: Index, *, lengths: Held) -> Index:
+    at = Indices(b, h, q_idx, kv_idx)
+    table = at.table("lengths", lengths, "int")
+    return (kv_idx <= q_idx) | (kv_idx < table.read(*at.item("lengths", table.shape)))
 
 
 def neighborhood(shape: Sequence[int], radius: int | Sequence[int]) -> MaskMod:
@@ -60,9 +66,11 @@ def neighborhood(shape: Sequence[int], radius: int | Sequence[int]) -> MaskMod:
     )
 
 
-def _neighborhood(b: Any, h: Any, q_idx: Any, kv_idx: Any, *, shape: Any, radii: Any) -> Any:
-    near = _constant(q_idx, True)
-    for i, j, radius in zip(_unravel(q_idx, shape), _unravel(kv_idx, shape), radii, strict=True):
+def _neighborhood(
+    b: Index, h: Index, q_idx: Index, kv_idx: Index, *, shape: Shape, radii: Shape
+) -> Index:
+    near = Indices(b, h, q_idx, kv_idx).constant(True)
+    for i, j, radius in zip(unravel(q_idx, shape), unravel(kv_idx, shape), radii, strict=True):
         near = near & (i - radius <= j) & (j <= i + radius)
     return near
 
@@ -71,7 +79,7 @@ def block_sparse(blocks: ArrayLike, block_size: int | Sequence[int]) -> MaskMod:
     """A query sees a key if ``blocks[q_idx // block_size, kv_idx // block_size]``.
 
     ``blocks`` holds booleans, and may have an axis of heads in front, and batch axes before that.
-    ``block_size`` is an int, or ``(queries, keys)``.
+    ``block_size`` is an int, or ``(queries, keys)``. The blocks must cover every position.
     """
     blocks = _array(blocks)
     if blocks.ndim < 2:
@@ -83,11 +91,17 @@ def block_sparse(blocks: ArrayLike, block_size: int | Sequence[int]) -> MaskMod:
     )
 
 
-def _block_sparse(b: Any, h: Any, q_idx: Any, kv_idx: Any, *, blocks: Any, sizes: Any) -> Any:
-    _expect("blocks", blocks, "bool")
-    shape = blocks.whole_shape[:-2]
-    leading = (*_item("blocks", b, shape[:-1]), _head("blocks", h, shape[-1])) if shape else ()
-    return blocks[(*leading, q_idx // sizes[0], kv_idx // sizes[1])]
+def _block_sparse(
+    b: Index, h: Index, q_idx: Index, kv_idx: Index, *, blocks: Held, sizes: Shape
+) -> Index:
+    at = Indices(b, h, q_idx, kv_idx)
+    table = at.table("blocks", blocks, "bool")
+    *leading, rows, columns = table.shape
+    at.must_cover("blocks", q_idx, rows, sizes[0])
+    at.must_cover("blocks", kv_idx, columns, sizes[1])
+    item = at.item("blocks", tuple(leading[:-1]))
+    head = [at.head("blocks", leading[-1])] if leading else []
+    return table.read(*item, *head, q_idx // sizes[0], kv_idx // sizes[1])
 
 
 def global_window(global_tokens: Integer | ArrayLike, window: int | Window) -> MaskMod:
@@ -97,25 +111,33 @@ def global_window(global_tokens: Integer | ArrayLike, window: int | Window) -> M
     booleans ``(..., S)``. ``window`` is ``(left, right)``, or one int for both sides.
     Each position in a list is one more step of the kernel, so give many of them as booleans.
     """
-    sides: Any = (window, window) if is_integer(window) else window
-    tokens = _array(global_tokens)
-    return partial(_global_window, tokens=tokens, sides=check_window(sides, False))
+    sides = check_window((window, window) if is_integer(window) else window, False)
+    return partial(_global_window, tokens=hold(global_tokens), sides=sides)
 
 
-def _global_window(b: Any, h: Any, q_idx: Any, kv_idx: Any, *, tokens: Any, sides: Any) -> Any:
-    _expect("global_tokens", tokens, *(("bool",) if tokens.ndim > 1 else ("int", "bool")))
+def _global_window(
+    b: Index, h: Index, q_idx: Index, kv_idx: Index, *, tokens: Held, sides: Sequence[int | None]
+) -> Index:
+    at = Indices(b, h, q_idx, kv_idx)
+    kinds = ("bool",) if getattr(tokens, "ndim", 0) > 1 else ("int", "bool")
+    table = at.table("global_tokens", tokens, *kinds)
 
-    def is_global(index: Any) -> Any:
-        if tokens.kind == "bool":
-            item = _item("global_tokens", b, tokens.whole_shape[:-1])
-            return tokens[(*item, index)] if tokens.ndim else tokens
-        if tokens.ndim == 0:
-            return index < tokens
-        return _either([_constant(index, False), *[index == position for position in tokens]])
+    def is_global(index: Index) -> Index:
+        if not table.shape:
+            return table.read() if table.kind == "bool" else index < table.read()
+        if table.kind == "bool":
+            at.must_cover("global_tokens", index, table.shape[-1])
+            return table.read(*at.item("global_tokens", table.shape[:-1]), index)
+        found = at.constant(False)
+        for position in table.numbers():
+            found = found | (index == position)
+        return found
 
-    near = _constant(q_idx, True)
-    for distance, side in zip((q_idx - kv_idx, kv_idx - q_idx), sides, strict=True):
-        near = near if side is None else near & (distance <= side)
+    (left, right), near = sides, at.constant(True)
+    if left is not None:
+        near = near & (q_idx - kv_idx <= left)
+    if right is not None:
+        near = near & (kv_idx - q_idx <= right)
     return near | is_global(q_idx) | is_global(kv_idx)
 
 
@@ -125,125 +147,99 @@ def relative_bias(table: AnyArray, max_distance: int = 128, bidirectional: bool 
     Half of the buckets hold one distance each, and the others grow up to ``max_distance``. If
     ``bidirectional``, later keys have buckets of their own.
     """
-    table = _array(table)
+    weights = _array(table)
     check_flag("bidirectional", bidirectional)
     least = 4 if bidirectional else 2
-    if table.ndim != 2 or table.shape[0] < least:
+    if weights.ndim != 2 or weights.shape[0] < least:
         raise ValueError(
-            f"table must have shape (buckets, Hq), with buckets >= {least}; got {describe(table)}"
+            f"table must have shape (buckets, Hq), with buckets >= {least}; got {describe(weights)}"
         )
-    count = table.shape[0] // 2 if bidirectional else table.shape[0]
-    exact = count // 2
-    (reach,) = _integers("max_distance", max_distance, 1, least=exact + 1)
+    count = weights.shape[0] // 2 if bidirectional else weights.shape[0]
+    (reach,) = _integers("max_distance", max_distance, 1, least=count // 2 + 1)
 
-    # In float32, as T5 rounds it, since some distances fall on the border between two buckets.
-    distances = np.arange(reach + 1)
-    ratios = np.maximum(distances, exact).astype(np.float32) / np.float32(exact)
-    shares = np.log(ratios.astype(np.float64)).astype(np.float32) / np.float32(
-        math.log(reach / exact)
-    )
-    grown = np.minimum(exact + (shares * np.float32(count - exact)).astype(np.int64), count - 1)
-    earlier = np.where(distances < exact, distances, grown)
+    earlier = _t5_buckets(count, reach)
     later = earlier[1:] + count if bidirectional else earlier[1:] * 0
     buckets = np.concatenate([np.flip(earlier), later])
-    if framework := framework_of(table):
-        buckets = framework.keep_on_device(buckets, table)
-    return partial(_relative_bias, table=table, buckets=buckets, reach=reach)
+    framework = framework_of(weights)
+    kept = buckets if framework is None else framework.keep_on_device(buckets, weights)
+    return partial(_relative_bias, table=weights, buckets=kept, reach=reach)
+
+
+def _t5_buckets(count: int, reach: int) -> np.ndarray:
+    """The bucket of each distance from 0 to ``reach``."""
+    exact, distances = count // 2, np.arange(reach + 1)
+    # In float32, as T5 rounds it, since some distances fall on the border between two buckets.
+    ratios = np.maximum(distances, exact).astype(np.float32) / np.float32(exact)
+    logarithms = np.log(ratios.astype(np.float64)).astype(np.float32)
+    shares = logarithms / np.float32(math.log(reach / exact))
+    grown = np.minimum(exact + (shares * np.float32(count - exact)).astype(np.int64), count - 1)
+    return np.where(distances < exact, distances, grown)
 
 
 def _relative_bias(
-    score: Any, b: Any, h: Any, q_idx: Any, kv_idx: Any, *, table: Any, buckets: Any, reach: int
-) -> Any:
-    _expect("table", table, "float")
-    xp = score.__array_namespace__()
-    bucket = buckets[xp.clip(kv_idx - q_idx, -reach, reach) + reach]
-    return score + table[bucket, _head("table", h, table.whole_shape[1])]
+    score: Index,
+    b: Index,
+    h: Index,
+    q_idx: Index,
+    kv_idx: Index,
+    *,
+    table: Held,
+    buckets: Held,
+    reach: int,
+) -> Index:
+    at = Indices(b, h, q_idx, kv_idx)
+    weights = at.table("table", table, "float")
+    bucket = at.table("buckets", buckets, "int").read(at.clip(kv_idx - q_idx, reach) + reach)
+    return score + weights.read(bucket, at.head("table", weights.shape[1]))
 
 
 def all_of(*masks: MaskMod) -> MaskMod:
     """A query sees a key if every one of ``masks`` lets it."""
-    return partial(_join, masks=_functions(masks), every=True)
+    return partial(_join, masks=_flattened(masks, every=True), every=True)
 
 
 def any_of(*masks: MaskMod) -> MaskMod:
     """A query sees a key if one of ``masks`` lets it."""
-    return partial(_join, masks=_functions(masks), every=False)
+    return partial(_join, masks=_flattened(masks, every=False), every=False)
 
 
-def _join(b: Any, h: Any, q_idx: Any, kv_idx: Any, *, masks: Any, every: bool) -> Any:
-    seen = _constant(q_idx, every)
+def _flattened(masks: Sequence[MaskMod], *, every: bool) -> tuple[MaskMod, ...]:
+    """A join of the same kind gives up its parts, so that a loop builds no tower of calls."""
+    parts: list[MaskMod] = []
     for mask in masks:
-        seen = seen & mask(b, h, q_idx, kv_idx) if every else seen | mask(b, h, q_idx, kv_idx)
+        if not callable(mask):
+            raise TypeError(
+                f"each mask must be a function of (b, h, q_idx, kv_idx); got {describe(mask)}"
+            )
+        if isinstance(mask, partial) and mask.func is _join and mask.keywords["every"] == every:
+            parts += mask.keywords["masks"]
+        else:
+            parts.append(mask)
+    return tuple(parts)
+
+
+def _join(
+    b: Index, h: Index, q_idx: Index, kv_idx: Index, *, masks: Sequence[MaskMod], every: bool
+) -> Index:
+    seen = Indices(b, h, q_idx, kv_idx).constant(every)
+    for mask in masks:
+        part = mask(b, h, q_idx, kv_idx)
+        seen = seen & part if every else seen | part
     return seen
 
 
-def _either(flags: list[Any]) -> Any:
-    """Joined by halves, since a long chain is too deep for the compiler's recursion."""
-    half = len(flags) // 2
-    return _either(flags[:half]) | _either(flags[half:]) if half else flags[0]
+def _array(value: ArrayLike) -> Array:
+    held = hold(value)
+    return np.asarray(value) if isinstance(held, Count) else held
 
 
-def _item(name: str, b: Any, shape: tuple[int, ...]) -> tuple[Any, ...]:
-    """Item ``b``'s indices in batch axes of ``shape``. Clamping broadcasts an axis of size 1."""
-    batch = b.xp.batch_and_heads[:-1]
-    extra = len(batch) - len(shape)
-    if extra < 0 or any(n != 1 and n != batch[extra + axis] for axis, n in enumerate(shape)):
-        raise ValueError(f"the batch axes of {name} must broadcast to {batch}; got {shape}")
-    return _unravel(b, batch)[extra:] if shape else ()
-
-
-def _head(name: str, h: Any, size: int) -> Any:
-    heads = h.xp.batch_and_heads[-1]
-    if size != 1 and size != heads:
-        raise ValueError(f"{name} must have {heads} heads, as q has, or 1; got {size}")
-    return h
-
-
-def _unravel(index: Any, shape: tuple[int, ...]) -> tuple[Any, ...]:
-    """The coordinates of a flat index. Along the first axis they go on past its end."""
-    coordinates: list[Any] = []
-    for size in reversed(shape[1:]):
-        index, coordinates = index // size, [index % size, *coordinates]
-    return (index, *coordinates) if shape else ()
-
-
-def _array(value: Any) -> Any:
-    return (
-        value
-        if hasattr(value, "shape") and not isinstance(value, np.generic)
-        else np.asarray(value)
-    )
-
-
-def _expect(name: str, table: Any, *kinds: str) -> None:
-    """Checked while tracing, since ``torch.compile`` cannot read a NumPy array's dtype."""
-    if not isinstance(table, Table):
-        raise TypeError(
-            f"a function calls one of xattn.mods that it captured, so {name} cannot be traced. "
-            "Join masks by all_of or any_of, or pass the inner function by functools.partial"
-        )
-    if table.kind not in kinds and 0 not in table.whole_shape:
-        raise TypeError(f"{name} must hold {'s or '.join(kinds)}s; got {table.kind}s")
-
-
-def _constant(index: Any, value: bool) -> Any:
-    return index.__array_namespace__().asarray(value)
-
-
-def _integers(name: str, value: Any, count: int | None, *, least: int) -> tuple[int, ...]:
-    numbers = tuple(value) if isinstance(value, (tuple, list)) else (value,) * (count or 1)
+def _integers(
+    name: str, value: int | Sequence[int], count: int | None, *, least: int
+) -> tuple[int, ...]:
+    numbers = tuple(value) if isinstance(value, Sequence) else (value,) * (count or 1)
     expected = f"{name} must be {'an int' if count == 1 else 'ints'} >= {least}"
     if not all(is_integer(n) for n in numbers):
         raise TypeError(f"{expected}; got {describe(value)}")
     if not numbers or len(numbers) != (count or len(numbers)) or min(numbers) < least:
         raise ValueError(f"{expected}, one for each axis; got {describe(value)}")
     return tuple(int(n) for n in numbers)
-
-
-def _functions(masks: tuple[Any, ...]) -> tuple[Any, ...]:
-    for mask in masks:
-        if not callable(mask):
-            raise TypeError(
-                f"each mask must be a function of (b, h, q_idx, kv_idx); got {describe(mask)}"
-            )
-    return masks

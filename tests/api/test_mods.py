@@ -1,5 +1,7 @@
 """`xattn.mods`, against masks that are written out, and against transformers' T5."""
 
+import functools
+
 import numpy as np
 import pytest
 from backends import assert_close, need, normal
@@ -140,7 +142,45 @@ def test_a_table_is_read_at_each_call():
     )
 
 
-PREFIX = mods.prefix_lm(3)
+@pytest.mark.only(backend=("numpy", "torch", "jax"))
+@pytest.mark.parametrize("case", MASKS)
+def test_plain_indices_give_the_mask(backend, case):
+    make, expected = MASKS[case]
+    if case in ("prefix-column", "prefix-row"):  # with no call, a table's shape is the batch's
+        lengths = LENGTHS[:, :1] if case == "prefix-column" else LENGTHS[0]
+        expected = prefixes(lengths.ravel()[np.arange(6).reshape(BATCH) % lengths.size])
+    shape = (*BATCH, HEADS, LENGTH, LENGTH)
+    items, *others = np.indices((6, *shape[2:])).reshape(4, *shape)
+    items = items % lengths.size if case in ("prefix-column", "prefix-row") else items
+    seen = make(backend.array)(*backend.arrays((items, *others)))
+    assert (backend.numpy(seen) == expected).all()
+
+
+def test_ints_serve_as_plain_indices():
+    assert (mods.prefix_lm(3)(0, 0, Q, KV) == prefixes(3)).all()
+    assert mods.prefix_lm(3)(0, 0, 0, 2) and not mods.prefix_lm(3)(0, 0, 0, 3)
+    x, (table,) = np.zeros((HEADS, LENGTH, 1)), normal((8, HEADS), dtype="float64")
+    score_mod = mods.relative_bias(table, 10)
+    bias = score_mod(0.0, 0, np.arange(HEADS)[:, None, None], Q, KV)
+    weights = (
+        xattn.attention_weights(x, x, **o) for o in ({"bias": bias}, {"score_mod": score_mod})
+    )
+    assert_close(*weights, "float64")
+
+
+def test_a_function_may_call_one_that_it_captured():
+    x, inner = np.zeros((*BATCH, 1, LENGTH, 1)), mods.prefix_lm(LENGTHS)
+    seen = xattn.attention_weights(x, x, mask_mod=lambda *indices: ~inner(*indices)) > 0
+    assert (seen == ~prefixes(LENGTHS)).all()
+
+
+@pytest.mark.only(backend="numpy", dtype="float32", implementation=("tiled", "llvm"))
+@pytest.mark.slow
+def test_hundreds_of_masks_are_joined(cell):
+    masks = [lambda b, h, i, j, n=n: j == 5 * n for n in range(600)]
+    expected = KV % 5 == 0
+    assert_mask(cell, lambda a: mods.any_of(*masks), expected)
+    assert_mask(cell, lambda a: functools.reduce(mods.any_of, masks), expected)
 
 
 @pytest.mark.parametrize(
@@ -158,7 +198,6 @@ PREFIX = mods.prefix_lm(3)
         (lambda: mods.global_window([0.5], 1), TypeError, "global_tokens must hold"),
         (lambda: mods.global_window(1, -1), ValueError, "window"),
         (lambda: mods.all_of(np.ones(3, bool)), TypeError, "each mask must be a function"),
-        (lambda: lambda *indices: ~PREFIX(*indices), TypeError, "captured.*all_of"),
         (lambda: mods.relative_bias(np.ones(8)), ValueError, r"\(buckets, Hq\)"),
         (lambda: mods.relative_bias(np.ones((8, 4))), ValueError, "table must have 2 heads"),
         (lambda: mods.relative_bias(np.ones((8, 2), int)), TypeError, "table must hold floats"),
@@ -171,3 +210,42 @@ def test_bad_arguments(make, error, cause):
         function = make()
         name = "score_mod" if "table" in getattr(function, "keywords", ()) else "mask_mod"
         xattn.attention(x, x, x, **{name: function})
+
+
+def test_blocks_must_cover_the_positions_and_the_keys():
+    q, k, blocks = np.zeros((2, 1)), np.zeros((8, 1)), np.eye(2, 4, dtype=bool)
+    mask_mod = mods.block_sparse(blocks, (1, 2))
+    for function, arrays in [
+        (xattn.attention, (q, k, k)),
+        (xattn.attention_vjp, (q, k, k)),
+        (xattn.attention_weights, (q, k)),
+    ]:
+        with pytest.raises(ValueError, match=r"positions 0 to 1.*at 6 to 7.*q_offset=0"):
+            function(*arrays, mask_mod=mask_mod)
+    seen = xattn.attention_weights(q, k, mask_mod=mask_mod, q_offset=0) > 0
+    assert (seen == blocks.repeat(2, axis=1)).all()
+    with pytest.raises(ValueError, match=r"at -6 to 1.*q_offset"):
+        xattn.attention(k, q, q, mask_mod=mods.block_sparse(blocks.T, (2, 1)))
+    with pytest.raises(ValueError, match="blocks covers 4 keys, and the call has 8"):
+        xattn.attention(q, k, k, mask_mod=mods.block_sparse(blocks, 1), q_offset=0)
+
+
+@pytest.mark.only(backend=("numpy", "torch", "jax"))
+def test_a_table_need_cover_only_the_tokens_that_there_are(backend):
+    x = backend.array(np.zeros((2, 1, 9, 1)))
+    packed = backend.array(np.zeros((9, 1, 1)))
+    options = {"mask_mod": mods.global_window(np.arange(5) == 1, 1), "implementation": "dense"}
+
+    def calls(count):
+        cache = xattn.KVCache.empty(x, x, capacity=16).append(*[x[..., :count, :]] * 2)
+        bounds, q = [0, count, 9], x[..., :1, :]
+        placed = {"kv_lengths": [2, count], "q_offset": [1, count - 1]}
+        yield lambda: xattn.attention(q, x, x, **placed, **options)
+        yield lambda: xattn.attention(q, x, x, causal=True, q_offset=count - 1, **options)
+        yield lambda: xattn.varlen_attention(packed, packed, packed, bounds, bounds, **options)
+        yield lambda: cache.attend(q, **options)
+
+    for fits, too_long in zip(calls(5), calls(6), strict=True):
+        assert not backend.numpy(fits()).any()
+        with pytest.raises(ValueError, match="global_tokens covers"):
+            too_long()

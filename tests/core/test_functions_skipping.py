@@ -14,12 +14,11 @@ from backends import normal, tiles
 from variants import FUNCTIONS, attend, bind, make_tables, results, seen_pairs
 
 import xattn
+from xattn._api.checks.call import prepare
 from xattn._compile.ir import KEYS, ROWS
 from xattn._compile.llvm import jit, kernel, planner
 from xattn._compile.llvm.emitter import Emitter
 from xattn._compile.llvm.walk import Walker
-from xattn._compile.user.namespace import Functions
-from xattn._compile.user.trace import trace_function
 from xattn._core import scores
 from xattn._core.functions import Evaluator
 from xattn._core.intervals import mask_bounds
@@ -94,10 +93,11 @@ def test_intervals_hold_every_value_even_where_it_overflows():
     high = {name: x + 4 for name, x in low.items()}
     within = np.arange(5, dtype=np.int32)[:, None, None]
     q_idx, kv_idx = low["q_idx"] + within[:, None], low["kv_idx"] + within
-    evaluator, decided = Evaluator(None, None, low, Ops(np, np.float32, "cpu")), []
+    ops, decided = Ops(np, np.float32, "cpu"), []
     for seed in range(1500):
-        mask_mod, xp = random_mask(seed), Functions("mask_mod", "float32", (1,), False)
-        text = trace_function(mask_mod, xp, lambda _: None)
+        mask_mod = random_mask(seed)
+        call = prepare(dict.fromkeys("qk", np.ones((1, 1))), mask_mod=mask_mod)[-1]
+        text, evaluator = call.spec.mask_mod, Evaluator(call, None, low, ops)
         surely, possibly = mask_bounds(text, evaluator, high)
         seen = mask_mod(0, 0, q_idx, kv_idx)
         assert not (surely & ~seen).any() and not (seen & ~possibly).any(), (seed, text)

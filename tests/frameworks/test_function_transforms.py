@@ -196,3 +196,39 @@ def test_a_changed_python_number_gets_no_stale_kernel(cell):
         assert_close(
             cell.attention(q, v, v, score_mod=score_mod)[0], weights / weights.sum(), "float32"
         )
+
+
+COUNTED = {
+    "prefix": xattn.mods.prefix_lm,
+    "prefix-list": lambda n: xattn.mods.prefix_lm([n, n + 1]),
+    "global": lambda n: xattn.mods.any_of(xattn.mods.global_window(n, 1)),
+}
+
+
+@pytest.mark.only(backend="torch", implementation="auto")
+@pytest.mark.parametrize("case", COUNTED)
+def test_torch_compile_makes_one_graph_for_every_count(cell, compile_whole, case):
+    def function(x, n):
+        return xattn.attention(x, x, x, mask_mod=COUNTED[case](n))
+
+    compiled = compile_whole(function, dynamic=True)
+    (x,) = cell.backend.arrays(cell.normal((2, 3, 9, 8)))
+    for n in (4, 5, 7):
+        with cell.backend.module.compiler.set_stance("fail_on_recompile" if n > 4 else "default"):
+            cell.assert_close(*(cell.backend.numpy(f(x, n)) for f in (compiled, function)))
+
+
+@pytest.mark.only(backend="torch", implementation="auto")
+@pytest.mark.parametrize("strict", [False, True])
+def test_torch_export_takes_a_count_that_varies(cell, strict):
+    torch = cell.backend.module
+
+    class Prefix(torch.nn.Module):
+        def forward(self, x, n):
+            return xattn.attention(x, x, x, mask_mod=xattn.mods.prefix_lm(n))
+
+    (x,) = cell.backend.arrays(cell.normal((2, 3, 9, 8)))
+    varying = None, torch.export.Dim.DYNAMIC
+    exported = torch.export.export(Prefix(), (x, 4), dynamic_shapes=varying, strict=strict).module()
+    for n in (4, 7):
+        cell.assert_close(*(cell.backend.numpy(f(x, n)) for f in (exported, Prefix())))

@@ -3,6 +3,7 @@
 from typing import Any, Literal, Unpack, overload
 
 from xattn._api.checks.call import Checked, prepare
+from xattn._api.checks.limits import check_limits
 from xattn._api.checks.shapes import Sizes
 from xattn._api.keywords import Options, check_keywords, with_keywords
 from xattn._api.layout import arrange, from_call, present
@@ -89,6 +90,7 @@ def attention(
 
 def attend(checked: Checked) -> Any:
     """`attention` on what `prepare` gave."""
+    check_limits(checked.framework, checked.sizes, checked.call)
     return checked.framework.execution.jit(_attend, 3)(*checked)
 
 
@@ -131,6 +133,7 @@ def attention_weights(
         raise ValueError(
             f'implementation="{request.implementation}" cannot return the weights. Use "auto"'
         )
+    check_limits(framework, sizes, given)
     return framework.execution.jit(_weigh, 2)(framework, sizes, given)
 
 

@@ -93,7 +93,9 @@ def _is_integer(name: str) -> bool:
     """Whether `Spec.number` gives an int for this name."""
     if name in Spec._fields:
         return Spec.__annotations__[name] in (int, int | None)
-    return name.startswith("sizes.") or isinstance(Spec().number(name), int)
+    if "." in name:
+        return name.startswith("sizes.")
+    return isinstance(Spec().number(name), int)
 
 
 class _TracedSpec:

@@ -63,11 +63,12 @@ class Spec(NamedTuple):
     layout: str = "bhsd"  # the order in memory that spares the caller a copy of the results
     score_mod: str | None = None  # as text: see `functions`
     mask_mod: str | None = None
-    sizes: tuple[int, ...] = ()  # for each of those functions' arrays, its start and its shape
+    sizes: tuple[int, ...] = ()  # the integers that those read: their own, and of their arrays
     precision: str = "highest"  # "high" lets a kernel split float32 factors into two bfloat16s
+    numbers: tuple[float, ...] = ()  # the floats that the functions read
 
     def number(self, name: str) -> float | None:
-        """A field, a property, or an entry of `sizes`, as in "sizes.2"."""
+        """A field, a property, or an entry of a tuple, as in "sizes.2"."""
         attribute, _, place = name.partition(".")
         return getattr(self, attribute)[int(place)] if place else getattr(self, attribute)
 

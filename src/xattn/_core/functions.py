@@ -2,8 +2,9 @@
 
 A function arrives as text, such as ``input int q_idx;input int kv_idx;less bool 1 0``. Each step
 is an operation, the kind of its result and its arguments: the numbers of earlier steps, or for
-``input``, ``size`` and ``constant`` one word. The last step is the result. The user's arrays are
-laid end to end in `Call.floats` and `Call.ints`, which ``gather`` reads.
+``input``, ``size``, ``number`` and ``constant`` one word. The last step is the result. ``size``
+reads `Spec.sizes` and ``number`` `Spec.numbers`. The user's arrays are laid end to end in
+`Call.floats` and `Call.ints`, which ``gather`` reads.
 """
 
 from collections.abc import Callable
@@ -13,7 +14,7 @@ from xattn._core.call import Array, Call
 from xattn._core.ops import Block, Ops
 from xattn._core.tape import Tape
 
-WITHOUT_OPERANDS = ("input", "size", "constant")
+WITHOUT_OPERANDS = ("input", "size", "number", "constant")
 
 
 def steps(text: str) -> list[list[str]]:
@@ -68,9 +69,13 @@ class Evaluator:
             return self.inputs[args[0]]
         if op == "size":
             return self.number(call.spec.number(f"sizes.{args[0]}"), kind)
+        if op == "number":
+            return self.number(call.spec.number(f"numbers.{args[0]}"), kind)
         if op == "constant":
             number = float(args[0]) if kind == "float" else int(args[0])
             return self.number(bool(number) if kind == "bool" else number, kind)
+        if op == "detach":  # a new array, of which the tape knows nothing
+            return ops.stop_gradient(args[0]) * 1.0
         if op == "astype":
             return ops.xp.astype(args[0], self.dtype(kind))
         if op != "gather":

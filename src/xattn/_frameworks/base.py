@@ -2,6 +2,7 @@
 
 import secrets
 from collections.abc import Hashable, Iterable
+from math import prod
 from typing import Any
 
 import numpy as np
@@ -110,6 +111,15 @@ class Framework:
 
     def reshape(self, x: Array, shape: Shape) -> Array:
         return self.xp.reshape(x, shape)
+
+    def join(self, arrays: list[Array], dtype: Any) -> Array:
+        """The numbers of all the arrays, end to end."""
+        flat = [self.reshape(x, (prod(x.shape),)) for x in arrays]
+        return self.xp.concat([self.cast(x, dtype) for x in flat])
+
+    def without_repeats(self, x: Array) -> Array:
+        """``x``, where an axis before the last that is only broadcast may be cut to size 1."""
+        return x
 
     def clamp(self, x: Array, low: int, high: int) -> Array:
         return self.xp.clip(self.xp.astype(x, self.widest_integer()), low, high)

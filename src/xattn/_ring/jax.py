@@ -12,6 +12,7 @@ import numpy as np
 from jax import Array, lax
 from jax.custom_derivatives import SymbolicZero, custom_vjp_primal_tree_values
 
+from xattn._api.checks.limits import check_shards
 from xattn._api.layout import arrange
 from xattn._core.array import Index
 from xattn._core.call import ARRAYS, DIFFERENTIABLE, Call, Result
@@ -166,6 +167,7 @@ def attend(check: Callable[[], Checked], group: Any, axis_name: Hashable, check_
         raise TypeError("group is for PyTorch tensors: with JAX arrays, pass axis_name")
     size = _axis_size(axis_name)
     settings, given, facts = check()
+    check_shards(settings.sizes, given.spec.right, size)
     ring = JaxRing(settings.request, size, settings.order, axis_name)
     must_compare = check_ranks and size > 1 and _may_disagree(given, axis_name)
     run = ring.framework.execution.jit(_run, 3)

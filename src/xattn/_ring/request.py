@@ -9,7 +9,7 @@ from xattn._api.checks.shapes import Sizes
 from xattn._api.keywords import DEFAULTS, check_keywords
 from xattn._api.layout import present
 from xattn._core.array import Array, Arrays
-from xattn._core.call import Call, Result
+from xattn._core.call import Call, Result, Spec
 from xattn._frameworks.base import Framework
 from xattn._kernels.base import Request
 from xattn._ring import schedule
@@ -77,7 +77,7 @@ def check_request(arrays: dict[str, Any], order: str, options: dict[str, Any]) -
         **{name: getattr(call.spec, name) for name in ("scale", "softcap", "dropout", "precision")},
         "segment_ids": " and ".join(map(_kind, ids)) or None,
         **{name: "given" if name in replicated(call) else None for name in REPLICATED},
-        **{name: _digest(getattr(call.spec, name)) for name in ("score_mod", "mask_mod")},
+        **{name: _digest(call.spec, name) for name in ("score_mod", "mask_mod")},
         "order": order,
         "implementation": request.implementation,
         "return_lse": request.need_lse,
@@ -86,8 +86,11 @@ def check_request(arrays: dict[str, Any], order: str, options: dict[str, Any]) -
     return settings, call, {name: str(fact) for name, fact in facts.items()}
 
 
-def _digest(text: str | None) -> str | None:
-    return text and f"a function with checksum {zlib.crc32(text.encode()):08x}"
+def _digest(spec: Spec, function: str) -> str | None:
+    """Of a function's steps, and of the numbers that they read."""
+    text = getattr(spec, function)
+    checksum = zlib.crc32(f"{text} {spec.sizes} {spec.numbers}".encode())
+    return text and f"a function with checksum {checksum:08x}"
 
 
 def _kind(x: Array) -> str:

@@ -11,6 +11,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from xattn._api.checks.limits import check_shards
 from xattn._api.layout import arrange
 from xattn._core.call import ARRAYS, DIFFERENTIABLE, Call, Result, Spec
 from xattn._kernels.table import choose
@@ -178,6 +179,7 @@ def attend(
     try:
         settings, given, facts = check()
         _check_tensors(settings, given, group, axis_name)
+        check_shards(settings.sizes, given.spec.right, size)
         call = arrange(given, settings.sizes, settings.framework)
         ring = TorchRing(settings.request, size, settings.order, group)
         choose(call, ring.pair_request)  # hear a refusal before any shard is on its way

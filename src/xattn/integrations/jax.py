@@ -39,8 +39,9 @@ def dot_product_attention(
 ) -> Any:
     """``jax.nn.dot_product_attention``, run by `xattn.attention`.
 
-    A query that sees no key gives zeros, where JAX averages the hidden values. NaN or inf in a
-    hidden key or value has no effect. xattn picks the kernel, whatever ``implementation`` says.
+    A query that sees no key gives zeros, where JAX averages the hidden values. xattn picks the
+    kernel, whatever ``implementation`` says. On a CPU, NaN or inf in a hidden key or value has no
+    effect; on a GPU the call may go to cuDNN, where it spreads.
     """
     if implementation not in (None, "xla", "cudnn"):
         raise ValueError(

@@ -46,9 +46,8 @@ def prepare(arrays: Arrays, /, **options: Any) -> Checked:
     fields = given.fields
     if options.get("score_mod") is not None or options.get("mask_mod") is not None:
         functions = FunctionOptions(framework, sizes, q, framework.work_name(q))
-        score_mod = functions.trace("score_mod", options.get("score_mod"))
-        mask_mod = functions.trace("mask_mod", options.get("mask_mod"))
-        spec = spec._replace(score_mod=score_mod, mask_mod=mask_mod, sizes=tuple(functions.sizes))
+        spec = functions.trace(spec, options.get("score_mod"), options.get("mask_mod"))
+        sizes = sizes._replace(limits=tuple(functions.limits))
         fields.update(functions.fields())
     call = Call(spec, q, arrays["k"], arrays.get("v", arrays["k"]), **fields)
     return Checked(framework, request, sizes, call)

@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+from xattn._compile.user.host import Limit
 from xattn._core.call import Array, Shape
 
 _AXES = {"bhsd": "(..., heads, length, D)", "bshd": "(..., length, heads, D)"}
@@ -16,6 +17,7 @@ class Sizes(NamedTuple):
     layout: str
     headless: bool  # q, k and v were all two-dimensional
     broadcasts_q: bool  # along a batch axis
+    limits: tuple[Limit, ...] = ()  # of the arrays of `xattn.mods`
 
     def scores(self) -> Shape:
         """``(..., Hq, L, S)``"""

@@ -1,14 +1,17 @@
 """A window whose sides are 0-d arrays, as when ``lax.scan`` gives each layer its own."""
 
 from functools import partial
-from typing import Any
 
+from xattn._api.types import MaskMod
+from xattn._core.array import Array
 from xattn._core.call import MAX_INDEX
 from xattn._frameworks.base import Framework
 from xattn._text import describe
 
 
-def split_window(window: Any, mask_mod: Any, framework: Framework) -> tuple[Any, Any]:
+def split_window(
+    window: object, mask_mod: MaskMod | None, framework: Framework
+) -> tuple[object, MaskMod | None]:
     """``(window, mask_mod)``, with each side that cannot be read moved into the function."""
     if not isinstance(window, (tuple, list)) or len(window) != 2:
         return window, mask_mod
@@ -29,7 +32,14 @@ def split_window(window: Any, mask_mod: Any, framework: Framework) -> tuple[Any,
 
 
 def _within(
-    b: Any, h: Any, q_idx: Any, kv_idx: Any, *, reach: Any, is_left: bool, other: Any
-) -> Any:
+    b: Array,
+    h: Array,
+    q_idx: Array,
+    kv_idx: Array,
+    *,
+    reach: Array,
+    is_left: bool,
+    other: MaskMod | None,
+) -> Array:
     near = (q_idx - kv_idx if is_left else kv_idx - q_idx) <= reach
     return near if other is None else near & other(b, h, q_idx, kv_idx)

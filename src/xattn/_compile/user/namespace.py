@@ -1,236 +1,225 @@
-"""The array-API namespace that a user's function sees.
-
-It settles all that libraries do differently, such as promotion and division by zero, so the steps
-that it records mean the same on every one. Floats are in the working precision; integers, int32.
-"""
+"""The array-API namespace that a user's function sees, through which every operation goes."""
 
 import builtins
+import enum
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, NoReturn
 
 import numpy as np
 
-from xattn._compile.user.symbols import CAPTURED, REDUCTIONS, Symbol, Table, fixed
-from xattn._core.call import MAX_INDEX, Shape
+from xattn._compile.user import pytorch, tables
+from xattn._compile.user.elementwise import ELEMENTWISE, KINDS, cast
+from xattn._compile.user.host import Host, Kind
+from xattn._compile.user.ranges import fits_int32, range_of_number
+from xattn._compile.user.symbols import BEFOREHAND, CAPTURED, Symbol, Table, Traced, fixed
+from xattn._core.array import Device, DType
 
-_KINDS = ("bool", "int", "float")
-_ON_FLOATS = (
-    "acos", "acosh", "asin", "asinh", "atan", "atan2", "atanh", "cos", "cosh", "divide", "exp",
-    "expm1", "hypot", "log", "log1p", "logaddexp", "sin", "sinh", "sqrt", "tan", "tanh",
-)  # fmt: skip
-_ON_NUMBERS = ("abs", "add", "maximum", "minimum", "multiply", "negative", "subtract")
-_COMPARISONS = ("equal", "less", "less_equal", "not_equal")
-_ON_BITS = ("bitwise_and", "bitwise_invert", "bitwise_or", "bitwise_xor")
-# Of two booleans these give a boolean in NumPy, PyTorch and JAX, so masks may be multiplied.
-_AS_LOGIC = {
-    "add": "bitwise_or",
-    "maximum": "bitwise_or",
-    "multiply": "bitwise_and",
-    "minimum": "bitwise_and",
-}
+Axis = int | Sequence[int] | None
 
-# The functions that are a line of others.
-_COMPOSED: dict[str, Callable[..., Any]] = {
-    "logical_and": lambda xp, a, b: xp.astype(a, "bool") & xp.astype(b, "bool"),
-    "logical_or": lambda xp, a, b: xp.astype(a, "bool") | xp.astype(b, "bool"),
-    "logical_xor": lambda xp, a, b: xp.astype(a, "bool") ^ xp.astype(b, "bool"),
-    "logical_not": lambda xp, a: ~xp.astype(a, "bool"),
-    "positive": lambda xp, a: a,
-    "real": lambda xp, a: a,
-    "conj": lambda xp, a: a,
-    "square": lambda xp, a: a * a,
-    "reciprocal": lambda xp, a: 1.0 / a,
-    "log2": lambda xp, a: xp._logarithm(a, 2, 30),
-    "log10": lambda xp, a: xp._logarithm(a, 10, 9),
-    "isnan": lambda xp, a: a != a,
-    "isinf": lambda xp, a: abs(a) == math.inf,
-    "isfinite": lambda xp, a: abs(a) < math.inf,
-    "sign": lambda xp, a: xp.where(
-        a != a, a, xp.astype(a > 0, a.dtype) - xp.astype(a < 0, a.dtype)
-    ),
-    "signbit": lambda xp, a: (a < 0) | (1.0 / a < 0),
-    "copysign": lambda xp, a, b: xp.where(xp.signbit(b), -abs(a), abs(a)),
-    "floor": lambda xp, a: Symbol(xp, "floor", "float", (a,)) if a.kind == "float" else a,
-    "ceil": lambda xp, a: -xp.floor(-a),
-    "trunc": lambda xp, a: xp.where(a < 0, xp.ceil(a), xp.floor(a)),
-    "zeros_like": lambda xp, a: xp.full_like(a, 0),
-    "ones_like": lambda xp, a: xp.full_like(a, 1),
-}
+_OTHER_REDUCTIONS = ("argmax", "argmin", "cumsum", "cumulative_sum", "std", "var")
+_NARROW_INTEGERS = ("int8", "int16", "uint32", "uint64")
+_MOST_FLOAT32 = 3.4028235e38
 
 
 class Functions:
-    e, inf, nan, pi = math.e, math.inf, math.nan, math.pi
-    float32, float64, int32, int64, bool = "float32", "float64", "int32", "int64", "bool"
+    """``name`` is "score_mod" or "mask_mod". A method that gives `Any` gives a `Traced`."""
 
-    def __init__(
-        self, name: str, precision: str, batch_and_heads: Shape, in_dynamo: builtins.bool
-    ) -> None:
-        self.name, self.precision, self.in_dynamo = name, precision, in_dynamo
-        self.batch_and_heads = batch_and_heads  # of the call, by which `mods` checks its arrays
+    e, inf, nan, pi = math.e, math.inf, math.nan, math.pi
+
+    def __init__(self, name: str, host: Host, has_int64_indices: builtins.bool = False) -> None:
+        self.name, self.host, self.has_int64_indices = name, host, has_int64_indices
         self.__name__ = __name__  # array_api_compat takes a namespace for a module
+        # torch.compile takes `kv_idx == n` for False, without asking the symbol, if n varies.
+        self.distrusts_bools = host.in_dynamo
+        self.had_gradients = host.torch is not None and host.torch.is_grad_enabled()
+        self._is_inside = False  # one of our own functions, whose numbers never change
+        self._arrays: list[tuple[object, Traced]] = []
 
     def refuse(self, cause: str) -> NoReturn:
         raise TypeError(f"{self.name} {cause}")
 
-    def lift(self, x: Any, kind: str | None = None) -> Symbol:
-        """``x`` as a symbol, of ``kind`` if that is at least as wide as its own."""
-        if isinstance(x, Table):
-            if x.ndim:
+    # Operands
+
+    def lift(self, x: object) -> Traced:
+        if isinstance(x, Traced):
+            return x
+        x = x.item() if isinstance(x, np.generic) else x
+        if x is True or x is False:
+            if self.distrusts_bools:
                 self.refuse(
-                    f"uses a whole array of shape {x.whole_shape}. Give an index for each axis"
+                    "meets a Python bool under torch.compile, where comparing with a number that "
+                    "varies gives one by mistake. Pass that number by functools.partial, and write "
+                    "a constant as xp.asarray(True)"
                 )
-            x = x.read()
-        if isinstance(x, Symbol):
-            return x if kind in (None, x.kind) else Symbol(self, "astype", kind or "", (x,))
-        x = x.item() if isinstance(x, np.generic) else x
-        if self.in_dynamo and (x is True or x is False):
-            # It takes `kv_idx == n` for False, without asking the symbol, if n is a dynamic size.
-            self.refuse(
-                "meets a Python bool under torch.compile, where comparing with a number that "
-                "varies gives one by mistake. Pass that number by functools.partial, and write a "
-                "constant as xp.asarray(True)"
+            return self.leaf("constant", x)
+        torch = self.host.torch
+        if isinstance(x, (int, float)) or (torch is not None and isinstance(x, torch.SymInt)):
+            return self.leaf("constant" if self._is_inside else "number", x)
+        if torch is not None and isinstance(x, torch.Tensor):
+            return self.array(x)
+        self.refuse(CAPTURED if hasattr(x, "shape") else f"computes with a {type(x).__name__}")
+
+    def leaf(self, op: str, x: Any) -> Symbol:
+        """A "constant" is part of the kernel, and a "number" is read at run time."""
+        if x is True or x is False:
+            return Symbol(self, "constant", "bool", value=int(x), range=(0, 1))
+        if not isinstance(x, float):
+            x = int(x) if isinstance(x, enum.IntEnum) else x
+            known = range_of_number(x) if op == "constant" or self.host.is_static(x) else None
+            return Symbol(self, op, "int", value=x, range=known)
+        x = fixed(x) if self.host.in_dynamo else x
+        if self.host.precision == "float32" and abs(x) > _MOST_FLOAT32:
+            x = x * math.inf
+        # Calls are told apart by ==, which tells neither -0.0 from 0.0 nor NaN from itself.
+        is_plain = math.isfinite(x) and (x != 0 or math.copysign(1, x) > 0)
+        op = op if is_plain else "constant"
+        return Symbol(self, op, "float", value=x, range=range_of_number(x))
+
+    def array(self, value: object) -> Traced:
+        """One of the user's arrays, or a list. However often it is met, it is one table."""
+        if isinstance(value, Traced):
+            return value
+        for known, traced in self._arrays:
+            if known is value:
+                return traced
+        traced = tables.from_source(self, self.host.source(value, self.name), value)
+        self._arrays.append((value, traced))
+        return traced
+
+    # Elementwise functions
+
+    def apply(self, function: Callable[..., Any], *args: object) -> Any:
+        """``function(self, *symbols)``, for each element of the operands that have axes."""
+        operands = [x if isinstance(x, Traced) else self.lift(x) for x in args]
+        for x in operands:
+            if isinstance(x, Table):
+                return tables.elementwise(self, function, operands)
+        if self._is_inside:
+            return function(self, *operands)
+        self._is_inside = True
+        try:
+            result = function(self, *operands)
+        finally:
+            self._is_inside = False
+        if result.kind == "int":
+            inherits = function is not _to_int32 and any(x.is_int64 for x in operands)
+            self._check_integer(result, inherits)
+        elif result.kind == "float" and self.had_gradients:
+            pytorch.check_gradients_flow(self, function)
+        return result
+
+    def _check_integer(self, x: Symbol, is_int64: builtins.bool) -> None:
+        x.is_int64 = x.is_int64 or is_int64
+        if x.range is None or fits_int32(x.range):
+            return
+        if x.is_int64:
+            raise ValueError(
+                f"{self.name} computes int64 values that may reach from {int(x.range[0])} to "
+                f"{int(x.range[1])}, and its integers are int32. Use floats, or cast to int32 to "
+                "let them wrap"
             )
-        kind = kind or self._kind(x)
-        if kind == "float":
-            overflows = self.precision == "float32" and abs(x) > 3.4028235e38
-            return Symbol(self, "constant", kind, (f"{x * math.inf if overflows else float(x)}",))
-        if not -MAX_INDEX - 1 <= x <= MAX_INDEX:
-            raise ValueError(f"{self.name} uses the integer {x}, and its integers are int32")
-        return Symbol(self, "constant", kind, (f"{fixed(x) + 0}",))
+        x.range = None
 
-    def _kind(self, x: Any) -> str:
-        if isinstance(x, (Symbol, Table)):
-            return x.kind
-        x = x.item() if isinstance(x, np.generic) else x
-        if not isinstance(x, (int, float)):
-            self.refuse(CAPTURED if hasattr(x, "shape") else f"computes with a {type(x).__name__}")
-        return "bool" if x is True or x is False else "int" if isinstance(x, int) else "float"
+    def call(self, name: str, *args: object) -> Any:
+        return self.apply(ELEMENTWISE[name], *args)
 
-    def _promote(self, least: str, *args: Any) -> tuple[Symbol, ...]:
-        kind = _KINDS[max([_KINDS.index(kind) for kind in (least, *[self._kind(x) for x in args])])]
-        return tuple([self.lift(x, kind) for x in args])
+    def __getattr__(self, name: str) -> Any:
+        if name in ELEMENTWISE:
+            return partial(self.call, name)
+        if name in tables.REDUCTIONS:
+            return partial(self.reduce, name)
+        if name in ("float32", "float64", "int32", "int64", "bool"):
+            return name if self.host.torch is None else getattr(self.host.torch, name)
+        if name.startswith("_"):
+            raise AttributeError(name)
+        what = "a reduction" if name in _OTHER_REDUCTIONS else "not an elementwise function"
+        self.refuse(f"calls {name}, which is {what}. {BEFOREHAND}")
 
-    def _record(self, op: str, *args: Any) -> Symbol:
-        if op in _AS_LOGIC and all(self._kind(x) == "bool" for x in args):
-            op = _AS_LOGIC[op]
-        args = self._promote(
-            "float" if op in _ON_FLOATS else "bool" if op in _ON_BITS else "int", *args
-        )
-        if args[0].kind == "float" and op.startswith("bitwise"):
-            self.refuse("applies a bitwise operator to floats. Put comparisons in brackets")
-        return Symbol(self, op, "bool" if op in _COMPARISONS else args[0].kind, args)
+    def clip(self, x: object, min: object = None, max: object = None) -> Any:
+        x = self.lift(x) if min is None else self.call("maximum", x, min)
+        return x if max is None else self.call("minimum", x, max)
 
-    def __getattr__(self, op: str) -> Callable[..., Any]:
-        if op in (*_ON_FLOATS, *_ON_NUMBERS, *_COMPARISONS, *_ON_BITS):
-            return lambda *args: self._record(op, *args)
-        if op in _COMPOSED:
-            return lambda *args: _COMPOSED[op](self, *[self.lift(x) for x in args])
-        if op.startswith("_"):
-            raise AttributeError(op)
-        what = "a reduction" if op in REDUCTIONS else "not an elementwise function"
-        self.refuse(
-            f"calls {op}, which is {what}. It sees one query and one key at a time, so compute "
-            "that beforehand and pass the result by functools.partial"
-        )
+    # Dtypes
 
-    def finfo(self, dtype: Any) -> Any:
-        return np.finfo(self.precision)
+    def dtype_of(self, kind: Kind) -> DType:
+        integer = "int64" if self.has_int64_indices else "int32"
+        return getattr(self, {"float": self.host.precision, "int": integer, "bool": "bool"}[kind])
 
-    def iinfo(self, dtype: Any) -> Any:
+    def finfo(self, dtype: DType) -> np.finfo[Any]:
+        return np.finfo(self.host.precision)
+
+    def iinfo(self, dtype: DType) -> np.iinfo[np.int32]:
         return np.iinfo(np.int32)
 
-    def asarray(self, x: Any, dtype: Any = None, device: Any = None) -> Symbol:
-        if x is True or x is False:
-            x = Symbol(self, "constant", "bool", ("1" if x else "0",))
-        return self.lift(x) if dtype is None else self.astype(x, dtype)
+    def astype(self, x: object, dtype: DType, copy: builtins.bool = True) -> Any:
+        name = str(dtype)
+        kinds = [kind for kind in KINDS if kind in name]
+        if not kinds or any(narrow in name for narrow in _NARROW_INTEGERS):
+            self.refuse(f"casts to {dtype}. Use bool, int32, int64 or the score's dtype")
+        if kinds[0] != "int":
+            return self.apply(partial(cast, kinds[0]), x)
+        return self.apply(_to_int32 if "int32" in name else _to_int64, x)
 
-    def full_like(self, x: Any, fill_value: Any, dtype: Any = None) -> Symbol:
-        return self.asarray(fill_value, self.lift(x).dtype if dtype is None else dtype)
+    def asarray(self, x: object, dtype: DType = None, device: Device = None) -> Any:
+        x = self.leaf("constant", x) if x is True or x is False else self.lift(x)
+        return x if dtype is None else self.astype(x, dtype)
 
-    def astype(self, x: Any, dtype: Any, copy: Any = True) -> Symbol:
-        kinds = [kind for kind in _KINDS if kind in str(dtype)]
-        if not kinds:
-            self.refuse(f"casts to {dtype}. Use xp.bool, xp.int32 or the score's dtype")
+    def full_like(self, x: object, fill_value: object, dtype: DType = None) -> Any:
         x = self.lift(x)
-        if kinds[0] == "bool" and x.kind != "bool":
-            return x != 0
-        if kinds[0] == "int" and x.kind == "float":  # NaN gives 0, and the rest saturates
-            x = self.where(x == x, self.clip(x, -(2.0**31), 2.0**31 - 128), 0.0)
-        return self.lift(x, kinds[0])
+        value = self.asarray(fill_value, x.dtype if dtype is None else dtype)
+        return self.apply(lambda xp, like, value: value, x, value) if x.ndim else value
 
-    def where(self, flag: Any, a: Any, b: Any) -> Symbol:
-        a, b = self._promote("bool", a, b)
-        return Symbol(self, "where", a.kind, (self.astype(flag, "bool"), a, b))
+    def zeros_like(self, x: object, dtype: DType = None) -> Any:
+        return self.full_like(x, self.leaf("constant", 0), dtype)
 
-    def clip(self, x: Any, min: Any = None, max: Any = None) -> Symbol:
-        x = self.lift(x) if min is None else self.maximum(x, min)
-        return x if max is None else self.minimum(x, max)
+    def ones_like(self, x: object, dtype: DType = None) -> Any:
+        return self.full_like(x, self.leaf("constant", 1), dtype)
 
-    def greater(self, a: Any, b: Any) -> Symbol:
-        return self.less(b, a)
+    # Arrays with axes
 
-    def greater_equal(self, a: Any, b: Any) -> Symbol:
-        return self.less_equal(b, a)
+    def index(self, x: object, index: object) -> Any:
+        return tables.index(self.lift(x), index)
 
-    def _logarithm(self, x: Symbol, base: int, most: int) -> Symbol:
-        """Exact at the powers up to ``base**most``, where a bucket ``floor(log2(n))`` begins."""
-        whole = self.clip(self.astype(self.log(x) / math.log(base) + 0.5, "int32"), 0, most)
-        return whole + self.log(x / self.pow(base, whole)) / math.log(base)
+    def stack(self, arrays: Sequence[object], axis: int = 0) -> Any:
+        return tables.stack(self, [self.lift(x) for x in arrays], axis)
 
-    def round(self, x: Any) -> Symbol:
-        """Halves go to the even neighbour."""
-        low = self.floor(x)
-        return self.where((x - low > 0.5) | ((x - low == 0.5) & (low % 2 != 0)), low + 1, low)
+    def reduce(
+        self, name: str, x: object, axis: Axis = None, keepdims: builtins.bool = False
+    ) -> Any:
+        return tables.reduce(name, self.lift(x), axis, keepdims)
 
-    def nextafter(self, a: Any, b: Any) -> Symbol:
-        a, b = self._promote("float", a, b)
-        half, tiny = (
-            (2.0**-24, 2.0**-126) if self.precision == "float32" else (2.0**-53, 2.0**-1022)
-        )
-        step = self.where(a == 0, tiny, abs(a) * (half + 2 * half * half))
-        return self.where(a == b, b, self.where(a < b, a + step, a - step))
+    def mean(self, x: object, axis: Axis = None, keepdims: builtins.bool = False) -> Any:
+        x = self.lift(x)
+        total = self.reduce("sum", x, axis, keepdims)
+        return total / (math.prod(x.shape) // max(math.prod(total.shape), 1))
 
-    def _divide_integers(self, op: str, a: Symbol, b: Symbol, by_minus_one: Any) -> Symbol:
-        """Dividing by 0 gives 0, as in NumPy. A CPU traps on that, and on -2**31 // -1."""
-        if b.op == "constant" and int(b.args[0]) > 0:
-            return Symbol(self, op, "int", (a, b))
-        result = Symbol(self, op, "int", (a, self.where((b == 0) | (b == -1), 1, b)))
-        return self.where(b == 0, 0, self.where(b == -1, by_minus_one, result))
+    def matmul(self, a: object, b: object) -> Any:
+        a, b = self.lift(a), self.lift(b)
+        if a.ndim != 1 or b.shape != a.shape:
+            self.refuse(
+                f"calls matmul on the shapes {a.shape} and {b.shape}, which is not an elementwise "
+                f"function or the product of two vectors. {BEFOREHAND}"
+            )
+        return self.reduce("sum", a * b)
 
-    def floor_divide(self, a: Any, b: Any) -> Symbol:
-        a, b = self._promote("int", a, b)
-        if a.kind == "int":
-            return self._divide_integers("floor_divide", a, b, -a)
-        # a / b alone may round up to a whole number: 3 // 0.1 is 29.
-        return self.floor(self.where(b == 0, a, a - a % b) / b + 0.5)
+    # PyTorch's names
 
-    def remainder(self, a: Any, b: Any) -> Symbol:
-        a, b = self._promote("int", a, b)
-        if a.kind == "int":
-            return self._divide_integers("remainder", a, b, 0)
-        return Symbol(self, "remainder", "float", (a, b))
+    def method(self, x: Traced, name: str) -> object:
+        return pytorch.method(self, x, name)
 
-    def bitwise_left_shift(self, a: Any, b: Any) -> Symbol:
-        return self.where(
-            self.lift(b) > 31, 0, self._record("bitwise_left_shift", a, self.clip(b, 0, 31))
-        )
+    def call_torch(
+        self, function: Callable[..., object], args: tuple[object, ...], kwargs: dict[str, object]
+    ) -> object:
+        return pytorch.call(self, function, args, kwargs)
 
-    def bitwise_right_shift(self, a: Any, b: Any) -> Symbol:
-        return self._record("bitwise_right_shift", a, self.clip(b, 0, 31))
 
-    def pow(self, a: Any, b: Any) -> Symbol:
-        """Small whole powers are products, which are exact and fast."""
-        (a, exponent), result = self._promote("int", a, b), None
-        if exponent.op == "constant" and float(exponent.args[0]) in (1, 2, 3, 4):
-            for _ in range(int(float(exponent.args[0]))):
-                result = a if result is None else result * a
-            return self.lift(result)
-        if a.kind == "float":
-            return Symbol(self, "pow", "float", (a, exponent))
-        # A higher power overflows, unless its base is 1 or less in size: then its parity counts.
-        bits, power = self.where((exponent < 0) | (exponent > 31), 30 + (exponent & 1), exponent), a
-        for bit in range(5):
-            factor = self.where((bits & (1 << bit)) != 0, power, 1)
-            result, power = factor if result is None else result * factor, power * power
-        return self.where((exponent < 0) & (abs(a) != 1), 0, result)
+def _to_int32(xp: Functions, x: Symbol) -> Symbol:
+    return cast("int", xp, x)
+
+
+def _to_int64(xp: Functions, x: Symbol) -> Symbol:
+    whole = cast("int", xp, x)
+    whole.is_int64 = True
+    return whole

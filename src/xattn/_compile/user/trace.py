@@ -2,68 +2,166 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from math import prod
+from typing import Any, NamedTuple
 
+import numpy as np
+
+from xattn._compile.user.host import Host, Source
 from xattn._compile.user.namespace import Functions
-from xattn._compile.user.symbols import CAPTURED, USE_XP, Symbol, Table, fixed
+from xattn._compile.user.ranges import fits_int32
+from xattn._compile.user.symbols import CAPTURED, USE_XP, Symbol, fixed
+from xattn._compile.user.tables import element_of
+from xattn._core.call import MAX_INDEX
 
 _INDICES = ("b", "h", "q_idx", "kv_idx")
 
-# Takes note of an array, and gives its kind, shape and place in `Spec.sizes`; None for all else.
-AddArray = Callable[[Any], tuple[str, tuple[int, ...], int] | None]
+MOST_DEPTH = 150  # the code generators recurse over a chain of steps
+_MOST_NUMBERS = 128  # each is an argument of a GPU's kernel; any more are compiled in
 
 
-def trace_function(function: Any, xp: Functions, add_array: AddArray) -> str:
-    """``xp.name`` is "score_mod" or "mask_mod"."""
-    name, is_score = xp.name, xp.name == "score_mod"
-    inputs = [Symbol(xp, "input", "int", (index,)) for index in _INDICES]
-    if is_score:
-        inputs.insert(0, Symbol(xp, "input", "float", ("score",)))
-    traced = _with_tables(function, xp, add_array)
+class AsInFlexAttention(NamedTuple):
+    """A function whose indices are int64, and whose result may be of any real dtype."""
+
+    function: Callable[..., object]
+
+    def __call__(self, *symbols: Symbol) -> object:
+        return self.function(*symbols)
+
+
+class Recording:
+    """What the steps of a call's functions read at run time."""
+
+    def __init__(self, host: Host) -> None:
+        self.host = host
+        self.sizes: list[int] = []  # `Spec.sizes`
+        self.numbers: list[float] = []  # `Spec.numbers`
+        self.arrays: dict[str, list[Source]] = {"floats": [], "ints": []}  # by field of `Call`
+        self.inputs: list[str] = []
+
+    def trace(self, name: str, function: Callable[..., object]) -> str:
+        """``name`` is "score_mod" or "mask_mod"."""
+        xp = Functions(name, self.host, isinstance(function, AsInFlexAttention))
+        result = _result(xp, _run(xp, function))
+        if result.depth > MOST_DEPTH:
+            raise ValueError(
+                f"{name} has a chain of {result.depth} steps, each on the result of the one "
+                f"before, and the limit is {MOST_DEPTH}. Join long sums by halves, or look the "
+                "result up in an array"
+            )
+        steps: dict[str, int] = {}
+        self._write(result, steps)
+        return ";".join(steps)
+
+    def _write(self, symbol: Symbol, steps: dict[str, int]) -> int:
+        """The place of the symbol's step. Equal steps are one, and unused ones are left out."""
+        if symbol.place >= 0:
+            return symbol.place
+        places = [self._write(x, steps) for x in symbol.operands]
+        if symbol.op == "same":
+            return places[0]
+        op, words = (symbol.op, places) if places else self._leaf(symbol)
+        step = " ".join([op, symbol.kind, *[f"{word}" for word in words]])
+        if step not in steps:
+            steps[step] = len(steps)
+        symbol.place = steps[step]
+        return symbol.place
+
+    def _leaf(self, symbol: Symbol) -> tuple[str, list[Any]]:
+        op, value = symbol.op, symbol.value
+        if op == "input":
+            self.inputs.append(value)
+            return op, [value]
+        if op == "start":
+            value = self._start(value, symbol.xp.name)
+        elif op != "size" and symbol.kind == "int":
+            can_compare = self.host.in_dynamo or self.host.is_static(value)
+            if can_compare and not fits_int32((value, value)):
+                raise ValueError(
+                    f"{symbol.xp.name} uses the integer {value}, and its integers are int32"
+                )
+        is_full = len(self.sizes) + len(self.numbers) >= _MOST_NUMBERS
+        if op == "constant" or (op == "number" and is_full):
+            return "constant", [fixed(value) + 0 if symbol.kind == "int" else value]
+        if symbol.kind == "float":
+            self.numbers.append(value)
+            return "number", [len(self.numbers) - 1]
+        self.sizes.append(value)
+        return "size", [len(self.sizes) - 1]
+
+    def _start(self, source: Source, name: str) -> int:
+        """Where the array lies among those of its field, which it joins if it is new."""
+        sources, start = self.arrays["floats" if source.kind == "float" else "ints"], 0
+        for earlier in sources:
+            if earlier is source:
+                return start
+            start += prod(earlier.array.shape)
+        if start + prod(source.array.shape) > MAX_INDEX:
+            raise ValueError(
+                f"the arrays of {name} may hold {MAX_INDEX} numbers; one has shape {source.shape}"
+            )
+        if source.range is not None and not fits_int32(source.range):
+            raise ValueError(
+                f"an array of {name} holds integers from {source.range[0]} to {source.range[1]}, "
+                "and a function's integers are int32. Subtract the least, or number the distinct "
+                "values in order"
+            )
+        sources.append(source)
+        return start
+
+
+def _run(xp: Functions, function: Callable[..., object]) -> object:
+    inputs = [Symbol(xp, "input", "int", value=x, range=xp.host.index_range(x)) for x in _INDICES]
+    for index in inputs:
+        index.is_int64 = xp.has_int64_indices
+    if xp.name == "score_mod":
+        inputs.insert(0, Symbol(xp, "input", "float", value="score"))
     try:
-        result = traced(*inputs)
+        return _with_tables(function, xp)(*inputs)
+    except RecursionError:
+        raise ValueError(
+            f"{xp.name} nests its functions deeper than Python's recursion limit allows. Join "
+            "many masks by one call of all_of or any_of"
+        ) from None
     except (TypeError, IndexError) as error:
         if not any(word in str(error) for word in ("Symbol", "'Table'", Symbol.__module__)):
             raise
         # Another library has met a symbol, and its message would name only our class.
         raise TypeError(
-            f"{name} gives an argument to another library. {USE_XP}. Or it {CAPTURED}"
+            f"{xp.name} gives an argument to another library. {USE_XP}. Or it {CAPTURED}"
         ) from error
 
-    expected, fix = (
-        ("float", "Use xp.astype") if is_score else ("bool", "Compare, as in kv_idx <= q_idx")
-    )
-    if result is None or isinstance(result, (tuple, list)):
-        xp.refuse(f"must return one {expected} for a query and a key; got {type(result).__name__}")
-    result = xp.lift(result)
+
+def _result(xp: Functions, returned: object) -> Symbol:
+    is_score = xp.name == "score_mod"
+    expected = "float" if is_score else "bool"
+    if returned is None or isinstance(returned, (tuple, list)):
+        xp.refuse(
+            f"must return one {expected} for a query and a key; got {type(returned).__name__}"
+        )
+    result = xp.lift(returned)
+    if any(size != 1 for size in result.sizes):
+        xp.refuse(f"gives a whole array of shape {result.shape}. Give an index for each axis")
+    if is_score and xp.has_int64_indices:
+        result = xp.astype(result, "float")
     if result.kind != expected:
+        fix = "Use xp.astype" if is_score else "Compare, as in kv_idx <= q_idx"
         xp.refuse(f"must return {expected}s, and returns {result.kind}s. {fix}")
-    steps: dict[str, int] = {}
-    _write(result, steps)
-    return ";".join(steps)
+    return element_of(result, [xp.leaf("constant", 0)] * result.ndim)
 
 
-def _with_tables(x: Any, xp: Functions, add_array: AddArray) -> Any:
+def _with_tables(x: Any, xp: Functions) -> Any:
     """``x``, with a table for each array in its partials, tuples, lists and dicts."""
     if isinstance(x, partial):
-        args, keywords = _with_tables((x.args, x.keywords), xp, add_array)
-        return partial(_with_tables(x.func, xp, add_array), *args, **keywords)
+        args, keywords = _with_tables((x.args, x.keywords), xp)
+        return partial(_with_tables(x.func, xp), *args, **keywords)
     if type(x) in (tuple, list):
-        return type(x)([_with_tables(part, xp, add_array) for part in x])
+        return type(x)([_with_tables(part, xp) for part in x])
     if isinstance(x, dict):
-        return {key: _with_tables(part, xp, add_array) for key, part in x.items()}
+        return {key: _with_tables(part, xp) for key, part in x.items()}
     if type(x) in (int, float):
-        return fixed(x)
-    found = add_array(x)
-    return x if found is None else Table(xp, *found)
-
-
-def _write(symbol: Symbol, steps: dict[str, int]) -> int:
-    """The number of the symbol's step. Equal steps are one, and unused ones are left out."""
-    if symbol.number < 0:
-        words = [x if isinstance(x, str) else str(_write(x, steps)) for x in symbol.args]
-        step = " ".join([symbol.op, symbol.kind, *words])
-        if step not in steps:
-            steps[step] = len(steps)
-        symbol.number = steps[step]
-    return symbol.number
+        return fixed(x) if xp.host.in_dynamo else x
+    if isinstance(x, (type, np.generic)):
+        return x
+    is_array = isinstance(x, np.ndarray) or (hasattr(x, "dtype") and hasattr(x, "shape"))
+    return xp.array(x) if is_array else x

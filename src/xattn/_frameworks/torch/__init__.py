@@ -112,6 +112,22 @@ class TorchFramework(Framework):
     def reshape(self, x: Array, shape: Shape) -> Array:
         return x.reshape(*shape) if shape else x.reshape(())  # PyTorch parses a tuple slowly
 
+    def join(self, arrays: list[Array], dtype: Any) -> Array:
+        """In one copy, where reshaping, casting and joining would each make one."""
+        if traced() or transformed() or any(type(x) not in _PLAIN for x in arrays):
+            return super().join(arrays, dtype)
+        joined, start = arrays[0].new_empty(sum(x.numel() for x in arrays), dtype=dtype), 0
+        for x in arrays:
+            joined[start : start + x.numel()].view(x.shape).copy_(x)
+            start += x.numel()
+        return joined
+
+    def without_repeats(self, x: Array) -> Array:
+        if type(x) is not torch.Tensor or x.requires_grad or traced() or transformed():
+            return x
+        strides = x.stride()[:-1]
+        return x[tuple([slice(None if n else 1) for n in strides])] if 0 in strides else x
+
     def clamp(self, x: Array, low: int, high: int) -> Array:
         return x.long().clamp(low, high)  # the bounds may be symbolic
 

@@ -17,6 +17,7 @@ _TYPES = {
     int: "SymInt",
     int | None: "SymInt?",
     tuple[int, ...]: "SymInt[]",
+    tuple[float, ...]: "float[]",
     float: "float",
     float | None: "float?",
     str: "str",
@@ -38,7 +39,7 @@ class Schema(NamedTuple):
     results: str
 
     def text(self) -> str:
-        defaults = Spec._field_defaults
+        defaults = {name: [] if x == () else x for name, x in Spec._field_defaults.items()}
         arguments = [
             *map(_declare_number, Spec._fields[:_SAVED_NUMBERS]),
             *map(_declare_array, ARRAYS[:_SAVED_ARRAYS]),

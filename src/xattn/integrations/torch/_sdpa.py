@@ -4,29 +4,30 @@ import sys
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from xattn._api.attention import attention
 from xattn._api.checks.shapes import broadcast_shapes
-from xattn._core.call import Array
 from xattn._frameworks.torch.modes import autocasting
 from xattn._text import describe
 
 
 def scaled_dot_product_attention(
-    query: Array,
-    key: Array,
-    value: Array,
-    attn_mask: Array | None = None,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
     dropout_p: float = 0.0,
     is_causal: bool = False,
     *,
     scale: float | None = None,
     enable_gqa: bool = False,
-) -> Array:
+) -> Tensor:
     """``torch.nn.functional.scaled_dot_product_attention``, run by `xattn.attention`.
 
-    It differs in two ways: NaN or inf in a hidden key or value has no effect, and dropout has
-    another random pattern. Nested tensors go to PyTorch's own function.
+    Dropout has another random pattern. On a CPU, NaN or inf in a hidden key or value has no effect;
+    on a GPU the call may go to PyTorch's kernels, where it spreads. Nested tensors go to PyTorch's
+    own function.
     """
     for name, x in (("query", query), ("key", key), ("value", value)):
         if not isinstance(x, torch.Tensor) or x.ndim < 2:
@@ -53,7 +54,7 @@ def scaled_dot_product_attention(
     return out * 0 if dropout_p == 1 else out
 
 
-def _match_heads(q: Array, k: Array, v: Array, grouped: bool) -> tuple[Array, Array, Array]:
+def _match_heads(q: Tensor, k: Tensor, v: Tensor, grouped: bool) -> tuple[Tensor, Tensor, Tensor]:
     """PyTorch broadcasts the heads like a batch axis, and lets k and v group them differently."""
     counts = [x.shape[-3] if x.ndim > 2 else 1 for x in (q, k, v)]
     heads, k_heads, v_heads = counts
@@ -73,11 +74,11 @@ def _match_heads(q: Array, k: Array, v: Array, grouped: bool) -> tuple[Array, Ar
     return _with_heads(q, *every), _with_heads(k, *shared), _with_heads(v, *shared)
 
 
-def _with_heads(x: Array, heads: int) -> Array:
+def _with_heads(x: Tensor, heads: int) -> Tensor:
     return x.expand(*x.shape[:-3], heads, *x.shape[-2:])
 
 
-def _mask_options(mask: Any, is_causal: bool, queries: int, keys: int) -> dict[str, Any]:
+def _mask_options(mask: Tensor | None, is_causal: bool, queries: int, keys: int) -> dict[str, Any]:
     options: dict[str, Any] = {"causal": is_causal, "q_offset": 0}
     if mask is None:
         return options
