@@ -1,6 +1,5 @@
 """Answers that are kept, since every layer of a model asks the same questions."""
 
-from collections.abc import Hashable
 from typing import TypeVar
 
 T = TypeVar("T")
@@ -8,10 +7,10 @@ T = TypeVar("T")
 _MOST_ANSWERS = 256
 
 
-class Memo(dict[Hashable, T]):
+class Memo(dict[object, T]):
     """A dict that starts afresh when it is full. It must hold no array."""
 
-    def keep(self, key: Hashable, answer: T) -> T:
+    def keep(self, key: object, answer: T) -> T:
         if len(self) >= _MOST_ANSWERS:
             self.clear()
         self[key] = answer

@@ -1,14 +1,12 @@
 """Functions of attention's results: `merge` and `row_entropy`."""
 
 from collections.abc import Iterable
+from typing import Any, cast
 
 from xattn._api.checks.arrays import check_arrays
 from xattn._api.checks.options import LAYOUTS, check_name
 from xattn._api.layout import swap_heads_and_length
-from xattn._api.types import (
-    ArrayT,
-    Layout,
-)
+from xattn._api.types import ArrayT, Layout
 from xattn._core import softmax
 from xattn._text import describe
 
@@ -31,18 +29,18 @@ def merge(
     expected = "merge takes a list of (out, lse) pairs, from attention(..., return_lse=True)"
     if not isinstance(parts, Iterable) or hasattr(parts, "shape"):
         raise TypeError(f"{expected}; got {describe(parts)}")
-    parts = list(parts)
-    if not parts:
+    pairs: list[Any] = list(parts)
+    if not pairs:
         raise ValueError(f"{expected}; got an empty list")
-    for n, part in enumerate(parts):
+    for n, part in enumerate(pairs):
         if not isinstance(part, (tuple, list)) or len(part) != 2:
             raise TypeError(f"{expected}; part {n} is {describe(part)}")
-    framework, outs = check_arrays({f"out {n}": out for n, (out, _) in enumerate(parts)})
+    framework, outs = check_arrays({f"out {n}": out for n, (out, _) in enumerate(pairs)})
     xp, first = framework.xp, outs["out 0"]
     swapped = layout == "bshd" and first.ndim > 2
 
     ops, columns = framework.execution.dense_ops(first), []
-    for n, (out, (_, lse)) in enumerate(zip(outs.values(), parts, strict=True)):
+    for n, (out, (_, lse)) in enumerate(zip(outs.values(), pairs, strict=True)):
         if not framework.owns(lse) or not framework.is_float(lse.dtype):
             raise TypeError(f"lse {n} must be floats of its out's framework; got {describe(lse)}")
         if out.ndim < 2 or out.shape != first.shape:
@@ -60,7 +58,8 @@ def merge(
     with framework.execution.exact(first):
         out, lse = softmax.merge(columns, ops)
     out = framework.cast(out, first.dtype)
-    return swap_heads_and_length(out, xp) if swapped else out, lse[..., 0]
+    out = swap_heads_and_length(out, xp) if swapped else out
+    return cast(ArrayT, out), cast(ArrayT, lse[..., 0])
 
 
 def row_entropy(weights: ArrayT) -> ArrayT:
@@ -71,10 +70,10 @@ def row_entropy(weights: ArrayT) -> ArrayT:
     array([0.   , 0.693])
     """
     framework, arrays = check_arrays({"weights": weights})
-    xp, weights = framework.xp, arrays["weights"]
-    if weights.ndim == 0:
+    xp, given = framework.xp, arrays["weights"]
+    if given.ndim == 0:
         raise ValueError("weights must have shape (..., L, S); got a 0-d array")
-    with framework.execution.exact(weights):
-        w = framework.cast(weights, framework.work_dtype(weights))
+    with framework.execution.exact(given):
+        w = framework.cast(given, framework.work_dtype(given))
         entropy = 0.0 - xp.sum(w * xp.log(xp.where(w == 0, 1.0, w)), axis=-1)
-    return framework.cast(entropy, weights.dtype)
+    return cast(ArrayT, framework.cast(entropy, given.dtype))

@@ -85,13 +85,13 @@ def self_attention(
     """
     check_keywords("self_attention", options)
     check_flag("return_weights", return_weights)
-    given = {"x": x, "wq": wq, "wk": wk, "wv": wv} | ({} if wo is None else {"wo": wo})
-    framework, given = check_arrays(given)
+    arrays = {"x": x, "wq": wq, "wk": wk, "wv": wv} | ({} if wo is None else {"wo": wo})
+    framework, given = check_arrays(arrays)
     kv_heads = _check_widths(given, heads)
-    xp, x = framework.xp, given["x"]
+    xp = framework.xp
 
     def project(name: str, count: int) -> Array:
-        y = framework.execution.project(x, given[name])
+        y = framework.execution.project(given["x"], given[name])
         if heads == 1 and x.ndim == 2:
             return y
         return swap_heads_and_length(

@@ -13,7 +13,7 @@ from xattn._api.types import ArrayLike, ArrayT, Integer, Layout
 from xattn._cache import checks, edits
 from xattn._cache.attend import attend_to
 from xattn._cache.state import Shared, State, find_shared, swap
-from xattn._core.call import Array
+from xattn._core.array import Array, Index
 from xattn._frameworks.base import Framework
 from xattn._frameworks.lookup import framework_of
 from xattn._text import describe
@@ -114,12 +114,15 @@ class KVCache:
         ``counts[b]`` tokens; the rest is padding. If an item has no room, this raises ValueError.
         """
         framework, state = self._framework(), self._state
-        storage, (k, v) = framework.storage, checks.check_tokens(state, self._layout, k, v)
+        storage, (new_k, new_v) = framework.storage, checks.check_tokens(state, self._layout, k, v)
         keys, values, lengths, padding, like, dropped = state
-        tokens, limit = k.shape[-2], state.limit()
+        tokens, limit = new_k.shape[-2], state.limit()
         shared = None if storage.is_traced(lengths) else self._shared
+        starts: Index
+        stored: Index
         if counts is None and shared is not None and shared.length + tokens <= limit:
-            starts, counts, length, gone = shared.length, tokens, shared.length + tokens, shared[1]
+            starts, stored = shared.length, tokens
+            length, gone = shared.length + tokens, shared.dropped
             lengths = framework.xp.full_like(lengths, length)
             if dropped is not None and length - keys.shape[-2] > gone:
                 gone = length - keys.shape[-2]
@@ -127,15 +130,15 @@ class KVCache:
             shared = Shared(length, gone)
         else:
             counts = tokens if counts is None else counts
-            counts = checks.check_counts(framework, state, counts, tokens)
-            counts, lengths, padding, dropped = framework.execution.jit(edits.advance, 4)(
-                framework, self.capacity, limit, tokens, lengths, dropped, counts
+            wanted = checks.check_counts(framework, state, counts, tokens)
+            stored, lengths, padding, dropped = framework.execution.jit(edits.advance, 4)(
+                framework, self.capacity, limit, tokens, lengths, dropped, wanted
             )
             starts, shared = state.lengths, None
-        reuse = storage.may_reuse(keys, values, k, v)
+        reuse = storage.may_reuse(keys, values, new_k, new_v)
         in_place = reuse and not (dropped is not None and self._is_lent)
-        keys = storage.write(keys, k, starts, counts, in_place)
-        values = storage.write(values, v, starts, counts, in_place)
+        keys = storage.write(keys, new_k, starts, stored, in_place)
+        values = storage.write(values, new_v, starts, stored, in_place)
         new = self._next(State(keys, values, lengths, padding, like, dropped), shared, reuse)
         new._is_lent = in_place and self._is_lent
         return new

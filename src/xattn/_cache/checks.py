@@ -29,7 +29,7 @@ def _expected(buffer: Array, layout: Layout, heads: object, length: str) -> str:
     return f'({", ".join(map(str, axes))}) in a cache with layout="{layout}"'
 
 
-def check_tokens(state: State, layout: Layout, k: Array, v: Array) -> list[Array]:
+def check_tokens(state: State, layout: Layout, k: Any, v: Any) -> list[Array]:
     """k and v as they are stored."""
     framework, given = check_arrays({"the cache": state.like, "k": k, "v": v})
     found = [swap(given[name], layout, framework) for name in "kv"]

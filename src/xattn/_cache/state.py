@@ -22,7 +22,7 @@ class State(NamedTuple):
     lengths: Array  # (...) int32
     padding: Array  # (...) int32: the rows at the end of the last append that were not stored
     like: Array  # (...) of the user's dtype, which the buffers may widen
-    dropped: Array = None  # (...) int32: the oldest tokens, now overwritten. None unless it rolls
+    dropped: Array | None = None  # (...) int32: a rolling cache's oldest tokens, now overwritten
 
     def capacity(self) -> int:
         return self.keys.shape[-2]
@@ -32,7 +32,7 @@ class State(NamedTuple):
         return self.keys.shape[-2] if self.dropped is None else MOST_TOKENS
 
     def arrays(self) -> tuple[Array, ...]:
-        return tuple(self[:-1] if self.dropped is None else self)
+        return self[:-1] if self.dropped is None else (*self[:-1], self.dropped)
 
 
 class Shared(NamedTuple):

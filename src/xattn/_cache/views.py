@@ -19,7 +19,7 @@ class View(NamedTuple):
     lengths: Any  # kv_lengths
     offsets: Any  # q_offset
     first: Any = 0  # the token that key 0 is
-    failed: Array = None  # (..., L or 1): the rows whose result must be NaN
+    failed: Array | None = None  # (..., L or 1): the rows whose result must be NaN
 
 
 def prefix(
@@ -72,7 +72,7 @@ def newest(framework: Framework, state: State, shared: Shared | None, reach: Rea
         lengths, offsets, first, failed, is_refused = place(
             framework, reach, state.lengths, state.padding, state.dropped
         )
-        if read(is_refused, framework):
+        if state.dropped is not None and read(is_refused, framework):
             raise _needs_dropped_keys(reach, np.asarray(read(state.dropped, framework)).tolist())
     keys, values = state.keys, state.values
     if not in_place:

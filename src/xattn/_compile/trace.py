@@ -3,7 +3,7 @@
 import operator
 from collections.abc import Callable
 from functools import reduce
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 from xattn._compile.ir import (
     KEYS,
@@ -20,10 +20,13 @@ from xattn._compile.ir import (
 from xattn._compile.tracer import Namespace, Tile
 from xattn._core import visibility
 from xattn._core.array import Arrays, Shapes
-from xattn._core.call import ARRAYS, Array, Call, Spec
+from xattn._core.call import ARRAYS, Call, Spec
 from xattn._core.fields import BY_SEQUENCE, HEADS, TABLE, Axes
 from xattn._core.ops import Block, Box, Ops, Span
 from xattn._core.passes import Pass, field_of
+
+# What stands for an `Array` here: a `Ref` for one in memory, and a `Tile` for one that is computed.
+Traced: TypeAlias = Any
 
 # What `visibility.segment_intervals` gives, which a kernel takes beside the ids.
 SEGMENT_BOUNDS = ("segment_start", "segment_stop", "segment_unbroken_stop")
@@ -49,7 +52,7 @@ def trace(signature: Signature) -> Program:
     pass_, arrays = signature.pass_, signature.inputs + signature.outputs
     refs = {name: Ref(name, dtype, _axes(name, signature)) for name, dtype in arrays}
     ops = _TracedOps(signature, refs)
-    pass_.run(ops.call, {name: refs[name] for name in pass_.inputs if name in refs}, ops)
+    pass_.run(ops.call, {name: ops.refs[name] for name in pass_.inputs if name in refs}, ops)
     loop = ops.loop
     return Program(
         dtype=signature.dtype,
@@ -117,10 +120,11 @@ class _TracedOps(Ops):
 
     differentiable = False
 
-    def __init__(self, signature: Signature, refs: dict[str, Ref]) -> None:
+    def __init__(self, signature: Signature, refs: dict[str, Traced]) -> None:
         super().__init__(Namespace(Graph(signature.dtype)), signature.dtype, None)
         spec: Any = _TracedSpec(self, signature)
-        self.call, self.refs = Call(spec, *map(refs.get, ARRAYS)), refs
+        arrays: list[Traced] = [refs.get(name) for name in ARRAYS]
+        self.call, self.refs = Call(spec, *arrays), refs
         self.parameters: dict[str, Node] = {}
         self.writes: list[Write] = []
         self.operand_dtype = signature.operand_dtype or signature.dtype
@@ -184,7 +188,7 @@ class _TracedOps(Ops):
         start, stop = visibility.row_intervals(self.call, self.block, self)
         if not isinstance(start, Tile):
             start = self.xp.full((), start, "int32")
-        reasons = visibility.masked_pairs(self.call, self.block, self.tile, self)
+        reasons: list[Traced] = visibility.masked_pairs(self.call, self.block, self.tile, self)
         masked = reduce(operator.or_, reasons).node if reasons else None
         walk = Walk((start.node,), (stop.node,), (), masked, None)
         if self.call.q_ids is not None:
@@ -199,38 +203,37 @@ class _TracedOps(Ops):
             surely, possibly = (self.xp.broadcast_to(x, p.shape).node for x in bounds)
             walk = walk._replace(bounds=(surely, possibly))
         if walk.full_stops or walk.bounds:  # neither says which of the edges are empty
-            walk = walk._replace(
-                hidden=visibility.hidden_pairs(self.call, self.block, self.tile, self).node
-            )
+            hidden: Traced = visibility.hidden_pairs(self.call, self.block, self.tile, self)
+            walk = walk._replace(hidden=hidden.node)
         return walk
 
-    def take(self, x: Array, box: Box) -> Array:
+    def take(self, x: Traced, box: Box) -> Traced:
         return self.xp.make(
             "load", self.dtype if "float" in x.dtype else x.dtype, x.shape, detail=x
         )
 
-    def operand(self, x: Array, box: Box) -> Array:
+    def operand(self, x: Traced, box: Box) -> Traced:
         return self.xp.make("load", self.operand_dtype, x.shape, detail=x)
 
-    def add_at(self, x: Array, box: Box, update: Array) -> Array:
+    def add_at(self, x: Traced, box: Box, update: Traced) -> Traced:
         self.writes.append(Write(x, update.node, adds=True))
         return x
 
-    def gather(self, x: Array, block: Block, index: Array) -> Array:
+    def gather(self, x: Traced, block: Block, index: Traced) -> Traced:
         return self.xp.make("gather", x.dtype, index.shape, index, detail=x)
 
-    def scatter_add(self, x: Array, block: Block, index: Array, update: Array) -> Array:
+    def scatter_add(self, x: Traced, block: Block, index: Traced, update: Traced) -> Traced:
         self.writes.append(
             Write(x, update.node, True, self.xp.broadcast_to(index, update.shape).node)
         )
         return x
 
-    def number(self, value: Any, dtype: Any) -> Array:
+    def number(self, value: Any, dtype: Any) -> Traced:
         return value if isinstance(value, Tile) else super().number(value, dtype)
 
-    def matmul(self, x: Array, y: Array) -> Array:
+    def matmul(self, x: Traced, y: Traced) -> Traced:
         return self.xp.matmul(x, y)
 
-    def indices(self, span: Span, shift: Any = 0) -> Array:
+    def indices(self, span: Span, shift: Any = 0) -> Traced:
         index = self.xp.make("index", "int32", (span.size,))
         return index + shift if isinstance(shift, Tile) or shift else index

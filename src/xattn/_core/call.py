@@ -77,7 +77,8 @@ class Spec(NamedTuple):
         return tuple([name for name in _OPTIONAL_REALS if getattr(self, name) is None])
 
     def at(self, offset: int, length: int | None) -> "Spec":
-        return self._make((self.left, self.right, offset, length, *self[_AFTER_LENGTH:]))
+        rest: tuple[Any, ...] = self[_AFTER_LENGTH:]
+        return Spec(self.left, self.right, offset, length, *rest)
 
     def settings(self) -> tuple[object, ...]:
         """All but `offset` and `length`, which change from one step of decoding to the next."""

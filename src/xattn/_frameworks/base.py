@@ -67,7 +67,7 @@ class Framework:
         """A guess, where `platform` is None."""
         return None
 
-    def to_host(self, x: Array) -> np.ndarray | None:
+    def to_host(self, x: Any) -> np.ndarray | None:
         """The values, if it has any."""
         return np.from_dlpack(x) if self.platform(x) == "cpu" else np.from_dlpack(x, device="cpu")
 

@@ -51,7 +51,7 @@ class EagerNative(Native):
         xs, ys = (np.broadcast_to(np.asarray(a), (*batch, a.shape[-1])) for a in (x, y))
         results = np.zeros((3, *xs.shape), np.int32)
         for item in np.ndindex(batch if ys.shape[-1] else 0):
-            results[:, *item] = function(xs[item], ys[item], np)
+            results[:, *item] = np.asarray(function(xs[item], ys[item], np))
         return list(results)
 
     def run(self, launch: Launch) -> list[Array]:

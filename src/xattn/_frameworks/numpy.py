@@ -35,7 +35,7 @@ class NumpyNative(EagerNative):
     def dtype_name(self, x: Array) -> str:
         return _name(x.dtype)
 
-    def locate(self, arrays: list[Array | None]) -> tuple[list[int], Layouts]:
+    def locate(self, arrays: list[Any]) -> tuple[list[int], Layouts]:
         layouts = [None if x is None else (x.shape, x.strides) for x in arrays]
         return [0 if x is None else x.ctypes.data for x in arrays], tuple(layouts)
 
@@ -92,13 +92,13 @@ class NumpyFramework(Framework):
     def work_dtype(self, x: Array) -> Any:
         return _FLOAT64 if x.dtype.char == "d" else _FLOAT32
 
-    def cast(self, x: Array, dtype: Any) -> Array:
+    def cast(self, x: Any, dtype: Any) -> Array:
         if x.dtype == dtype:
             return x
         with self.execution.exact(x):  # float16 underflows on ordinary input
             return x.astype(dtype)
 
-    def reshape(self, x: Array, shape: Shape) -> Array:
+    def reshape(self, x: Any, shape: Shape) -> Array:
         return x.reshape(shape)
 
     def to_device(self, x: Array, like: Array) -> Array:

@@ -97,7 +97,7 @@ def _attend(call: Call, request: Request, even: bool = False) -> Array:
 
     def as_bshd(x: Array) -> Array:
         x = jnp.broadcast_to(x, (*batch, *x.shape[-4:]))
-        x = x.reshape(prod(batch), -1, *x.shape[-2:]).swapaxes(1, 2)
+        x = jnp.reshape(x, (prod(batch), -1, *x.shape[-2:])).swapaxes(1, 2)
         return jnp.pad(x, ((0, 0), (0, 1), (0, 0), (0, 0))) if even and x.shape[1] % 2 else x
 
     # With L <= S, causality hides the added key by itself.

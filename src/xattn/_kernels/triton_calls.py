@@ -37,7 +37,8 @@ def run(pass_: Pass, request: Request, call: Call, given: Arrays) -> Arrays:
 
 def _new_output(name: str, call: Call, request: Request, adds: bool) -> Tensor:
     """Items and rows get their own shares of what they have in common, which are summed later."""
-    q, shape, columns = call.q, output_shape(name, call), field_of(name).axes[1]
+    q: Tensor = call.q
+    shape, columns = output_shape(name, call), field_of(name).axes[1]
     dtype = q.dtype if request.dtype_of(name) == "input" else torch.float32
     if columns in (DEPTH, WIDTH):
         shape = (*q.shape[:-3], *shape[-3:])

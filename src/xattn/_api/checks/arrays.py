@@ -8,7 +8,7 @@ from xattn._frameworks.lookup import framework_of
 from xattn._text import type_name
 
 
-def check_arrays(arrays: dict[str, Array]) -> tuple[Framework, dict[str, Array]]:
+def check_arrays(arrays: dict[str, Any]) -> tuple[Framework, dict[str, Array]]:
     """The framework of floating arrays that share one, and a device and a dtype."""
     framework = framework_of(next(iter(arrays.values())))
     if framework is None or not all(map(framework.owns, arrays.values())):

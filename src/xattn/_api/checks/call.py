@@ -25,7 +25,7 @@ class Checked(NamedTuple):
         return self._replace(call=self.call.with_arrays(arrays))
 
 
-def prepare(arrays: Arrays, /, **options: Any) -> Checked:
+def prepare(arrays: dict[str, Any], /, **options: Any) -> Checked:
     """``arrays`` holds q, k and, unless the pass reads no values, v."""
     (framework, request, spec), arrays, options = find_recipe(arrays, options)
     sizes, q = check_shapes(arrays, spec.layout), arrays["q"]

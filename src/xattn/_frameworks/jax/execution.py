@@ -56,7 +56,7 @@ def _attend(request: Request, call: Call) -> Result:
         if request.for_backward:
             return result
         # Every platform's kernel must give the same types.
-        out = result.out.astype(call.q.dtype)
+        out = request.framework.cast(result.out, call.q.dtype)
         return result._replace(out=out) if request.need_lse else Result(out)
 
     return on_explicit_shards(lambda call: _on_each_platform(run, request, vary_alike(call)), call)

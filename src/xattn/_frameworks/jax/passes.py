@@ -66,7 +66,7 @@ def _lower(
         outputs = []
         for name, aval in zip(pass_.outputs, ctx.avals_out, strict=True):
             x = found[name] if name in found else jnp.zeros(output_shape(name, call))
-            outputs.append(x.astype(aval.dtype))
+            outputs.append(jnp.astype(x, aval.dtype))
         return outputs
 
     # Inside shard_map there is no count. An exported program cannot call back into Python.

@@ -8,8 +8,9 @@ from typing import Any
 import numpy as np
 import torch
 from array_api_compat import torch as xp
+from torch import Tensor
 
-from xattn._core.call import Array, Shape
+from xattn._core.call import Shape
 from xattn._frameworks.base import Framework
 from xattn._frameworks.torch import operators_v1  # noqa: F401
 from xattn._frameworks.torch.execution import TorchExecution
@@ -28,7 +29,7 @@ _FLOATS = torch.float32, torch.bfloat16, torch.float16, torch.float64
 _PLAIN = torch.Tensor, torch.nn.Parameter
 
 
-def _check_dense(name: str, x: Array) -> None:
+def _check_dense(name: str, x: Tensor) -> None:
     if x.is_nested:
         raise TypeError(
             f"{name} is a nested tensor. Pack the sequences along the length, for varlen_attention "
@@ -39,7 +40,7 @@ def _check_dense(name: str, x: Array) -> None:
 
 
 @cache  # never freed, since a CUDA graph may hold its address
-def _kept_on(device: Any, numbers: tuple[int, ...]) -> Array:
+def _kept_on(device: Any, numbers: tuple[int, ...]) -> Tensor:
     with torch.inference_mode(False):
         return torch.tensor(numbers, dtype=torch.int32, device=device)
 
@@ -52,7 +53,7 @@ class TorchFramework(Framework):
     def owns(self, x: Any) -> bool:
         return isinstance(x, torch.Tensor)
 
-    def unify(self, arrays: dict[str, Array]) -> dict[str, Array]:
+    def unify(self, arrays: dict[str, Tensor]) -> dict[str, Tensor]:
         """Autocast leaves a mix of float32 and 16-bit tensors behind; all follow the first."""
         for name, x in arrays.items():
             _check_dense(name, x)
@@ -61,58 +62,58 @@ class TorchFramework(Framework):
             return arrays
         return {n: x.to(first.dtype) if x.dtype in _FLOATS[:3] else x for n, x in arrays.items()}
 
-    def describe(self, arrays: Iterable[Array]) -> Hashable | None:
+    def describe(self, arrays: Iterable[Tensor]) -> Hashable | None:
         if traced():
             return None
-        facts = []
+        facts: list[Hashable] = []
         for x in arrays:
             if type(x) not in _PLAIN or x.is_nested or x.layout is not torch.strided:
                 return None
             facts += x.dtype, x.is_cpu or x.device
         return tuple(facts)
 
-    def check_memory(self, arrays: Iterable[Array]) -> None:
+    def check_memory(self, arrays: Iterable[Tensor]) -> None:
         for x in () if traced() else arrays:
             if (x.is_cpu or x.is_cuda) and not is_wrapper(x) and torch._C._has_storage(x):
                 check_storage(x)
 
-    def device(self, x: Array) -> Any:
+    def device(self, x: Tensor) -> Any:
         return x.device
 
-    def same_device(self, first: Array, others: list[Array]) -> bool:
+    def same_device(self, first: Tensor, others: list[Tensor]) -> bool:
         if first.is_cpu:
             return False not in [x.is_cpu for x in others]
         return [x.device for x in others] == [first.device] * len(others)
 
-    def shards(self, x: Array, axis: int) -> int:
+    def shards(self, x: Tensor, axis: int) -> int:
         if type(x) is torch.Tensor or not is_distributed(x):
             return 1
         pairs = zip(x.device_mesh.shape, x.placements, strict=True)
         return prod(size for size, placement in pairs if placement.is_shard(axis % x.ndim))
 
-    def platform(self, x: Array) -> str:
+    def platform(self, x: Tensor) -> str:
         return "cpu" if x.is_cpu else x.device.type
 
-    def to_host(self, x: Array) -> np.ndarray | None:
+    def to_host(self, x: Tensor) -> np.ndarray | None:
         return to_host(x)
 
-    def _is_readable(self, x: Array) -> bool:
+    def _is_readable(self, x: Tensor) -> bool:
         return x.is_cpu and not (traced() or transformed() or x.requires_grad)
 
     def is_float(self, dtype: Any) -> bool:
         return dtype in _FLOATS
 
-    def kind(self, x: Array) -> str:
+    def kind(self, x: Tensor) -> str:
         if isinstance(x, np.ndarray):
             return super().kind(x)
         if x.dtype in _FLOATS or x.dtype == torch.bool:
             return "bool" if x.dtype == torch.bool else "float"
         return "other" if x.dtype.is_floating_point or x.dtype.is_complex else "int"
 
-    def reshape(self, x: Array, shape: Shape) -> Array:
+    def reshape(self, x: Tensor, shape: Shape) -> Tensor:
         return x.reshape(*shape) if shape else x.reshape(())  # PyTorch parses a tuple slowly
 
-    def join(self, arrays: list[Array], dtype: Any) -> Array:
+    def join(self, arrays: list[Tensor], dtype: Any) -> Tensor:
         """In one copy, where reshaping, casting and joining would each make one."""
         if traced() or transformed() or any(type(x) not in _PLAIN for x in arrays):
             return super().join(arrays, dtype)
@@ -122,16 +123,16 @@ class TorchFramework(Framework):
             start += x.numel()
         return joined
 
-    def without_repeats(self, x: Array) -> Array:
+    def without_repeats(self, x: Tensor) -> Tensor:
         if type(x) is not torch.Tensor or x.requires_grad or traced() or transformed():
             return x
         strides = x.stride()[:-1]
         return x[tuple([slice(None if n else 1) for n in strides])] if 0 in strides else x
 
-    def clamp(self, x: Array, low: int, high: int) -> Array:
+    def clamp(self, x: Tensor, low: int, high: int) -> Tensor:
         return x.long().clamp(low, high)  # the bounds may be symbolic
 
-    def accept(self, name: str, value: Any) -> Array:
+    def accept(self, name: str, value: Any) -> Tensor:
         if self.owns(value):
             _check_dense(name, value)
             return value
@@ -140,12 +141,12 @@ class TorchFramework(Framework):
             return torch.as_tensor(value, dtype=torch.float64) if x.is_floating_point() else x
         return super().accept(name, value)
 
-    def keep_on_device(self, x: np.ndarray, like: Array) -> Array:
+    def keep_on_device(self, x: np.ndarray, like: Tensor) -> Tensor:
         if like.is_cpu or traced() or transformed():
             return x
         return _kept_on(like.device, tuple(x.tolist()))
 
-    def to_device(self, x: Array, like: Array) -> Array:
+    def to_device(self, x: Tensor, like: Tensor) -> Tensor:
         if isinstance(x, np.ndarray):
             # A copy, since PyTorch takes neither read-only arrays nor negative strides.
             widened = {"u": np.int64, "V": np.float32}.get(x.dtype.kind, x.dtype.newbyteorder("="))
@@ -154,10 +155,10 @@ class TorchFramework(Framework):
                 return torch.full(x.shape, x.item(), dtype=x.dtype, device=like.device)
         return x if x.is_cpu and like.is_cpu else x.to(like.device)
 
-    def int32(self, value: int, like: Array) -> Array:
+    def int32(self, value: int, like: Tensor) -> Tensor:
         return torch.full((), value, dtype=torch.int32, device=like.device)
 
-    def fresh_seed(self, like: Array) -> Any:
+    def fresh_seed(self, like: Tensor) -> Any:
         if torch.compiler.is_dynamo_compiling() and not transformed():
             from xattn._frameworks.torch.compiled import replayable_seed
 

@@ -3,9 +3,9 @@
 from typing import Any
 
 import torch
+from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from xattn._core.call import Array
 from xattn._frameworks.torch import derivatives, operators
 from xattn._frameworks.torch.modes import transformed
 
@@ -15,7 +15,7 @@ def call_once(function: Any, *arguments: Any) -> Any:
     return function(*arguments)
 
 
-def replayable_seed(like: Array) -> Array:
+def replayable_seed(like: Tensor) -> Tensor:
     """A backward pass that is short of memory draws again. In a checkpoint it draws the same."""
     if torch.compiler.is_exporting() or not torch.is_grad_enabled():
         return torch.randint(2**62, (), device=like.device)
@@ -24,7 +24,7 @@ def replayable_seed(like: Array) -> Array:
 
 
 @torch.compiler.allow_in_graph
-def attend(*arguments: Any) -> tuple[Array, ...]:
+def attend(*arguments: Any) -> tuple[Tensor, ...]:
     """The compiler's front end, which refuses a function with a ``jvp``, does not look in here."""
     call, request = operators.FORWARD.unpack(arguments)
     # A custom operator has a backward pass, but no rules for torch.func.

@@ -9,10 +9,11 @@ from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from xattn._core.array import Arrays, Shapes
-from xattn._core.call import ARRAYS, FIELDS, Array, Call, Gradients, Result, Shape, Spec
-from xattn._core.fields import DEPTH, KEYS, ROWS, TABLE, WIDTH
+from xattn._core.call import ARRAYS, FIELDS, Call, Gradients, Result, Shape, Spec
+from xattn._core.fields import DEPTH, KEYS, ROWS, TABLE, WIDTH, Axes
 from xattn._core.forward import forward
 from xattn._core.ops import Block, Ops
 from xattn._frameworks.plan import reach
@@ -24,7 +25,7 @@ from xattn._kernels.base import Request
 
 # Which axes of the scores the last two of a tensor are.
 _ROWS, _KEYS, _PAIRS, _NEITHER = "rows", "keys", "pairs", "neither"
-_BY_AXES = {
+_BY_AXES: dict[Axes, str] = {
     (ROWS, DEPTH): _ROWS,
     (KEYS, DEPTH): _KEYS,
     (KEYS, WIDTH): _KEYS,
@@ -32,13 +33,13 @@ _BY_AXES = {
 }
 _ARRAY_AXES = tuple(_BY_AXES.get(field.axes, _PAIRS) for field in FIELDS.values())
 
-Tensors = Sequence[Array]
+Tensors = Sequence[Tensor]
 
 
 class _StripOps(DenseOps):
     """One tile, on arrays that are already cut to it. ``block`` says where it lies."""
 
-    def __init__(self, like: Array, block: Block) -> None:
+    def __init__(self, like: Tensor, block: Block) -> None:
         super().__init__(like)
         self.block = block
 
@@ -62,13 +63,14 @@ class _Pass:
 
     def run(self, tensors: Tensors) -> Tensors:
         call = Call(self.spec, *tensors[: len(ARRAYS)])
-        scores = 2**20 if call.q.is_cpu else 2**24
-        rows = min(max(scores // max(call.key_count(), 1), 16), 256 if call.q.is_cpu else 1024)
+        on_cpu = tensors[0].is_cpu
+        scores = 2**20 if on_cpu else 2**24
+        rows = min(max(scores // max(call.key_count(), 1), 16), 256 if on_cpu else 1024)
         ops = TiledOps(
             call.q, tiling.choose_tiles(call, tiling.Budget(rows, 2**40, scores, rows, 1))
         )
         types, spec = self.result_types(tensors), self.spec._replace(length=call.key_limit())
-        sums = [ops.full(shape, 0.0) for shape, _ in types]
+        sums: Tensors = [ops.full(shape, 0.0) for shape, _ in types]
         for block in ops.blocks(call):
             if not block.plan and call.sinks is None:
                 continue
@@ -106,9 +108,9 @@ class _Forward(_Pass):
 
     def run(self, tensors: Tensors) -> Tensors:
         call, request = Call(self.spec, *tensors), self.request
-        result = (operators.attend if traced() else table.forward)(call, request)
+        result: Tensors = (operators.attend if traced() else table.forward)(call, request)
         return [
-            call.q.new_zeros(shape, dtype=dtype) if x is None else x.to(dtype)
+            tensors[0].new_zeros(shape, dtype=dtype) if x is None else x.to(dtype)
             for x, (shape, dtype) in zip(result, self.result_types(tensors), strict=True)
         ]
 
@@ -148,7 +150,7 @@ class _Backward(_Pullback):
         names = [ARRAYS[n] for n in self.wanted]
         by_operator = traced() or is_wrapper(d_out) or is_wrapper(d_log_sum)  # which unwraps them
         run = operators.pull_back if by_operator else table.backward
-        grads = run(call, self.request, result, d_out, d_log_sum, names)
+        grads: dict[str, Tensor] = run(call, self.request, result, d_out, d_log_sum, names)
         types = self.result_types(tensors)
         return [grads.pop(name).to(dtype) for name, (_, dtype) in zip(names, types, strict=True)]
 
@@ -198,19 +200,19 @@ def _grad(results: Tensors, inputs: Tensors, gradients: Tensors) -> Tensors:
 
 class _Run(torch.autograd.Function):
     @staticmethod
-    def forward(job: _Pass, *tensors: Array) -> tuple[Array, ...]:
+    def forward(job: _Pass, *tensors: Tensor) -> tuple[Tensor, ...]:
         # Autograd forbids in-place changes to a result that it knows to be a view.
         return tuple(x.detach() for x in job.run(tensors))
 
     @staticmethod
-    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Array, ...]) -> None:
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
         ctx.job, *tensors = inputs
         ctx.set_materialize_grads(False)
         ctx.save_for_forward(*tensors)
         ctx.save_for_backward(*tensors, *(output if isinstance(ctx.job, _Forward) else ()))
 
     @staticmethod
-    def backward(ctx: Any, *gradients: Array) -> tuple[Array, ...]:
+    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor, ...]:
         job, count, saved = ctx.job, len(ctx.job.in_axes), ctx.saved_tensors
         wanted = [n for n in range(count) if ctx.needs_input_grad[n + 1]]
         pullback = _Backward(job, wanted) if isinstance(job, _Forward) else _Pullback(job, wanted)
@@ -221,16 +223,16 @@ class _Run(torch.autograd.Function):
         return None, *(by_place.get(n) for n in range(count))
 
     @staticmethod
-    def jvp(ctx: Any, _: None, *tangents: Array) -> tuple[Array, ...]:
+    def jvp(ctx: Any, _: None, *tangents: Tensor) -> tuple[Tensor, ...]:
         tensors = ctx.saved_tensors[: len(tangents)]
         moving = [n for n, t in enumerate(tangents) if t is not None and t.is_floating_point()]
         return _Run.apply(_Pushforward(ctx.job, moving), *tensors, *(tangents[n] for n in moving))
 
     @staticmethod
-    def vmap(info: Any, axes: tuple[Any, ...], job: _Pass, *tensors: Array) -> tuple[Any, Any]:
+    def vmap(info: Any, axes: tuple[Any, ...], job: _Pass, *tensors: Tensor) -> tuple[Any, Any]:
         """The mapped axis is one more batch axis. Floats span it, so each item has its gradient."""
 
-        def leading(x: Array, axis: int | None) -> Array:
+        def leading(x: Tensor, axis: int | None) -> Tensor:
             if x is None or axis is not None:
                 return x if x is None else x.movedim(axis, 0)
             return x.expand(info.batch_size, *x.shape) if x.is_floating_point() else x[None]
@@ -247,11 +249,11 @@ def pull_back(
     call: Call,
     request: Request,
     result: Result,
-    d_out: Array,
-    d_log_sum: Array,
+    d_out: Tensor,
+    d_log_sum: Tensor,
     wanted: Collection[str],
 ) -> Gradients:
     places = [ARRAYS.index(name) for name in wanted]
     job = _Backward(_Forward(call.spec, request), places, work_dtype(call.q))
-    grads = _Run.apply(job, *call[1:], d_out, None, d_log_sum, *(x.detach() for x in result))
+    grads = _Run.apply(job, *call[1:], d_out, None, d_log_sum, *map(Tensor.detach, result))
     return dict(zip(wanted, grads, strict=True))

@@ -7,21 +7,22 @@ length or depth is gathered.
 from collections.abc import Callable, Collection
 from typing import Any
 
+from torch import Tensor
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
 
-from xattn._core.call import Array, Call, Gradients, Result, Shape
+from xattn._core.call import Call, Gradients, Result, Shape
 from xattn._core.ops import Box, Span
 from xattn._frameworks.torch.ops import DenseOps
 from xattn._kernels.base import Request
 from xattn._kernels.memory import result_strides
 
 
-def _distributed(x: Array, mesh: Any) -> Array:
+def _distributed(x: Tensor, mesh: Any) -> Tensor:
     return x if isinstance(x, DTensor) else DTensor.from_local(x, mesh, [Replicate()] * mesh.ndim)
 
 
 class _Shards:
-    def __init__(self, q: Array) -> None:
+    def __init__(self, q: Tensor) -> None:
         self.mesh = q.device_mesh
         # For each axis of the mesh, the axis of (*batch, Hkv, G) that it divides.
         self.axes = [
@@ -35,7 +36,7 @@ class _Shards:
             for a in self.axes
         ]
 
-    def local(self, x: Array) -> Array:
+    def local(self, x: Tensor) -> Tensor:
         """Ranks that share an array each find one term of its gradient."""
         if x is None:
             return None
@@ -47,7 +48,7 @@ class _Shards:
     def call(self, call: Call) -> Call:
         return Call(call.spec, *map(self.local, call[1:]))
 
-    def joined(self, x: Array, shape: Shape) -> Array:
+    def joined(self, x: Tensor, shape: Shape) -> Tensor:
         placements, strides = self.placements(shape, Partial()), result_strides(shape, "bhsd")
         return DTensor.from_local(
             x.contiguous(), self.mesh, placements, shape=shape, stride=strides
@@ -65,8 +66,8 @@ def pull_back(
     call: Call,
     request: Request,
     result: Result,
-    d_out: Array,
-    d_log_sum: Array,
+    d_out: Tensor,
+    d_log_sum: Tensor,
     wanted: Collection[str],
 ) -> Gradients:
     shards = _Shards(call.q)
@@ -78,18 +79,18 @@ def pull_back(
 class DistributedOps(DenseOps):
     """For the steps around a kernel. PyTorch refuses to mix DTensors with plain tensors."""
 
-    def __init__(self, like: Array) -> None:
+    def __init__(self, like: Tensor) -> None:
         super().__init__(like)
         self.mesh = like.device_mesh
 
-    def take(self, x: Array, box: Box) -> Array:
+    def take(self, x: Tensor, box: Box) -> Tensor:
         return _distributed(x, self.mesh)
 
-    def full(self, shape: Shape, value: float) -> Array:
+    def full(self, shape: Shape, value: float) -> Tensor:
         return _distributed(super().full(shape, value), self.mesh)
 
-    def number(self, value: Any, dtype: Any) -> Array:
+    def number(self, value: Any, dtype: Any) -> Tensor:
         return _distributed(super().number(value, dtype), self.mesh)
 
-    def indices(self, span: Span, shift: int = 0) -> Array:
+    def indices(self, span: Span, shift: int = 0) -> Tensor:
         return _distributed(super().indices(span, shift), self.mesh)

@@ -5,9 +5,10 @@ from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
+from torch import Tensor
 from torch.autograd import forward_ad
 
-from xattn._core.call import Array, Call
+from xattn._core.call import Call
 
 
 def transformed() -> bool:
@@ -25,12 +26,12 @@ def traced() -> bool:
     return bool(mode(keys.FAKE) or mode(keys.PROXY))
 
 
-def is_wrapper(x: Array) -> bool:
+def is_wrapper(x: Tensor) -> bool:
     """Whether ``x`` is of a subclass that handles operators itself, and may have no memory."""
     return x is not None and type(x) is not torch.Tensor and x._python_dispatch
 
 
-def is_distributed(x: Array) -> bool:
+def is_distributed(x: Tensor) -> bool:
     if type(x) is torch.Tensor:
         return False
     module = sys.modules.get("torch.distributed.tensor")
@@ -43,16 +44,17 @@ def exporting_onnx() -> bool:
 
 def recorded(call: Call) -> bool:
     """Whether autograd wants to know of this call."""
-    return torch.is_grad_enabled() and True in [x.requires_grad for x in call[1:] if x is not None]
+    tensors: tuple[Tensor, ...] = call[1:]
+    return torch.is_grad_enabled() and True in [x.requires_grad for x in tensors if x is not None]
 
 
-def autocasting(like: Array) -> bool:
+def autocasting(like: Tensor) -> bool:
     if like.is_cpu:
         return torch.is_autocast_enabled("cpu")
     return not like.is_meta and torch.is_autocast_enabled(like.device.type)
 
 
-def no_autocast(like: Array) -> AbstractContextManager[Any]:
+def no_autocast(like: Tensor) -> AbstractContextManager[Any]:
     return torch.autocast(like.device.type, enabled=False) if autocasting(like) else nullcontext()
 
 

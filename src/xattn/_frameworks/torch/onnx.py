@@ -7,9 +7,10 @@ into products and a softmax before that. What that operator lacks is the core's 
 from math import prod
 
 import torch
+from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-from xattn._core.call import Array, Call, Result
+from xattn._core.call import Call, Result
 from xattn._core.forward import forward
 from xattn._core.nonfinite import zero_nonfinite
 from xattn._core.ops import Span, whole
@@ -43,16 +44,16 @@ def _fits_the_operator(call: Call, request: Request) -> bool:
     return call.scale is None and call.spec.scale > 0
 
 
-def _by_operator(call: Call) -> Array:
+def _by_operator(call: Call) -> Tensor:
     """The operator adds its mask, so hidden NaN and rows with no key are dealt with around it."""
     ops, spec, (*batch, kv_heads, groups, rows, _) = DenseOps(call.q), call.spec, call.q.shape
 
-    def four_axes(x: Array) -> Array:
+    def four_axes(x: Tensor) -> Tensor:
         if len(batch) != 1 or x.shape[0] != 1:  # a mask's batch axis may be broadcast
             x = x.expand(*batch, *x.shape[-4:]).reshape(prod(batch), *x.shape[-4:])
         return x.flatten(1, 2)
 
-    def run(k: Array, v: Array, mask: Array = None, causal: bool = False) -> Array:
+    def run(k: Tensor, v: Tensor, mask: Tensor = None, causal: bool = False) -> Tensor:
         k, v = (four_axes(x.expand(*batch, *x.shape[-4:])) for x in (k, v))
         out = torch._C._nn.scaled_dot_product_attention(
             four_axes(call.q), k, v, mask, 0.0, causal, scale=spec.scale, enable_gqa=groups > 1
@@ -61,13 +62,13 @@ def _by_operator(call: Call) -> Array:
 
     if not call.hides_keys():
         return run(call.k, call.v)
-    finite = call.k.isfinite().all(-1, keepdim=True) & call.v.isfinite().all(-1, keepdim=True)
+    finite = torch.isfinite(call.k).all(-1, True) & torch.isfinite(call.v).all(-1, True)
     bad_keys, k, v = (~finite).float(), zero_nonfinite(call.k, ops), zero_nonfinite(call.v, ops)
     if _is_plainly_causal(call):
         return torch.where(bad_keys.cumsum(-2) > 0, torch.nan, run(k, v, causal=True))
 
     keys = k.shape[-2]
-    hidden = hidden_pairs(call, whole(call), Span(0, keys), ops)
+    hidden: Tensor = hidden_pairs(call, whole(call), Span(0, keys), ops)
     hidden = hidden[(None,) * (call.q.ndim - hidden.ndim)]
     hidden = hidden.expand(*hidden.shape[:-2], rows, keys)  # onnxruntime broadcasts neither
     empty = hidden.all(-1, keepdim=True)

@@ -9,9 +9,10 @@ from collections.abc import Collection
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from xattn._core import passes
-from xattn._core.call import DIFFERENTIABLE, FIELDS, Array, Call, Gradients, Result, check_lengths
+from xattn._core.call import DIFFERENTIABLE, FIELDS, Call, Gradients, Result, check_lengths
 from xattn._core.fields import DEPTH, KEYS, ROWS, WIDTH
 from xattn._frameworks.torch import schema
 from xattn._frameworks.torch.ops import work_dtype
@@ -32,7 +33,12 @@ _BACKWARD = schema.Schema(
 def _check_sizes(call: Call) -> None:
     """A traced program holds none of the checks, and may be run at any sizes."""
     *heads, rows, depth = call.q.shape
-    sizes = {ROWS: rows, KEYS: call.k.shape[-2], DEPTH: depth, WIDTH: call.v.shape[-1]}
+    sizes: dict[str | None, int] = {
+        ROWS: rows,
+        KEYS: call.k.shape[-2],
+        DEPTH: depth,
+        WIDTH: call.v.shape[-1],
+    }
     check_lengths(rows, sizes[KEYS])
     for name, x in call.arrays().items():
         axes = FIELDS[name].axes
@@ -45,15 +51,16 @@ def _check_sizes(call: Call) -> None:
             )
 
 
-def _new(name: str, call: Call, request: Request) -> Array:
+def _new(name: str, call: Call, request: Request) -> Tensor:
     """Memory for an output of a pass."""
     shape = passes.output_shape(name, call)
     dtype = call.q.dtype if request.dtype_of(name) == "input" else work_dtype(call.q)
     layout = "bhsd" if name in Result._field_defaults else call.spec.layout
-    return call.q.new_empty_strided(shape, result_strides(shape, layout), dtype=dtype)
+    q: Tensor = call.q
+    return q.new_empty_strided(shape, result_strides(shape, layout), dtype=dtype)
 
 
-def _as_promised(x: Array, promised: Array) -> Array:
+def _as_promised(x: Tensor, promised: Tensor) -> Tensor:
     """``x`` with the dtype and strides that the compiler has planned for."""
     if x is None:
         return promised.zero_()
@@ -64,20 +71,20 @@ def _as_promised(x: Array, promised: Array) -> Array:
 
 
 @torch.library.custom_op("xattn::attend", mutates_args=(), schema=FORWARD.text())
-def _forward(*arguments: Any) -> tuple[Array, ...]:
+def _forward(*arguments: Any) -> tuple[Tensor, ...]:
     call, request = FORWARD.unpack(arguments)
     _check_sizes(call)
     result = table.forward(call, request._replace(need_lse=True))
     return tuple(map(_as_promised, result, _forward_types(*arguments)))
 
 
-def _forward_types(*arguments: Any) -> tuple[Array, ...]:
+def _forward_types(*arguments: Any) -> tuple[Tensor, ...]:
     call, request = FORWARD.unpack(arguments)
     return tuple([_new(name, call, request) for name in passes.FORWARD.outputs])
 
 
 @torch.library.custom_op("xattn::attend_backward", mutates_args=(), schema=_BACKWARD.text())
-def _backward(*arguments: Any) -> list[Array]:
+def _backward(*arguments: Any) -> list[Tensor]:
     # A backward pass runs in grad mode only for create_graph, and a node of a graph turns that off.
     # So this is PyTorch 2.11, about to return a compiled gradient that is detached.
     if torch.is_grad_enabled() and torch._C._current_graph_task_id() >= 0:
@@ -91,12 +98,12 @@ def _backward(*arguments: Any) -> list[Array]:
     return list(map(_as_promised, map(grads.get, wanted), _backward_types(*arguments)))
 
 
-def _backward_types(*arguments: Any) -> list[Array]:
+def _backward_types(*arguments: Any) -> list[Tensor]:
     call, request, *_, names = _BACKWARD.unpack(arguments)
     return [_new(name, call, request) for name in passes.backward_pass(names.split()).outputs]
 
 
-def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Array, ...]) -> None:
+def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
     call, ctx.request = FORWARD.unpack(inputs)
     ctx.spec = call.spec
     ctx.set_materialize_grads(False)
@@ -104,13 +111,13 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Array, ...]) -> None:
     ctx.save_for_backward(*call[1:], *output)
 
 
-def _differentiate(ctx: Any, d_out: Array, _: Array, d_log_sum: Array) -> tuple[Array, ...]:
+def _differentiate(ctx: Any, d_out: Tensor, _: Tensor, d_log_sum: Tensor) -> tuple[Tensor, ...]:
     call, result = Call(ctx.spec, *ctx.saved_tensors[:-3]), Result(*ctx.saved_tensors[-3:])
     names = FORWARD.array_names()[: len(ctx.needs_input_grad)]
     needed = dict(zip(names, ctx.needs_input_grad, strict=True))
     wanted = [name for name in DIFFERENTIABLE if needed.get(name)]
     d_out = torch.zeros_like(result.out) if d_out is None else d_out
-    grads = pull_back(call, ctx.request, result, d_out, d_log_sum, wanted)
+    grads: dict[str, Tensor] = pull_back(call, ctx.request, result, d_out, d_log_sum, wanted)
     grads = {name: x.to(getattr(call, name).dtype) for name, x in grads.items()}
     return tuple(map(grads.get, names))
 
@@ -126,14 +133,14 @@ _forward.register_autograd(_differentiate, setup_context=_save)
     schema="(Tensor like) -> Tensor",
     tags=(torch.Tag.nondeterministic_seeded,),
 )
-def _draw_seed(like: Array) -> Array:
+def _draw_seed(like: Tensor) -> Tensor:
     return torch.randint(2**62, (), device=like.device)
 
 
 _draw_seed.register_fake(lambda like: like.new_empty((), dtype=torch.int64))
 
 
-def draw_seed(like: Array) -> Array:
+def draw_seed(like: Tensor) -> Tensor:
     """An operator, since Inductor rewrites ``randint`` in a way that no checkpoint replays."""
     return _draw_seed(like)
 
@@ -146,8 +153,8 @@ def pull_back(
     call: Call,
     request: Request,
     result: Result,
-    d_out: Array,
-    d_log_sum: Array,
+    d_out: Tensor,
+    d_log_sum: Tensor,
     wanted: Collection[str],
 ) -> Gradients:
     grads = _backward(*_BACKWARD.pack(call, request, *result, d_out, d_log_sum, " ".join(wanted)))

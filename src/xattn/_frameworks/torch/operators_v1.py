@@ -6,8 +6,9 @@ Nothing emits them any more. Each is expressed through today's operators.
 from typing import Any
 
 import torch
+from torch import Tensor
 
-from xattn._core.call import Array, Call, Spec
+from xattn._core.call import Call, Spec
 from xattn._core.forward import log_sum_exp
 from xattn._frameworks.lookup import framework_of
 from xattn._frameworks.torch import operators
@@ -35,17 +36,17 @@ def _unpack(arguments: tuple[Any, ...]) -> tuple[Any, ...]:
     return call, request, *arguments[_NUMBERS + len(_TENSORS) + 1 :]
 
 
-def _forward(*arguments: Any) -> tuple[Array, Array]:
+def _forward(*arguments: Any) -> tuple[Tensor, Tensor]:
     call, request = _unpack(arguments)
     result = operators.attend(call, request)
     return result.out, log_sum_exp(call, result, DenseOps(call.q))
 
 
-def _backward(*arguments: Any) -> list[Array]:
+def _backward(*arguments: Any) -> list[Tensor]:
     """lse alone is too coarse for the backward pass, so the forward pass runs again."""
     call, request, _, _, d_out, d_lse, names = _unpack(arguments)
     wanted = names.split()
-    grads = operators.pull_back(
+    grads: dict[str, Tensor] = operators.pull_back(
         call, request, operators.attend(call, request), d_out, d_lse, wanted
     )
     return [grads[name].to(getattr(call, name).dtype) for name in wanted]
