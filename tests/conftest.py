@@ -79,11 +79,18 @@ def pytest_addoption(parser):
     )
 
 
-def pytest_configure(config):
+@pytest.hookimpl(tryfirst=True)  # before xdist reads -n
+def pytest_cmdline_main(config):
     option = config.option
     has_paths = config.args_source == pytest.Config.ArgsSource.ARGS
     selects = has_paths or option.keyword or option.markexpr or config.getoption("lf", False)
     option.part = option.part or ("all" if selects else "quick")
+    # A whole part is worth two workers, unless -n or the debugger says otherwise.
+    may_choose = getattr(option, "numprocesses", 0) is None and not hasattr(config, "workerinput")
+    if may_choose and not (selects or option.usepdb):
+        option.numprocesses = 2
+        if option.dist == "no":
+            option.dist = "worksteal"  # neighbouring tests share kernels, so keep them together
 
 
 def pytest_generate_tests(metafunc):
