@@ -128,10 +128,13 @@ def tiles(queries, keys):
     def choose_tiles(call, _, uniform=False, choose=tiling.choose_tiles):
         return choose(call, budget, uniform=uniform)
 
+    def choose_tiling(unit, _):
+        return launch.Tiling(queries, keys, 2, panel_blocks=1 if unit.name == "vector" else 3)
+
     _forced.append((queries, keys))
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(tiling, "choose_tiles", choose_tiles)
-        patch.setattr(launch, "TILING", launch.Tiling(queries, keys, chunk_tiles=2))
+        patch.setattr(launch, "choose_tiling", choose_tiling)
         smallest = triton_tiles.Config(*map(triton_tiles.padded, (queries, keys)), 4, 2)
         patch.setattr(triton_tiles, "choose_config", lambda *_: smallest)
         patch.setattr(triton_tiles, "FEW_ROWS", queries)

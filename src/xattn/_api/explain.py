@@ -14,10 +14,12 @@ from xattn._kernels.table import consider
 class Explanation:
     kernel: str
     skipped: dict[str, str]  # the kernels that come before it, each with its reason
+    unit: str | None = None  # for "llvm", what multiplies: "amx", "avx512-bf16" or "vector"
 
     def __repr__(self) -> str:
         reasons = [f"  not {name}: {reason}" for name, reason in self.skipped.items()]
-        return "\n".join([f"kernel: {self.kernel}", *reasons])
+        unit = "" if self.unit in (None, "vector") else f", on {self.unit}"
+        return "\n".join([f"kernel: {self.kernel}{unit}", *reasons])
 
 
 @with_keywords
@@ -46,5 +48,7 @@ def explain(
     arrays = {"q": q, "k": k, "v": v}
     framework, request, sizes, given = prepare(arrays, return_lse=return_lse, **options)
     request = request._replace(platform=request.platform or framework.likely_platform(given.q))
-    choice = consider(arrange(given, sizes, framework), request)
-    return Explanation(choice.or_raise(request).name, choice.skipped)
+    call = arrange(given, sizes, framework)
+    choice = consider(call, request)
+    kernel = choice.or_raise(request)
+    return Explanation(kernel.name, choice.skipped, kernel.unit(call, request))

@@ -55,6 +55,10 @@ class Kernel:
         """Why a later kernel of the table should have a call that this one can take."""
         return None
 
+    def unit(self, call: Call, request: Request) -> str | None:
+        """The part of the CPU that would multiply, if the kernel chooses one."""
+        return None
+
     def prepare(self, pass_: Pass, call: Call, given: Arrays, request: Request) -> Runner:
         """A function that runs the pass on any call of this kind. It holds no array."""
         raise NotImplementedError

@@ -1,6 +1,6 @@
 """The core, compiled into one kernel for the CPU."""
 
-from xattn._compile.llvm import jit, target
+from xattn._compile.llvm import jit, target, units
 from xattn._compile.llvm.jit import host_problem
 from xattn._compile.llvm.launch import Launch, Output
 from xattn._compile.trace import SEGMENT_BOUNDS, Signature
@@ -38,6 +38,11 @@ class Llvm(Kernel):
             return "float16 needs a CPU with F16C"
         return framework.native.unsupported_reason(call)
 
+    def unit(self, call: Call, request: Request) -> str:
+        native = request.framework.native
+        assert native is not None
+        return units.target_for_call(native.dtype_name(call.q), call.spec.precision).unit.name
+
     def prepare(self, pass_: Pass, call: Call, given: Arrays, request: Request) -> Runner:
         return _Runner(pass_, call, given, request)
 
@@ -64,6 +69,8 @@ class _Runner:
             inputs.append((name, own if is_like_q else work))
         outputs = [(x, own if request.dtype_of(x) == "input" else work) for x in pass_.outputs]
 
+        self.target = units.target_for_call(own, call.spec.precision)
+        packs_inputs = own == "bfloat16" and self.target.unit != units.VECTOR
         self.signature = Signature(
             pass_=pass_,
             dtype=work,
@@ -73,7 +80,7 @@ class _Runner:
             score_mod=call.spec.score_mod,
             mask_mod=call.spec.mask_mod,
             packed=call.is_packed(),
-            precision=call.spec.precision,
+            operand_dtype=own if packs_inputs else None,
         )
 
     def __call__(self, call: Call, given: Arrays) -> Arrays:
@@ -86,7 +93,7 @@ class _Runner:
             is_like_q = x.dtype == call.q.dtype
             arrays[name] = x if is_like_q else self._widened(x, call)
         launch = Launch(
-            jit.compiled(self.signature, target.host()),
+            jit.compiled(self.signature, self.target),
             call.spec,
             [arrays.get(name) for name, _ in self.signature.inputs],
             [self._output(name, dtype, call) for name, dtype in self.signature.outputs],

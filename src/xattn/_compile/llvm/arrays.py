@@ -1,26 +1,16 @@
 """The caller's arrays, at the current block and tile. Nothing else computes an address in them."""
 
-from dataclasses import dataclass, field
 from typing import Generic, Literal, NamedTuple
 
 from xattn._compile.ir import KEYS, ROWS, Ref
 from xattn._compile.llvm.builder import Function, Value, Variable, W, Word, vector
-from xattn._compile.llvm.elementwise import SIZES, STORED_AS, from_stored, to_stored
+from xattn._compile.llvm.elementwise import PACKED, SIZES, STORED_AS, from_stored, to_stored
 from xattn._compile.llvm.job import JobReader
 from xattn._compile.llvm.routines import call_routine, read_scratch, scratch_type, write_scratch
-from xattn._compile.llvm.scratch import View
+from xattn._compile.llvm.scratch import Cursor, View
 from xattn._compile.llvm.tables import Flat
 
 Direction = Literal["read", "write", "add"]
-
-
-@dataclass
-class Cursor:
-    """Where the loops over blocks and tiles stand, for the code that is being emitted."""
-
-    count: dict[str, Value]  # the length of each axis
-    first: dict[str, Value] = field(default_factory=dict)  # the block's row, and the tile's key
-    probes: dict[str, Value] = field(default_factory=dict)  # see `ir.Walk.bounds`
 
 
 class Strided(NamedTuple):
@@ -69,7 +59,8 @@ class Arrays:
         )
 
         def define(g: Function, *values: Value) -> None:
-            _copy_rows(g, _Copy(*values), self.lanes, direction, ref.dtype, dtype)
+            lanes = self.lanes * (2 if dtype == PACKED else 1)
+            _copy_rows(g, _Copy(*values), lanes, direction, ref.dtype, dtype)
 
         call_routine(self.f, f"{direction}_{ref.dtype}_{dtype}", define, *arguments)
 

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import TypeAlias, TypeVar
 
-_REAL = ("float", "double")
+_REAL = {"float": 32, "double": 64}  # bits
 
 Operand: TypeAlias = "Value | float"  # a Python number takes the type of the value beside it
 Word: TypeAlias = "Value | int"  # an address, or an int64
@@ -53,6 +53,13 @@ class Value:
     def cast(self, how: str, element: str) -> "Value":
         return self.function.emit(self.of(element), f"{how} {self} to {self.of(element)}")
 
+    def bitcast(self, type: str) -> "Value":
+        return self.function.emit(type, f"bitcast {self} to {type}")
+
+    @property
+    def bits(self) -> int:
+        return (self.lanes or 1) * (_REAL.get(self.element) or int(self.element.removeprefix("i")))
+
     def select(self, x: Operand, y: Operand) -> "Value":
         like = x if isinstance(x, Value) else y
         assert isinstance(like, Value)
@@ -85,6 +92,11 @@ class Value:
         """The lanes of both, in one vector."""
         return self.shuffle(other, list(range(2 * self.lanes)))
 
+    def split(self) -> tuple["Value", "Value"]:
+        """The first half of the lanes, and the second."""
+        lanes, half = list(range(self.lanes)), self.lanes // 2
+        return self.shuffle(self, lanes[:half]), self.shuffle(self, lanes[half:])
+
     def lane(self, n: int) -> "Value":
         return self.function.emit(self.element, f"extractelement {self}, i32 {n}")
 
@@ -92,8 +104,7 @@ class Value:
         """Of the lanes, in a fixed order."""
         x = self
         while x.lanes > 1:
-            half = x.lanes // 2
-            x = x.shuffle(x, list(range(half))) + x.shuffle(x, list(range(half, 2 * half)))
+            x = Value.__add__(*x.split())
         return x.lane(0)
 
     def intrinsic(self, name: str, *others: Operand) -> "Value":

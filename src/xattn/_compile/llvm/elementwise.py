@@ -15,6 +15,8 @@ from xattn._compile.llvm.builder import Value
 
 # The LLVM type of a dtype in registers, and in an array.
 TYPES = {"float32": "float", "float64": "double", "int32": "i32", "int64": "i64", "bool": "i1"}
+PACKED = "packed"  # the bits of a bfloat16, for a matrix unit. Other bfloat16s are held widened.
+TYPES |= {"bfloat16": "float", PACKED: "i16"}
 STORED_AS = TYPES | {"float16": "half", "bfloat16": "i16", "bool": "i8"}
 SIZES = {"i8": 1, "i16": 2, "half": 2, "i32": 4, "float": 4, "i64": 8, "double": 8}
 
@@ -28,6 +30,8 @@ class _Format(NamedTuple):
 _FORMATS = {"float": _Format("i32", 23, 127), "double": _Format("i64", 52, 1023)}
 # log(2) in two parts. The first has so few bits that its product with an exponent is exact.
 _LOG2_HIGH, _LOG2_LOW = 0.693145751953125, 1.4286068203094173e-06
+# The quartic through (0, 1) with the least relative error from 2**x on [0, 1].
+_POWER_OF_2 = 1.0, 0.69304484, 0.24128021, 0.05224247, 0.01342669
 
 
 def fma(x: Value, y: Value | float, z: Value | float) -> Value:
@@ -73,6 +77,16 @@ def _exp_parts(x: Value, degree: int) -> tuple[Value, Value, Value]:
 def _exp(x: Value) -> Value:
     power, r, series = _exp_parts(x, 4 if x.element == "float" else 10)
     return fma(series, r, 1.0) * power
+
+
+def rough_exp(x: Value) -> Value:
+    """Within 3e-6, in seven instructions of AVX-512. It is exact at 0 and at -inf."""
+    f, power = x.function, x * (1 / math.log(2))
+    every_lane = x, f.constant("i16", -1), f.constant("i32", 4)  # and the usual rounding
+    minus_floor = f.constant("i32", 9)
+    fraction = f.call(x.type, "llvm.x86.avx512.mask.reduce.ps.512", power, minus_floor, *every_lane)
+    y = _polynomial(fraction, _POWER_OF_2)
+    return f.call(x.type, "llvm.x86.avx512.mask.scalef.ps.512", y, power, *every_lane)
 
 
 def _tanh(x: Value) -> Value:
@@ -158,6 +172,10 @@ def from_stored(x: Value, stored: str, dtype: str) -> Value:
     """What was read from an array of dtype ``stored``, as ``dtype``."""
     if stored == "bool":
         return x.differs(0)
+    if dtype in (PACKED, "bfloat16") and stored != "bfloat16":
+        x, stored = to_stored(from_stored(x, stored, "float32"), "bfloat16"), "bfloat16"
+    if dtype == PACKED:
+        return x
     if stored == "bfloat16":
         x = (x.cast("zext", "i32") << 16).cast("bitcast", "float")
     return convert(x, dtype)

@@ -1,15 +1,24 @@
 """Emits the code of each instruction of a `Plan`, at the cursor's block and tile."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 from xattn._compile.ir import DEPTH, KEYS, ROWS, WIDTH, Ref
-from xattn._compile.llvm import products, routines, tables
-from xattn._compile.llvm.arrays import Arrays, Cursor, Strided
-from xattn._compile.llvm.builder import Function, Value, Word
+from xattn._compile.llvm import packing, products, routines, tables
+from xattn._compile.llvm.arrays import Arrays, Strided
+from xattn._compile.llvm.builder import Value, Variable, Word
+from xattn._compile.llvm.fusion import Level
 from xattn._compile.llvm.instructions import (
+    Buffer,
     Choice,
+    Clear,
     Code,
     Dot,
     Instruction,
+    Interleave,
     Map,
+    Once,
+    Pad,
     Plan,
     Product,
     Query,
@@ -21,19 +30,32 @@ from xattn._compile.llvm.instructions import (
 )
 from xattn._compile.llvm.job import JobReader
 from xattn._compile.llvm.loops import Loops
-from xattn._compile.llvm.scratch import Scratch
+from xattn._compile.llvm.scratch import Cursor, Keys, Scratch
 from xattn._compile.llvm.target import Target
 
 _KEYS_AHEAD = 64  # how far a product with few rows prefetches
 
 
 class Emitter:
-    def __init__(self, f: Function, job: JobReader, plan: Plan, target: Target) -> None:
-        self.f, self.job, self.lanes = f, job, target.lanes(job.program.dtype)
-        self.cursor = Cursor({DEPTH: job.header.depth, WIDTH: job.header.width})
-        self.scratch = Scratch(f, job.header, plan.buffers, target.vectors * self.lanes)
-        self.arrays = Arrays(f, job, self.cursor, self.lanes)
-        self.loops = Loops(self.arrays, self.scratch, target.vectors)
+    def __init__(
+        self, job: JobReader, plan: Plan, target: Target, microkernel: products.Microkernel
+    ) -> None:
+        """``microkernel`` is the unit's last, for which the buffers are laid out."""
+        self.f, self.job, self.lanes = job.f, job, target.lanes(job.program.dtype)
+        zero, sizes = self.f.word(0), {DEPTH: job.header.depth, WIDTH: job.header.width}
+        self.cursor = Cursor(sizes, block=zero, tile=Keys(zero, zero), first_needed_key=zero)
+        self.scratch = Scratch(job.header, self.cursor, plan.buffers, microkernel)
+        self.arrays = Arrays(self.f, job, self.cursor, self.lanes)
+        self.loops = Loops(
+            self.arrays, self.scratch, plan.rough_exps if target.has("avx512dq") else ()
+        )
+        self.is_done = [Variable(self.f.constant("i1", 0)) for _ in range(plan.shared_values)]
+
+    def go_to_tile(self, tile: Keys) -> None:
+        self.cursor.tile = tile
+        self.cursor.go_to_keys(tile)
+        for flag in self.is_done:
+            flag.set(self.f.constant("i1", 0))
 
     def run(self, code: Code) -> None:
         for instruction in code:
@@ -46,6 +68,8 @@ class Emitter:
     def _emit(self, instruction: Instruction) -> None:
         f, scratch, count = self.f, self.scratch, self.cursor.count
         match instruction:
+            case Read(ref, result) if ref.axes[0] == KEYS and result.level is Level.TILE:
+                self._read_needed_keys(ref, result)
             case Read(ref, result):
                 self.arrays.copy("read", ref, scratch[result], result.dtype)
             case Store(ref, value, adds):
@@ -56,9 +80,27 @@ class Emitter:
                 table, shape = self.arrays.table(ref), (count[KEYS], count[ROWS])
                 tables.scatter_add(f, self.lanes, values.dtype, table, indices, terms, shape)
             case Transpose(source, result):
-                shape = count[result.layout.lane], count[source.layout.lane]
+                shape = (
+                    self._extent(source, result.layout.lane),
+                    self._extent(source, source.layout.lane),
+                )
+                dtype = "int32" if source.layout.paired else source.dtype
+                for term in scratch.terms(source):
+                    ends = scratch[source].lines(term), scratch[result].lines(term)
+                    routines.transpose(f, self.lanes, dtype, *ends, shape)
+            case Interleave(source, result):
                 ends = scratch[source].lines(), scratch[result].lines()
-                routines.transpose(f, self.lanes, source.dtype, *ends, shape)
+                packing.interleave(f, self.lanes, *ends, *self._shape(source))
+            case Pad(buffer):
+                pad = packing.pad_with_lines if buffer.layout.pairs_lines else packing.pad_each_line
+                for term in scratch.terms(buffer):
+                    pad(f, scratch[buffer].lines(term), *self._shape(buffer))
+            case Clear(buffer):
+                self._clear(scratch.whole(buffer).address, scratch.size(buffer))
+            case Once(number, code):
+                with f.when(~self.is_done[number].get()), self._at_keys(self.cursor.tile):
+                    self.is_done[number].set(f.constant("i1", 1))
+                    self.run(code)
             case Map(body):
                 self.loops.map(body)
             case Reduce():
@@ -75,16 +117,46 @@ class Emitter:
                 with f.when(~fits):
                     self.run(otherwise)
 
+    def _shape(self, buffer: Buffer) -> tuple[Value, Value]:
+        """Its lines, and their length."""
+        lane, other, _ = buffer.layout
+        assert other
+        return self.cursor.count[other], self.cursor.count[lane]
+
+    def _extent(self, buffer: Buffer, axis: str) -> Value:
+        """In words, if the buffer is packed."""
+        count = self.cursor.count[axis]
+        return packing.words(count) if axis == buffer.layout.paired else count
+
+    def _clear(self, address: Value, size: Value) -> None:
+        self.f.call("ptr", "memset", address, self.f.constant("i32", 0), size)
+
+    @contextmanager
+    def _at_keys(self, keys: Keys) -> Iterator[None]:
+        first, count = self.cursor.first[KEYS], self.cursor.count[KEYS]
+        self.cursor.go_to_keys(keys)
+        yield
+        self.cursor.first[KEYS], self.cursor.count[KEYS] = first, count
+
+    def _read_needed_keys(self, ref: Ref, result: Buffer) -> None:
+        """A tile may start early, on the grid of a matrix unit. Those keys are zeros, unread."""
+        (start, stop), view = self.cursor.tile, self.scratch[result]
+        needed = Keys(start.max(self.cursor.first_needed_key), stop)
+        self._clear(view.address, (needed.start - start) * view.stride(KEYS))
+        with self._at_keys(needed):
+            self.arrays.copy("read", ref, self.scratch[result], result.dtype)
+
     def _operands(self, product: Product) -> tuple[products.Operands[Word], str]:
         """Also the dtype of ``b``."""
         a, c, count = self.scratch[product.a], self.scratch[product.c], self.cursor.count
         if isinstance(product.b, Ref):
-            b = self.arrays.in_place(product.b)
+            b, b_term = self.arrays.in_place(product.b), self.f.word(0)
         else:
             view = self.scratch[product.b]
-            strides = {view.layout.lane: self.f.word(view.itemsize), view.layout.other: view.pitch}
-            b = Strided(view.address, strides, product.b.dtype)
-        lane, other = c.layout
+            step = self.f.word(c.itemsize)  # a packed word is as long as a sum
+            strides = {view.layout.lane: step, view.layout.other: view.pitch}
+            b, b_term = Strided(view.address, strides, product.c.dtype), view.term_size
+        lane, other, _ = c.layout
         assert other
         operands: products.Operands[Word] = products.Operands(
             c=c.address,
@@ -95,10 +167,12 @@ class Emitter:
             a_pitch=a.pitch,
             b_step=b.strides[product.summed],
             b_stride=b.strides[other],
+            a_term=a.term_size,
+            b_term=b_term,
             ahead=b.strides[KEYS] * _KEYS_AHEAD if KEYS in b.strides else 0,
             length=count[lane],
             columns=count[other],
-            depth=count[product.summed],
+            depth=self._extent(product.a, product.summed),
             start=product.start.value,
         )
         return operands, b.dtype

@@ -1,12 +1,43 @@
 """Decides which elementwise steps share a loop, and which values are worth keeping in memory."""
 
 from collections.abc import Container, Iterable
+from enum import Enum, auto
 from functools import lru_cache
 
-from xattn._compile.ir import ROWS, Node
+from xattn._compile.ir import KEYS, ROWS, Node, Program, Write
 
 _COSTS = {"exp": 12, "log": 20, "tanh": 20, "gather": 8, "sin": 100, "cos": 100, "floor_divide": 8}
 _CHEAP = 3  # instructions: no more than storing a value and reading it back
+
+
+class Level(Enum):
+    """What a value changes with."""
+
+    BLOCK = auto()
+    TILE = auto()  # it is the same for all rows
+    STEP = auto()  # both
+
+
+def level_of(node: Node) -> Level:
+    if not node.varies:
+        return Level.BLOCK
+    return Level.STEP if _depends_on_rows(node) else Level.TILE
+
+
+@lru_cache(maxsize=4096)
+def _depends_on_rows(node: Node) -> bool:
+    return ROWS in node.axes or node.op == "probe" or any(map(_depends_on_rows, node.args))
+
+
+def inputs_of(nodes: Iterable[Node], leaves: Container[Node] = ()) -> dict[Node, None]:
+    """These nodes and all that they are computed from, in a fixed order."""
+    found: dict[Node, None] = {}
+    waiting = list(nodes)
+    while waiting:
+        if (node := waiting.pop()) not in found:
+            found[node] = None
+            waiting += () if node in leaves else node.args
+    return found
 
 
 @lru_cache(maxsize=1024)
@@ -25,15 +56,16 @@ def natural_lane(node: Node) -> str | None:
     return ROWS if ROWS in lanes else next(iter(lanes), None)
 
 
-def fuse(root: Node, lane: str, stored: Container[Node]) -> tuple[list[Node], list[Node]]:
-    """The nodes that a loop over ``root`` computes, in order, and those that it reads."""
+def fuse(roots: list[Node], lane: str, stored: Container[Node]) -> tuple[list[Node], list[Node]]:
+    """The nodes that a loop over ``roots`` computes, in order, and those that it reads."""
     computed: dict[Node, None] = {}
     read: dict[Node, None] = {}
+    axes, level = roots[0].axes, level_of(roots[0])
 
     def visit(node: Node) -> None:
         if node in computed or node in read:
             return
-        inline = node.is_elementwise and node.axes == root.axes and node.varies == root.varies
+        inline = node.is_elementwise and node.axes == axes and level_of(node) is level
         inline = inline and node not in stored and natural_lane(node) in (None, lane)
         if inline or not node.axes or node.op in ("constant", "index"):
             for arg in node.args:
@@ -42,14 +74,22 @@ def fuse(root: Node, lane: str, stored: Container[Node]) -> tuple[list[Node], li
         else:
             read[node] = None
 
-    visit(root)
+    for root in roots:
+        visit(root)
     return list(computed), list(read)
 
 
 def plan_storage(
-    computed: list[Node], result: Node, pending: Iterable[Node], stored: Container[Node]
+    computed: list[Node],
+    result: Node | None,
+    pending: Iterable[Node],
+    stored: Container[Node],
+    packed: Container[tuple[Node, str | None]],
 ) -> tuple[list[Node], set[Node]]:
-    """Of ``computed``, what to keep for the ``pending`` values; and all that those still need."""
+    """Of ``computed``, what to keep for the ``pending`` values; and all that those still need.
+
+    A product no longer needs a factor that is ``packed`` along the axis of its sum.
+    """
     cost: dict[Node, int] = {}
     for node in computed:
         own = _COSTS.get(node.op, 1) if node.axes and node.args else 0
@@ -66,6 +106,8 @@ def plan_storage(
             continue
         if cost.get(node, 0) > _CHEAP:
             kept.append(node)
+        elif node.op == "matmul":
+            waiting += [x for x in node.args if (x, node.detail) not in packed]
         else:
             waiting += node.args
     return kept, needed
@@ -86,5 +128,21 @@ def accumulation(state: Node, update: Node) -> tuple[Node, Node | None] | None:
 def dot_factors(node: Node) -> tuple[Node, ...]:
     """``(x, y)`` if ``node`` is ``sum(x * y)`` of two arrays."""
     (terms,) = node.args
-    is_dot = node.op == "sum" and terms.op == "multiply" and all(x.op == "load" for x in terms.args)
-    return terms.args if is_dot else ()
+    is_dot = node.op == "sum" and terms.op == "multiply" and not terms.varies
+    return terms.args if is_dot and all(x.axes == terms.axes for x in terms.args) else ()
+
+
+def sum_over_rows(write: Write) -> Node | None:
+    """The product, if ``write`` adds one that sums over the rows, times a number or not."""
+    product = write.value
+    if product.op == "multiply" and not product.args[1].axes:
+        product = product.args[0]
+    return product if write.adds and product.op == "matmul" and product.detail == ROWS else None
+
+
+def last_exps(program: Program) -> set[Node]:
+    """The exponentials of whole tiles that feed no other, which would magnify their errors."""
+    steps = program.full, program.edge
+    results = [x for step in steps for x in (*step.updates, *(w.value for w in step.writes))]
+    exps = [x for x in inputs_of(results) if x.op == "exp"]
+    return {x for x in exps if x.axes == (ROWS, KEYS)} - set(inputs_of(x.args[0] for x in exps))

@@ -7,16 +7,22 @@ from dataclasses import dataclass
 from typing import NamedTuple, TypeAlias
 
 from xattn._compile.ir import Node, Ref
+from xattn._compile.llvm.fusion import Level
 from xattn._compile.llvm.products import Microkernel, Start
 
 
 class Layout(NamedTuple):
     lane: str  # the axis along memory, and so in the lanes of a vector
     other: str | None = None  # the axis of the lines; a column has one line
+    paired: str | None = None  # either of those, for a factor of a matrix unit: see `packing`
 
     @staticmethod
-    def of(node: Node, lane: str) -> "Layout":
-        return Layout(lane, next((axis for axis in node.axes if axis != lane), None))
+    def of(node: Node, lane: str, paired: str | None = None) -> "Layout":
+        return Layout(lane, next((axis for axis in node.axes if axis != lane), None), paired)
+
+    @property
+    def pairs_lines(self) -> bool:
+        return self.paired not in (None, self.lane)
 
 
 @dataclass(frozen=True, eq=False)
@@ -25,6 +31,7 @@ class Buffer:
 
     dtype: str
     layout: Layout
+    level: Level
 
 
 class Body(NamedTuple):
@@ -58,6 +65,23 @@ class Scatter(NamedTuple):
 class Transpose(NamedTuple):
     source: Buffer
     result: Buffer
+
+
+class Interleave(NamedTuple):
+    """Pair the lines of a packed buffer that pairs neighbours."""
+
+    source: Buffer
+    result: Buffer
+
+
+class Pad(NamedTuple):
+    """Fill the last group of a packed buffer's paired axis with zeros."""
+
+    buffer: Buffer
+
+
+class Clear(NamedTuple):
+    buffer: Buffer
 
 
 class Map(NamedTuple):
@@ -100,7 +124,15 @@ class Choice(NamedTuple):
     otherwise: "Code"
 
 
-Instruction: TypeAlias = Read | Store | Scatter | Transpose | Map | Reduce | Dot | Product | Choice
+class Once(NamedTuple):
+    """The first block of a panel to come here runs ``code``, on the whole of the panel's tile."""
+
+    number: int
+    code: "Code"
+
+
+_Move: TypeAlias = Read | Store | Scatter | Transpose | Interleave | Pad | Clear
+Instruction: TypeAlias = _Move | Map | Reduce | Dot | Product | Choice | Once
 Code: TypeAlias = list[Instruction]
 
 
@@ -128,10 +160,14 @@ class WalkPlan(NamedTuple):
 
 class Plan(NamedTuple):
     buffers: list[Buffer]
+    shared_values: int  # how many `Once` there are
+    rough_exps: set[Node]  # these need be no more exact than a packed factor
     walk: WalkPlan
+    begin_thread: Code
     begin_block: Code  # what does not depend on the keys, and the first value of `totals`
     full: Code
     edge: Code
+    end_tile: Code  # after the last of the panel's blocks
     # For `Schedule.MERGE`, tiles are folded into `chunk_states`, which `merge` joins to the totals.
     chunk_states: list[Buffer]
     begin_chunk: Code

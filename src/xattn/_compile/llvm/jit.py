@@ -26,6 +26,7 @@ PASSES = ("sroa", "simplify_cfg", "loop_rotate")
 class Compiled:
     key: str  # a hash of all that shapes the code
     program: Program
+    target: Target
     work: Callable[[int], None]  # takes a job's address, and releases the GIL while it runs
     xla_handler: int  # an address
     engine: "ExecutionEngine"  # owns the code
@@ -108,13 +109,19 @@ def _cache_key(assembly: str, target: Target) -> str:
 
 
 def _load(program: Program, target: Target) -> Compiled:
+    key, engine = load(generate(program, target), target)
+    work = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(engine.get_function_address("work"))
+    return Compiled(key, program, target, work, engine.get_function_address("xla_handler"), engine)
+
+
+def load(assembly: str, target: Target) -> tuple[str, "ExecutionEngine"]:
+    """The key of its code in the cache, and that code. See `isolation.run_isolated`."""
     import llvmlite.binding as llvm
 
     # A backward pass, or a traced program, can come here long after its kernel was chosen.
     if problem := _permission_problem():
         raise PermissionError(f'xattn cannot load a kernel: {problem}. Use implementation="tiled"')
 
-    assembly = generate(program, target)
     machine = target_machine(target)
     key = _cache_key(assembly, target)
     code = disk_cache.read(key)
@@ -125,5 +132,4 @@ def _load(program: Program, target: Target) -> Compiled:
     engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), machine)
     engine.add_object_file(llvm.ObjectFileRef.from_data(code))
     engine.finalize_object()
-    work = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(engine.get_function_address("work"))
-    return Compiled(key, program, work, engine.get_function_address("xla_handler"), engine)
+    return key, engine

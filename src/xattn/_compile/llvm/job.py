@@ -30,6 +30,7 @@ class Header(NamedTuple):
     set_size: Any  # the items in each set
     splits: Any  # the tasks that share a block's keys (forward), or a set's work (backward)
     block_rows: Any
+    panel_rows: Any  # of the blocks that share each tile: see `walk`
     tile_keys: Any
     chunk_tiles: Any  # the tiles that are folded before a merge
     groups: Any

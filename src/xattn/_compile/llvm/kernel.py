@@ -9,12 +9,13 @@ from collections.abc import Iterator
 from functools import reduce
 
 from xattn._compile.ir import Program
-from xattn._compile.llvm import xla
+from xattn._compile.llvm import amx, xla
 from xattn._compile.llvm.builder import Function, Module, Value
 from xattn._compile.llvm.emitter import Emitter
 from xattn._compile.llvm.job import MOST_LANES, JobReader, header_field
 from xattn._compile.llvm.microkernels import microkernels
 from xattn._compile.llvm.planner import plan
+from xattn._compile.llvm.scratch import Keys
 from xattn._compile.llvm.system import give_way, own_float_mode
 from xattn._compile.llvm.target import Target
 from xattn._compile.llvm.walk import Walker
@@ -34,18 +35,25 @@ def generate(program: Program, target: Target) -> str:
 class _Kernel:
     def __init__(self, f: Function, program: Program, target: Target) -> None:
         self.f, self.schedule, self.target = f, program.schedule, target
-        self.plan = plan(program, microkernels(target, program.dtype))
+        table = microkernels(target, program.dtype)
+        self.plan = plan(program, table)
         self.job = JobReader(f, f.args[0], program)
         self.header = header = self.job.header
-        self.blocks = (header.queries * header.groups).divide_up(header.block_rows)  # of an item
-        self.emitter = Emitter(f, self.job, self.plan, target)
+        self.rows = header.queries * header.groups
+        self.panels = self.rows.divide_up(header.panel_rows)  # of an item
+        self.emitter = Emitter(self.job, self.plan, target, table[-1])
         self.walker = Walker(self.emitter, self.plan, cancelled=f.label())
 
     def emit(self) -> None:
         f, memory = self.f, self.emitter.scratch.memory
         run_task = {Schedule.MERGE: self._merging_task, Schedule.ADD: self._adding_task}
         # A thread that gets no memory takes no task. The launcher sees if any are left undone.
-        with f.when(memory.differs(0)), own_float_mode(f, self.target):
+        with (
+            f.when(memory.differs(0)),
+            own_float_mode(f, self.target),
+            amx.configured(f, self.target.unit),
+        ):
+            self.emitter.run(self.plan.begin_thread)
             with f.repeat() as done:
                 task = self._shared("next_task").atomic("add", 1)
                 f.leave(task >= self.header.tasks, done)
@@ -57,19 +65,24 @@ class _Kernel:
     def _shared(self, name: str) -> Value:
         return header_field(self.f.args[0], name)
 
+    def _go_to_panel(self, panel: Value) -> Keys:
+        """``panel`` is its number in the item."""
+        first = panel * self.header.panel_rows
+        return self.walker.go_to_panel(first, (first + self.header.panel_rows).min(self.rows))
+
     def _merging_task(self, task: Value) -> None:
-        """One block, or one split of its chunks. The last split to finish merges them all."""
-        f, header, plan, run = self.f, self.header, self.plan, self.emitter.run
-        block, split = task // header.splits, task % header.splits
-        self.job.go_to(block // self.blocks, f.word(0))
+        """One panel, or one split of its chunks. The last split to finish merges them all."""
+        f, header, plan, run = self.f, self.header, self.plan, self.walker.for_each_block
+        panel, split = task // header.splits, task % header.splits
+        self.job.go_to(panel // self.panels, f.word(0))
         # Later rows see more keys, so they go first, and the threads end together.
-        reach = self.walker.go_to_block(self.blocks - 1 - block % self.blocks)
+        reach = self._go_to_panel(self.panels - 1 - panel % self.panels)
         run(plan.begin_block)
 
         chunk_keys, is_split = header.tile_keys * header.chunk_tiles, header.splits > 1
         first, last = reach.start // chunk_keys, reach.stop.divide_up(chunk_keys)
         share = (last - first).max(0).divide_up(header.splits)
-        first_slot = block * header.keys.divide_up(chunk_keys)
+        first_slot = panel * header.keys.divide_up(chunk_keys)
         with f.loop(first + split * share, (first + (split + 1) * share).min(last)) as chunk:
             run(plan.begin_chunk)
             first_tile = (chunk * header.chunk_tiles).max(reach.start // header.tile_keys)
@@ -82,7 +95,7 @@ class _Kernel:
 
         done = f.label()
         with f.when(is_split):
-            arrivals = self._shared("workspace").load("ptr").at(block * 8)
+            arrivals = self._shared("workspace").load("ptr").at(panel * 8)
             f.leave(arrivals.atomic("add", 1) + 1 < header.splits, done)
             with f.loop(first, last) as chunk:
                 for saved, line, size in self._chunk_lines(first_slot + chunk):
@@ -94,7 +107,8 @@ class _Kernel:
     def _chunk_lines(self, slot: Value) -> Iterator[tuple[Value, Value, Value]]:
         """Loop over the lines of a chunk's states: in the workspace, in scratch, and their bytes.
 
-        The workspace holds a counter for each block, and then a slot for each of their chunks.
+        A panel that is split has one block. The workspace holds a counter for each, and then a
+        slot for each of their chunks.
         """
         f, header, count = self.f, self.header, self.emitter.cursor.count
         states = [self.emitter.scratch[x] for x in self.plan.chunk_states]
@@ -111,18 +125,18 @@ class _Kernel:
             saved = saved.at(height * size)
 
     def _adding_task(self, task: Value) -> None:
-        """Every ``splits``-th block of a set of items, against every ``splits``-th tile.
+        """Every ``splits``-th panel of a set of items, against every ``splits``-th tile.
 
         With two splits, the rounds are:
 
                          even tiles   odd tiles
-            even blocks    round 0     round 1
-            odd blocks     round 1     round 0
+            even panels    round 0     round 1
+            odd panels     round 1     round 0
 
         The tasks of a round share no row and no key, and a round waits for the one before. So no
         two threads add to one number at once, and the order of the sums is fixed.
         """
-        f, header, plan, run = self.f, self.header, self.plan, self.emitter.run
+        f, header, plan, run = self.f, self.header, self.plan, self.walker.for_each_block
         splits, per_round = header.splits, header.item_sets * header.splits
         round_number, item_set, split = task // per_round, task % per_round // splits, task % splits
         with f.repeat() as ready:
@@ -130,9 +144,9 @@ class _Kernel:
             self.walker.stop_if_cancelled()
             give_way(f, self.target)
 
-        with f.loop(split, header.set_size * self.blocks, splits) as block:
-            self.job.go_to(item_set, block // self.blocks)
-            reach = self.walker.go_to_block(block % self.blocks)
+        with f.loop(split, header.set_size * self.panels, splits) as panel:
+            self.job.go_to(item_set, panel // self.panels)
+            reach = self._go_to_panel(panel % self.panels)
             # The first tile within reach whose number leaves this task's remainder.
             nearest = reach.start // header.tile_keys
             first_tile = nearest + (split + round_number + splits - nearest % splits) % splits

@@ -10,6 +10,7 @@ from xattn._compile.ir import KEYS, Node, Program
 from xattn._compile.llvm.elementwise import SIZES, STORED_AS
 from xattn._compile.llvm.jit import Compiled
 from xattn._compile.llvm.job import MOST_LANES, Header, first_address
+from xattn._compile.llvm.target import Unit
 from xattn._core.array import Array, Shape
 from xattn._core.call import MAX_INDEX, Spec
 from xattn._core.passes import Schedule
@@ -17,14 +18,27 @@ from xattn._memo import Memo
 
 
 class Tiling(NamedTuple):
-    """The last two decide the order of a row's sums, so they must not depend on the call."""
+    """``keys`` and ``chunk_tiles`` order a row's sums, so they must not depend on the call."""
 
     rows: int
     keys: int
     chunk_tiles: int  # the tiles that are folded before a merge
+    panel_blocks: int = 1  # the most that share each tile
 
 
-TILING = Tiling(rows=64, keys=128, chunk_tiles=8)
+def choose_tiling(unit: Unit, schedule: Schedule) -> Tiling:
+    """Packing a tile takes hundreds of rows to pay for, while the scores must stay in the L1 cache.
+
+    AMX loads and stores its sums for each product, so those over rows need long blocks.
+    """
+    if unit.name == "vector":
+        return Tiling(rows=64, keys=128, chunk_tiles=8)
+    if schedule is Schedule.ADD:
+        return Tiling(rows=64, keys=64, chunk_tiles=16, panel_blocks=8)
+    if unit.name == "amx":
+        return Tiling(rows=32, keys=128, chunk_tiles=8, panel_blocks=16)
+    return Tiling(rows=64, keys=128, chunk_tiles=8, panel_blocks=8)
+
 
 _MOST_WORKSPACE = 2**24  # bytes
 _TASKS_PER_THREAD = 4  # with this many, uneven tasks still keep the threads busy
@@ -88,12 +102,13 @@ def make_job(launch: Launch, layouts: Layouts, threads: int, grain: int, *, in_b
     """``grain`` is a thread's least work. ``in_bytes`` is said of the strides."""
     kernel, spec = launch.kernel, launch.spec
     length = None if spec.length is None else _round_up(spec.length, _LENGTH_STEP)
-    key = kernel, spec.settings(), length, layouts, threads, grain, in_bytes, TILING
+    tiling = choose_tiling(kernel.target.unit, kernel.program.schedule)
+    key = kernel, spec.settings(), length, layouts, threads, grain, in_bytes, tiling
     if job := jobs.get(key):
         return job
     program = kernel.program
     shapes = {ref.name: x[0] for ref, x in zip(program.refs, layouts, strict=True) if x}
-    header, cost = _Tasks(program, spec.at(0, length), shapes).divide(threads, grain)
+    header, cost = _Tasks(program, spec.at(0, length), shapes, tiling).divide(threads, grain)
 
     parameters = {x.detail: len(header) + n for n, x in enumerate(program.parameters)}
     length_at = [parameters["length"]] if "length" in parameters else []
@@ -129,12 +144,15 @@ class _Division(NamedTuple):
 class _Tasks:
     """The sizes of a call, and how its work is divided."""
 
-    def __init__(self, program: Program, spec: Spec, shapes: dict[str, Shape]) -> None:
+    def __init__(
+        self, program: Program, spec: Spec, shapes: dict[str, Shape], tiling: Tiling
+    ) -> None:
+        self.tiling = tiling
         self.program, self.shapes = program, shapes
         *self.leading, self.groups, self.queries, self.depth = shapes["q"]
         self.keys, self.width = shapes["k"][-2], shapes["v"][-1]
         self.items, self.rows = prod(self.leading), self.groups * self.queries
-        self.block_rows = max(1, min(TILING.rows, self.rows))
+        self.block_rows = max(1, min(self.tiling.rows, self.rows))
         self.blocks = _pieces(self.rows, self.block_rows)
         # The most keys that a block visits
         self.reach = self.keys if spec.length is None else min(self.keys, spec.length)
@@ -148,15 +166,18 @@ class _Tasks:
         scores = self.items * max(self.rows, 8) * (self.reach + 8)
         cost = scores * ((self.depth + self.width) * (3 if adds else 1) + _score_cost(self.program))
         threads = max(1, min(threads, cost // grain))
-        division = self._to_add(threads) if adds else self._to_merge(threads)
+        panel_blocks = self._panel_blocks(threads)
+        panels = _pieces(self.blocks, panel_blocks)
+        division = self._to_add(panels, threads) if adds else self._to_merge(panels, threads)
         header = Header(
             **division._asdict(),
             threads=max(1, min(threads, division.tasks)),
             rank=len(self.leading) + 3,
             set_size=self.items // (division.item_sets or 1),
             block_rows=self.block_rows,
-            tile_keys=TILING.keys,
-            chunk_tiles=TILING.chunk_tiles,
+            panel_rows=self.block_rows * panel_blocks,
+            tile_keys=self.tiling.keys,
+            chunk_tiles=self.tiling.chunk_tiles,
             groups=self.groups,
             queries=self.queries,
             keys=self.keys,
@@ -169,20 +190,25 @@ class _Tasks:
         )
         return header, cost
 
-    def _to_merge(self, threads: int) -> _Division:
-        """A task for each block. Where blocks are few, several tasks share a block's keys."""
-        program, blocks = self.program, self.items * self.blocks
-        chunk_keys = TILING.keys * TILING.chunk_tiles
-        splits = _splits(blocks, threads, most=_pieces(self.reach, chunk_keys))
+    def _panel_blocks(self, threads: int) -> int:
+        """As many as leave every thread its tasks. So a panel whose keys are split has one."""
+        least_panels = 1 if threads == 1 else _pieces(_TASKS_PER_THREAD * threads, self.items or 1)
+        return max(1, min(self.tiling.panel_blocks, self.blocks // least_panels))
+
+    def _to_merge(self, panels: int, threads: int) -> _Division:
+        """A task for each panel. Where they are few, several tasks share a panel's keys."""
+        program, panels = self.program, self.items * panels
+        chunk_keys = self.tiling.keys * self.tiling.chunk_tiles
+        splits = _splits(panels, threads, most=_pieces(self.reach, chunk_keys))
         column_bytes = _round_up(self.block_rows, MOST_LANES) * SIZES[STORED_AS[program.dtype]]
         columns = sum(self.width if len(x.axes) == 2 else 1 for x in program.states)
-        # For each block: a counter, and the states of every chunk.
-        workspace = blocks * (8 + _pieces(self.keys, chunk_keys) * columns * column_bytes)
+        # For each panel: a counter, and the states of every chunk.
+        workspace = panels * (8 + _pieces(self.keys, chunk_keys) * columns * column_bytes)
         if splits == 1 or workspace > _MOST_WORKSPACE:
-            return _Division(blocks, 1, self.items)
-        return _Division(blocks * splits, splits, self.items, workspace_bytes=workspace)
+            return _Division(panels, 1, self.items)
+        return _Division(panels * splits, splits, self.items, workspace_bytes=workspace)
 
-    def _to_add(self, threads: int) -> _Division:
+    def _to_add(self, panels: int, threads: int) -> _Division:
         """Items that add to the same numbers are one set. A set is split by rows and by keys."""
         writes = *self.program.full.writes, *self.program.writes
         shapes = [self.shapes[x.ref.name] for x in writes if x.places is None]
@@ -191,8 +217,8 @@ class _Tasks:
             if any(shape[axis] != size for shape in shapes):
                 shared_axes |= 1 << axis
                 sets //= size or 1
-        blocks_of_a_set = self.items // (sets or 1) * self.blocks
-        splits = _splits(sets, threads, most=min(blocks_of_a_set, self.reach // TILING.keys))
+        panels_of_a_set = self.items // (sets or 1) * panels
+        splits = _splits(sets, threads, most=min(panels_of_a_set, self.reach // self.tiling.keys))
         return _Division(sets * splits * splits if self.items else 0, splits, sets, shared_axes)
 
 

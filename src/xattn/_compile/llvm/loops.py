@@ -2,14 +2,14 @@
 
 import math
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from typing import NamedTuple
 
 from xattn._compile.ir import KEYS, Node
-from xattn._compile.llvm import tables
+from xattn._compile.llvm import packing, tables
 from xattn._compile.llvm.arrays import Arrays
 from xattn._compile.llvm.builder import Value, Variable, vector
-from xattn._compile.llvm.elementwise import FUNCTIONS, TYPES, convert, fma
+from xattn._compile.llvm.elementwise import FUNCTIONS, TYPES, convert, rough_exp
 from xattn._compile.llvm.instructions import Body, Buffer, Dot, Query, Reduce
 from xattn._compile.llvm.routines import read_scratch, write_scratch
 from xattn._compile.llvm.scratch import Index, Scratch
@@ -35,16 +35,26 @@ _FOLDS = {
 }
 
 
+def _patch(body: Body) -> tuple[int, int]:
+    """The lines and the vectors that a loop takes at a time: two where an output pairs them."""
+    packed = [buffer.layout for _, buffer in body.outputs if buffer.layout.paired]
+    pairs_lines = [layout.pairs_lines for layout in packed]
+    return 2 if True in pairs_lines else 1, 2 if False in pairs_lines else 1
+
+
 class Loops:
-    def __init__(self, arrays: Arrays, scratch: Scratch, vectors: int) -> None:
-        """A reduction keeps up to ``vectors`` totals going at once."""
-        self.arrays, self.scratch, self.vectors = arrays, scratch, vectors
+    def __init__(self, arrays: Arrays, scratch: Scratch, rough_exps: Container[Node]) -> None:
+        self.arrays, self.scratch, self.rough_exps = arrays, scratch, rough_exps
         self.f, self.lanes, self.count = arrays.f, arrays.lanes, arrays.cursor.count
+        self.microkernel = scratch.microkernel
 
     def map(self, body: Body) -> None:
-        f, (lane, other) = self.f, body.layout
-        with f.loop(0, self._lines(body)) as line, f.loop(0, self.count[lane], self.lanes) as at:
-            self._run(body, {other: line, lane: at})
+        lines, vectors = _patch(body)
+        with (
+            self.f.loop(0, self._lines(body), lines) as line,
+            self.f.loop(0, self.count[body.layout.lane], vectors * self.lanes) as at,
+        ):
+            self._run(body, line, at)
 
     def reduce(self, reduction: Reduce) -> None:
         body, result = reduction.body, self.scratch[reduction.result]
@@ -57,10 +67,11 @@ class Loops:
                     result.at({kept: line}), _FOLDS[reduction.op].across_lanes(total.get())
                 )
             return
-        span = self.vectors * self.lanes
+        vectors = self.microkernel.block.vectors
+        span = vectors * self.lanes
         in_spans = (self.count[kept] + (self.lanes - 1)) // span * span
         with f.loop(0, in_spans, span) as first:
-            self._fold_lines(reduction, first, self.vectors)
+            self._fold_lines(reduction, first, vectors)
         with f.loop(in_spans, self.count[kept], self.lanes) as first:
             self._fold_lines(reduction, first, 1)
 
@@ -71,14 +82,17 @@ class Loops:
         return [_FOLDS[op].across_lanes(total.get()) for op, total in totals.items()]
 
     def dot(self, dot: Dot) -> None:
-        f, (lane, summed) = self.f, dot.x.layout
+        f, (lane, summed, _), microkernel = self.f, dot.x.layout, self.microkernel
         assert summed
+        zero = f.constant(vector(TYPES[dot.result.dtype], self.lanes), 0.0)
         with f.loop(0, self.count[lane], self.lanes) as at:
-            total = self._total("sum", dot.result.dtype)
-            with f.loop(0, self.count[summed]) as line:
-                x, y = (self._read(z, lane, {lane: at, summed: line}) for z in (dot.x, dot.y))
-                total.set(fma(x, y, total.get()))
-            write_scratch(self.scratch[dot.result].at({lane: at}), total.get())
+
+            def read(line: Value) -> tuple[Value, Value]:
+                index: Index = {lane: at, summed: line}
+                return self._read(dot.x, lane, index), self._read(dot.y, lane, index)
+
+            total = microkernel.dot(zero, self.count[summed], read, microkernel.unit)
+            write_scratch(self.scratch[dot.result].at({lane: at}), total)
 
     def _lines(self, body: Body) -> Value:
         return self.count[body.layout.other] if body.layout.other else self.f.word(1)
@@ -89,34 +103,56 @@ class Loops:
     def _fold_lines(self, reduction: Reduce, first: Value, vectors: int) -> None:
         """Each lane has a total. Several vectors go at once, since each waits for its last step."""
         body, value, op, result = reduction
-        lane, other = body.layout
+        fold, (lines, _), count = _FOLDS[op], _patch(body), self._lines(body)
         totals = {first + n * self.lanes: self._total(op, value.dtype) for n in range(vectors)}
-        with self.f.loop(0, self._lines(body)) as line:
+        with self.f.loop(0, count, lines) as line:
             for at, total in totals.items():
-                x = self._run(body, {lane: at, other: line})[value]
-                total.set(_FOLDS[op].step(total.get(), x))
+                this, *after = self._run(body, line, at)
+                total.set(fold.step(total.get(), this[value]))
+                for values in after:
+                    is_inside = (line + 1 < count).splat(self.lanes)
+                    total.set(is_inside.select(fold.step(total.get(), values[value]), total.get()))
         for at, total in totals.items():
-            write_scratch(self.scratch[result].at({lane: at}), total.get())
+            write_scratch(self.scratch[result].at({body.layout.lane: at}), total.get())
 
     def _fold_line(self, body: Body, value: Node, line: Value, totals: dict[str, Variable]) -> None:
         """Fold a line's vectors into each total, without the spare lanes of the last."""
-        lane, other = body.layout
+        lane = body.layout.lane
         with self.f.loop(0, self.count[lane], self.lanes) as at:
             left = self._int32s((self.count[lane] - at).min(self.lanes))
             inside = self.f.lane_numbers(self.lanes) < left
-            x = self._run(body, {lane: at, other: line})[value]
+            x = self._run(body, line, at)[0][value]
             for op, total in totals.items():
                 total.set(_FOLDS[op].step(total.get(), inside.select(x, _FOLDS[op].first)))
 
+    def _run(self, body: Body, line: Value, at: Value) -> list[dict[Node, Value]]:
+        """Do the body's patch. Give the values of the first vector of each line."""
+        (lane, other, _), (lines, vectors) = body.layout, _patch(body)
+        places: dict[tuple[int, int], Index] = {
+            (m, n): {other: line + m, lane: at + n * self.lanes}
+            for m in range(lines)
+            for n in range(vectors)
+        }
+        patch = {place: self._compute(body, index) for place, index in places.items()}
+        for node, buffer in body.outputs:
+            view, pairs_lines = self.scratch[buffer], buffer.layout.pairs_lines
+            for (m, n), index in places.items():
+                x, partner = patch[m, n][node], (m + 1, n) if pairs_lines else (m, n + 1)
+                if not buffer.layout.paired:
+                    write_scratch(view.at(index), x)
+                elif partner in patch:
+                    y, unit = patch[partner][node], self.microkernel.unit
+                    for term, words in enumerate(packing.pack(x, y, unit, pairs_lines=pairs_lines)):
+                        view.at(index).at(view.term_size * term).store(words)
+        return [patch[m, 0] for m in range(lines)]
+
     # One vector
 
-    def _run(self, body: Body, index: Index) -> dict[Node, Value]:
+    def _compute(self, body: Body, index: Index) -> dict[Node, Value]:
         lane = body.layout.lane
         values = {x: self._read(buffer, lane, index) for x, buffer in body.inputs.items()}
         for node in body.computed:
             values[node] = self._evaluate(node, [values[x] for x in node.args], lane, index)
-        for node, buffer in body.outputs:
-            write_scratch(self.scratch[buffer].at(index), values[node])
         return values
 
     def _read(self, buffer: Buffer, lane: str, index: Index) -> Value:
@@ -141,6 +177,8 @@ class Loops:
                 return self._indices(node.axes[0], lane, index)
             case "astype":
                 return convert(args[0], node.dtype)
+            case "exp" if node in self.rough_exps:
+                return rough_exp(*args)
         return FUNCTIONS[node.op](*args)
 
     def _int32s(self, word: Value) -> Value:

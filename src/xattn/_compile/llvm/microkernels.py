@@ -1,7 +1,12 @@
-"""The table of microkernels. A product takes the first that it fits."""
+"""The table of microkernels, by unit. A product takes the first that it fits.
 
-from xattn._compile.llvm import vector_products
-from xattn._compile.llvm.products import Block, FewRows, Microkernel
+Those of one unit make each sum in one order, so a decoded row has the bits of its prefill row.
+"""
+
+from functools import partial
+
+from xattn._compile.llvm import amx, avx512_bf16, vector_products
+from xattn._compile.llvm.products import Block, Microkernel
 from xattn._compile.llvm.target import Target
 
 _FLOATS = "float64", "float32", "float16", "bfloat16"
@@ -9,30 +14,36 @@ _FEW = 4  # rows
 
 
 def microkernels(target: Target, dtype: str) -> list[Microkernel]:
-    """Each makes a sum as one chain in the order of ``t``, so they all give the same bits."""
-    lanes = target.lanes(dtype)
+    lanes, unit = target.lanes(dtype), target.unit
+    general = Microkernel(
+        "product",
+        vector_products.by_broadcasts,
+        unit,
+        dtype,
+        Block(lanes, target.vectors, target.columns),
+        b_lane="t",
+        reads=[dtype],
+        multiply_add=vector_products.multiply_add,
+        dot=vector_products.dot,
+    )
+    if unit.name == "amx":
+        block = Block(amx.SIDE, vectors=2, lines=2 * amx.SIDE)
+        return [general._replace(define=amx.by_tiles, block=block, dot=amx.dot)]
+    if unit.name == "avx512-bf16":
+        general = general._replace(multiply_add=avx512_bf16.multiply_add, dot=avx512_bf16.dot)
+    few_rows = partial(general._replace, reads=_FLOATS, most_rows=_FEW)
     return [
-        Microkernel(
-            "few_rows_by_squares",
-            vector_products.by_squares,
-            dtype,
-            Block(lanes, vectors=1, lines=_FEW),
-            reads=_FLOATS,
-            few_rows=FewRows(_FEW, contiguous="t"),
+        few_rows(
+            name="few_rows_by_squares",
+            define=vector_products.by_squares,
+            block=Block(lanes, vectors=1, lines=_FEW),
+            b_lane="t",
         ),
-        Microkernel(
-            "few_rows_by_lines",
-            vector_products.by_lines,
-            dtype,
-            Block(lanes, target.vectors, lines=_FEW),
-            reads=_FLOATS,
-            few_rows=FewRows(_FEW, contiguous="j"),
+        few_rows(
+            name="few_rows_by_lines",
+            define=vector_products.by_lines,
+            block=Block(lanes, target.vectors, lines=_FEW),
+            b_lane="j",
         ),
-        Microkernel(
-            "product",
-            vector_products.by_broadcasts,
-            dtype,
-            Block(lanes, target.vectors, target.columns),
-            reads=[dtype],
-        ),
+        general,
     ]

@@ -5,12 +5,13 @@ In ``a`` and ``c``, which are scratch memory, ``i`` runs along memory. `microker
 
 from collections.abc import Callable, Collection
 from enum import IntEnum
-from typing import Generic, Literal, NamedTuple
+from typing import Generic, Literal, NamedTuple, TypeAlias
 
 from xattn._compile.ir import KEYS, ROWS
 from xattn._compile.llvm.builder import Function, Value, W, Word
 from xattn._compile.llvm.elementwise import SIZES, STORED_AS
 from xattn._compile.llvm.routines import call_routine
+from xattn._compile.llvm.target import Unit
 
 SPARE_LINES = 8  # a block may write fewer than this many lines past the last of ``c``
 
@@ -32,6 +33,8 @@ class Operands(NamedTuple, Generic[W]):
     a_pitch: W
     b_step: W  # along t
     b_stride: W  # along j
+    a_term: W  # from the high term of a factor that is split, to the low
+    b_term: W
     ahead: W  # how far beyond what it reads of b to prefetch
     length: W  # of i
     columns: W  # of j
@@ -47,37 +50,42 @@ class Block(NamedTuple):
     lines: int
 
 
-class FewRows(NamedTuple):
-    """``i`` is so few rows that lanes are better spent on ``j``. Then ``b`` is read by vectors."""
-
-    most: int
-    contiguous: Literal["t", "j"]  # the axis along which ``b`` must lie, in whole vectors
+ReadTerm: TypeAlias = Callable[[Value], tuple[Value, Value]]  # the numbers of a and b at a t
 
 
 class Microkernel(NamedTuple):
     name: str
     define: Callable[[Function, Operands[Value], "Microkernel", str], None]  # given b's dtype
+    unit: Unit
     dtype: str  # of the sums
     block: Block
-    reads: Collection[str]  # the dtypes of a ``b`` that it reads from the caller's array
-    few_rows: FewRows | None = None
+    b_lane: Literal["t", "j"]  # the axis along memory, where ``b`` is packed or read by vectors
+    reads: Collection[str]  # the dtypes of an unpacked ``b`` that it reads from the caller's array
+    multiply_add: Callable[[Value, Value, Value, Unit], Value]  # a step of a sum in a vector
+    dot: Callable[[Value, Value, ReadTerm, Unit], Value]  # a sum in its order, from zero and count
+    most_rows: int | None = None  # if it spends the lanes on ``j``, for so few of ``i``
+
+    @property
+    def packed(self) -> bool:
+        """Whether ``a`` and ``b`` are packed along ``t``, which then counts words."""
+        return self.unit.name != "vector"
 
     def takes(self, lane: str, summed: str, start: Start) -> bool:
         """Whether it is for this product. `fits` says if it is for a call's sizes."""
-        if self.few_rows is None:
+        if self.most_rows is None:
             return True
-        if self.few_rows.contiguous == "t":
+        if self.b_lane == "t":
             return lane == ROWS and summed != KEYS and start == Start.ZERO
         return lane == ROWS and summed == KEYS and start != Start.ZERO
 
 
 def fits(f: Function, microkernel: Microkernel, operands: Operands[Word], stored: str) -> Value:
-    assert microkernel.few_rows
+    """Whether there are few rows, and ``b`` lies in whole vectors."""
+    assert microkernel.most_rows
     p, lanes = Operands(*map(f.word, operands)), microkernel.block.lanes
-    along_t = microkernel.few_rows.contiguous == "t"
-    stride, count = (p.b_step, p.depth) if along_t else (p.b_stride, p.columns)
+    stride, count = (p.b_step, p.depth) if microkernel.b_lane == "t" else (p.b_stride, p.columns)
     in_vectors = stride.equals(SIZES[STORED_AS[stored]]) & (count & (lanes - 1)).equals(0)
-    return in_vectors & (p.length <= microkernel.few_rows.most) & (p.columns >= lanes)
+    return in_vectors & (p.length <= microkernel.most_rows) & (p.columns >= lanes)
 
 
 def multiply(f: Function, microkernel: Microkernel, operands: Operands[Word], stored: str) -> None:

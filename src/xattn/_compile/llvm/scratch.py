@@ -1,14 +1,20 @@
-"""A thread's scratch memory. Buffers are padded to whole vectors, so loops need no ragged end."""
+"""A thread's scratch memory. Buffers are padded to whole vectors, so loops need no ragged end.
+
+Each block of a panel has its own copy of the buffers of `Level.BLOCK`.
+"""
 
 from collections.abc import Sequence
+from dataclasses import dataclass, field
 from typing import NamedTuple, TypeAlias
 
 from xattn._compile.ir import DEPTH, KEYS, ROWS, WIDTH
-from xattn._compile.llvm.builder import Function, Value
+from xattn._compile.llvm import packing
+from xattn._compile.llvm.builder import Value
 from xattn._compile.llvm.elementwise import SIZES
+from xattn._compile.llvm.fusion import Level
 from xattn._compile.llvm.instructions import Buffer, Layout
 from xattn._compile.llvm.job import MOST_LANES, Header
-from xattn._compile.llvm.products import SPARE_LINES
+from xattn._compile.llvm.products import SPARE_LINES, Microkernel
 from xattn._compile.llvm.routines import Lines, scratch_type
 
 _CACHE_LINE = 64
@@ -16,46 +22,105 @@ _CACHE_LINE = 64
 Index: TypeAlias = dict[str | None, Value]  # by axis
 
 
+class Keys(NamedTuple):
+    start: Value
+    stop: Value
+
+
+@dataclass
+class Cursor:
+    """Where the loops over blocks and tiles stand, for the code that is being emitted."""
+
+    count: dict[str, Value]  # the length of each axis
+    block: Value  # its number in the panel
+    # The panel's tile. A block's may be a part of it. Keys before the first needed are padding.
+    tile: Keys
+    first_needed_key: Value
+    first: dict[str, Value] = field(default_factory=dict)  # the block's row, and its tile's key
+    probes: dict[str, Value] = field(default_factory=dict)  # see `ir.Walk.bounds`
+
+    def go_to_keys(self, keys: Keys) -> None:
+        self.first[KEYS], self.count[KEYS] = keys.start, keys.stop - keys.start
+
+
 class View(NamedTuple):
-    """Where a buffer lies. ``pitch`` is the distance between its lines, in bytes."""
+    """Where a buffer lies. Distances are in bytes."""
 
     address: Value
-    pitch: Value
+    pitch: Value  # between lines, or between pairs of them
+    term_size: Value  # between the terms of a factor that is split
     layout: Layout
     itemsize: int
 
-    def lines(self) -> Lines:
-        return Lines(self.address, self.pitch)
+    def lines(self, term: int = 0) -> Lines:
+        return Lines(self.address.at(self.term_size * term), self.pitch)
+
+    def stride(self, axis: str | None) -> Value:
+        if axis == self.layout.lane:
+            return self.address.function.word(self.itemsize)
+        return self.pitch >> 1 if self.layout.pairs_lines else self.pitch
 
     def at(self, index: Index) -> Value:
-        lane, other = self.layout
+        lane, other, _ = self.layout
         offset = index[lane] * self.itemsize
-        return self.address.at(offset + index[other] * self.pitch if other else offset)
+        return self.address.at(offset + index[other] * self.stride(other) if other else offset)
 
 
 class Scratch:
-    def __init__(self, f: Function, header: Header, buffers: Sequence[Buffer], span: int) -> None:
-        """``span`` is how many numbers of each line a product reads at a time."""
+    def __init__(
+        self, header: Header, cursor: Cursor, buffers: Sequence[Buffer], microkernel: Microkernel
+    ) -> None:
+        f, self.cursor, self.microkernel = cursor.block.function, cursor, microkernel
         most = {ROWS: header.block_rows, KEYS: header.tile_keys}
         most |= {DEPTH: header.depth, WIDTH: header.width}
-        room = {axis: count.round_up(MOST_LANES) for axis, count in most.items()}
-        places, total = {}, f.word(0)
+        multiple = packing.GROUP if microkernel.packed else MOST_LANES
+        self._room = {axis: count.round_up(multiple) for axis, count in most.items()}
+
+        self._block_size, shared_size = f.word(_CACHE_LINE), f.word(0)
+        self._views: dict[Buffer, View] = {}  # with offsets for addresses
         for buffer in buffers:
-            (lane, other), itemsize = buffer.layout, SIZES[scratch_type(buffer.dtype)]
-            pitch = size = room[lane] * itemsize
-            if other:
-                # Without this padding, the parts of the lines that it reads share few cache sets.
-                pitch = pitch + (room[lane] > span).select(_CACHE_LINE, f.word(0))
-                size = pitch * (room[other] + SPARE_LINES)
-            places[buffer] = total, pitch, itemsize
-            total = total + size
-        self.memory = f.call("ptr", "malloc", total + _CACHE_LINE)
+            if buffer.level is Level.BLOCK:
+                self._views[buffer] = self._view(buffer, self._block_size)
+                self._block_size += self.size(buffer)
+            else:
+                self._views[buffer] = self._view(buffer, shared_size)
+                shared_size += self.size(buffer)
+        blocks = header.panel_rows.divide_up(header.block_rows)
+        self.memory = f.call("ptr", "malloc", shared_size + blocks * self._block_size + _CACHE_LINE)
         misalignment = self.memory.cast("ptrtoint", "i64") & (_CACHE_LINE - 1)
-        base = self.memory.at(f.word(_CACHE_LINE) - misalignment)
-        self._views = {
-            buffer: View(base.at(offset), pitch, buffer.layout, itemsize)
-            for buffer, (offset, pitch, itemsize) in places.items()
-        }
+        self._shared = self.memory.at(f.word(_CACHE_LINE) - misalignment)
+        self._blocks = self._shared.at(shared_size)
+
+    def _view(self, buffer: Buffer, offset: Value) -> View:
+        f, layout, (lanes, vectors, _) = offset.function, buffer.layout, self.microkernel.block
+        itemsize = SIZES[scratch_type(buffer.dtype)] * (2 if layout.pairs_lines else 1)
+        pitch = size = self._room[layout.lane] * itemsize
+        if layout.other:
+            # A product reads part of each line. Unpadded, those parts share few cache sets.
+            is_long = pitch > lanes * vectors * max(itemsize, 4)
+            pitch += is_long.select(_CACHE_LINE, f.word(0))
+            size = pitch * ((self._room[layout.other] >> int(layout.pairs_lines)) + SPARE_LINES)
+        return View(offset, pitch, size, layout, itemsize)
+
+    def terms(self, buffer: Buffer) -> range:
+        return range(self.microkernel.unit.terms if buffer.layout.paired else 1)
+
+    def size(self, buffer: Buffer) -> Value:
+        return self._views[buffer].term_size * len(self.terms(buffer))
+
+    def block_words(self) -> Value:
+        """The address of eight words that belong to the current block. Its buffers follow."""
+        return self._blocks.at(self.cursor.block * self._block_size)
+
+    def whole(self, buffer: Buffer) -> View:
+        view = self._views[buffer]
+        base = self.block_words() if buffer.level is Level.BLOCK else self._shared
+        return view._replace(address=base.at(view.address))
 
     def __getitem__(self, buffer: Buffer) -> View:
-        return self._views[buffer]
+        """Of a buffer for the panel's tile, the part for the current keys."""
+        view = self.whole(buffer)
+        if buffer.level is not Level.TILE or KEYS not in buffer.layout:
+            return view
+        skipped = self.cursor.first[KEYS] - self.cursor.tile.start
+        return view._replace(address=view.address.at(skipped * view.stride(KEYS)))

@@ -4,6 +4,14 @@ from functools import cache
 from typing import NamedTuple
 
 
+class Unit(NamedTuple):
+    """What multiplies a kernel's matrices. `units` chooses it."""
+
+    name: str = "vector"  # or a matrix unit: "amx" or "avx512-bf16"
+    terms: int = 1  # on a matrix unit, the bfloat16s whose sum stands for each factor
+    in_software: bool = False
+
+
 class Target(NamedTuple):
     triple: str
     cpu: str
@@ -12,6 +20,7 @@ class Target(NamedTuple):
     # A product keeps vectors * columns sums in registers, beside the vectors and one broadcast.
     vectors: int
     columns: int
+    unit: Unit = Unit()
 
     def lanes(self, dtype: str) -> int:
         return self.vector_bytes // (8 if dtype == "float64" else 4)

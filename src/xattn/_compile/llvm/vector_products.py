@@ -9,10 +9,28 @@ from xattn._compile.llvm.products import (
     Block,
     Microkernel,
     Operands,
+    ReadTerm,
     Start,
     start_factor,
 )
 from xattn._compile.llvm.routines import prefetch, transposed
+from xattn._compile.llvm.target import Unit
+
+
+def multiply_add(x: Value, y: Value, total: Value, unit: Unit) -> Value:
+    return fma(x, y, total)
+
+
+def dot(zero: Value, count: Value, read: ReadTerm, unit: Unit) -> Value:
+    """A sum of products as one chain."""
+    total = Variable(zero)
+    with zero.function.loop(0, count) as t:
+        total.set(fma(*read(t), total.get()))
+    return total.get()
+
+
+def _add_product(microkernel: Microkernel, total: Variable, x: Value, y: Value) -> None:
+    total.set(microkernel.multiply_add(x, y, total.get(), microkernel.unit))
 
 
 def by_broadcasts(g: Function, p: Operands[Value], microkernel: Microkernel, stored: str) -> None:
@@ -21,19 +39,21 @@ def by_broadcasts(g: Function, p: Operands[Value], microkernel: Microkernel, sto
     lanes, span = block.lanes, block.lanes * block.vectors
     in_spans = (p.length + (lanes - 1)) // span * span
     with g.loop(0, in_spans, span) as i:
-        _register_block(g, p, element, i, block)
+        _register_block(g, p, microkernel, i, block)
     # Some CPUs run half of a 64-byte vector twice as fast as a whole one.
     half = lanes // 2 if lanes * SIZES[element] == 64 else 0
     with g.loop(in_spans, p.length - half, lanes) as i:
-        _register_block(g, p, element, i, Block(lanes, 1, SPARE_LINES))
+        _register_block(g, p, microkernel, i, Block(lanes, 1, SPARE_LINES))
     if half:
         last = (p.length - 1) & -lanes
         with g.when((last >= in_spans) & (p.length - last <= half)):
-            _register_block(g, p, element, last, Block(half, 1, SPARE_LINES))
+            _register_block(g, p, microkernel, last, Block(half, 1, SPARE_LINES))
 
 
-def _register_block(g: Function, p: Operands[Value], element: str, i: Value, block: Block) -> None:
-    lanes, vectors, lines = block
+def _register_block(
+    g: Function, p: Operands[Value], microkernel: Microkernel, i: Value, block: Block
+) -> None:
+    (lanes, vectors, lines), element = block, TYPES[microkernel.dtype]
     kind, size = vector(element, lanes), SIZES[element]
     places = [(i + m * lanes) * size for m in range(vectors)]
     with g.loop(0, p.columns, lines) as j:
@@ -54,7 +74,7 @@ def _register_block(g: Function, p: Operands[Value], element: str, i: Value, blo
             for offset, line in zip(offsets, sums, strict=True):
                 y = b_row.get().at(offset).load(element).splat(lanes)
                 for x, total in zip(xs, line, strict=True):
-                    total.set(fma(x, y, total.get()))
+                    _add_product(microkernel, total, x, y)
             a_row.set(a_row.get().at(p.a_pitch))
             b_row.set(b_row.get().at(p.b_step))
         for n in range(lines):
@@ -86,6 +106,7 @@ class _FewRows:
         self, g: Function, p: Operands[Value], microkernel: Microkernel, stored: str, rows: int
     ) -> None:
         self.g, self.p, self.stored, self.rows = g, p, stored, rows
+        self.microkernel = microkernel
         self.dtype, self.element = microkernel.dtype, TYPES[microkernel.dtype]
         self.lanes, self.kind = (
             microkernel.block.lanes,
@@ -124,7 +145,7 @@ class _FewRows:
                 corner = p.b.at(j * p.b_stride + t * self.stored_size)
                 for n, y in enumerate(self._transposed_square(corner)):
                     for x, total in zip(self._broadcasts(t + n), sums, strict=True):
-                        total.set(fma(x, y, total.get()))
+                        _add_product(self.microkernel, total, x, y)
             for row, total in zip(staging, sums, strict=True):
                 row.store(total.get())
             for _, in_c, staged in self._each_sum(staging, j, lanes):
@@ -162,7 +183,7 @@ class _FewRows:
                 ys = [self._read(part, lanes) for part in parts]
                 for x, row in zip(self._broadcasts(t), sums, strict=True):
                     for y, total in zip(ys, row, strict=True):
-                        total.set(fma(x, y, total.get()))
+                        _add_product(self.microkernel, total, x, y)
             for i in range(self.rows):
                 for m in range(vectors):
                     places[i][m].store(sums[i][m].get())

@@ -1,13 +1,21 @@
-"""Emits a block's walk over the tiles of keys: which it skips, and which are full or edges."""
+"""Emits a panel's walk over the tiles of keys: which a block skips, and which are full or edges.
 
+A panel is a run of blocks that visit each tile in turn, and so share the work of packing it for a
+matrix unit. With nothing to pack, it is one block.
+"""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import reduce
 from typing import NamedTuple
 
-from xattn._compile.ir import KEYS, ROWS
+from xattn._compile.ir import ROWS
+from xattn._compile.llvm import packing
 from xattn._compile.llvm.builder import Value, Variable
 from xattn._compile.llvm.emitter import Emitter
-from xattn._compile.llvm.instructions import Plan, Query
+from xattn._compile.llvm.instructions import Code, Plan, Query
 from xattn._compile.llvm.job import header_field
+from xattn._compile.llvm.scratch import Keys
 
 
 class Reach(NamedTuple):
@@ -29,11 +37,37 @@ class Walker:
         flag = header_field(self.emitter.job.job, "cancelled").atomic_load()
         self.f.leave(flag.differs(0), self.cancelled)
 
-    def go_to_block(self, block: Value) -> Reach:
+    def go_to_panel(self, first_row: Value, end_row: Value) -> Keys:
+        """Give the keys that its blocks reach between them."""
+        self.rows = first_row, end_row
+        start, stop = Variable(self.header.keys), Variable(self.f.word(0))
+        with self._each_block():
+            self.stop_if_cancelled()
+            reach = self._find_reach()
+            for n, word in enumerate(reach):
+                self.emitter.scratch.block_words().at(8 * n).store(word)
+            with self.f.when(reach.start < reach.stop):
+                start.set(start.get().min(reach.start))
+                stop.set(stop.get().max(reach.stop))
+        self.cursor.first_needed_key = start.get()
+        return Keys(start.get(), stop.get())
+
+    @contextmanager
+    def _each_block(self) -> Iterator[None]:
+        (first_row, end_row), size = self.rows, self.header.block_rows
+        with self.f.loop(0, (end_row - first_row).max(0).divide_up(size)) as block:
+            first = first_row + block * size
+            self.cursor.block, self.cursor.first[ROWS] = block, first
+            self.cursor.count[ROWS] = (end_row - first).min(size)
+            yield
+        self.cursor.block = self.f.word(0)
+
+    def for_each_block(self, code: Code) -> None:
+        with self._each_block():
+            self.emitter.run(code)
+
+    def _find_reach(self) -> Reach:
         header, walk = self.header, self.plan.walk
-        self.stop_if_cancelled()
-        first = self.cursor.first[ROWS] = block * header.block_rows
-        self.cursor.count[ROWS] = (header.queries * header.groups - first).min(header.block_rows)
         self.emitter.run(walk.code)
 
         least_starts, greatest_starts = self._extremes(walk.starts)
@@ -93,18 +127,33 @@ class Walker:
         half = (step > size).select((step >> 1).max(size), step >> 1)
         return (seen | (step < size)).select(half, step)
 
-    def fold_tiles(self, reach: Reach, first: Value, last: Value, every: Value) -> None:
+    def fold_tiles(self, reach: Keys, first: Value, last: Value, every: Value) -> None:
         """Tiles ``first``, ``first + every`` and so on below ``last``, trimmed to the reach."""
         f, size = self.f, self.header.tile_keys
-        with f.loop(first, last.min(reach.stop.divide_up(size)), every) as tile:
+        with f.loop(first, last.min(reach.stop.divide_up(size)), every) as n:
             self.stop_if_cancelled()
-            start, stop = (tile * size).max(reach.start), ((tile + 1) * size).min(reach.stop)
-            with f.when(start < stop):
-                self._fold_tile(reach, start, stop)
+            tile = self._trimmed(Keys(n * size, ((n + 1) * size).min(reach.stop)), reach)
+            self.emitter.go_to_tile(tile)
+            is_seen = Variable(f.constant("i1", 0))
+            with self._each_block():
+                words = self.emitter.scratch.block_words()
+                own = Reach(*(words.at(8 * n).load("i64") for n in range(len(Reach._fields))))
+                with f.when(tile.start.max(own.start) < tile.stop.min(own.stop)):
+                    self._fold_tile(own, self._trimmed(tile, Keys(own.start, own.stop)), is_seen)
+            with f.when(is_seen.get()):
+                self.cursor.go_to_keys(tile)
+                self.emitter.run(self.plan.end_tile)
 
-    def _fold_tile(self, reach: Reach, start: Value, stop: Value) -> None:
+    def _trimmed(self, tile: Keys, reach: Keys) -> Keys:
+        """A matrix unit sums keys in groups, which must not move: it loses only whole ones."""
+        group = packing.GROUP if self.emitter.scratch.microkernel.packed else 1
+        start = tile.start + ((reach.start - tile.start).max(0) & -group)
+        return Keys(start, (tile.start + (reach.stop - tile.start).round_up(group)).min(tile.stop))
+
+    def _fold_tile(self, reach: Reach, keys: Keys, is_seen: Variable) -> None:
         f, emitter, walk, skip = self.f, self.emitter, self.plan.walk, self.f.label()
-        self.cursor.first[KEYS], self.cursor.count[KEYS] = start, stop - start
+        self.cursor.go_to_keys(keys)
+        start, stop = keys
         is_edge = (start < reach.full_start) | (stop > reach.full_stop)
         if walk.some_see_some and walk.all_see_all:
             f.leave(~self._probe(walk.some_see_some, start, stop), skip)
@@ -119,4 +168,5 @@ class Walker:
             if walk.all_hidden:
                 f.leave(emitter.ask(walk.all_hidden)[0], skip)
             emitter.run(self.plan.edge)
+        is_seen.set(f.constant("i1", 1))
         f.place(skip)
