@@ -53,6 +53,10 @@ class Value:
     def cast(self, how: str, element: str) -> "Value":
         return self.function.emit(self.of(element), f"{how} {self} to {self.of(element)}")
 
+    def frozen(self) -> "Value":
+        """The same, but LLVM cannot see how it was computed, and an undefined value is fixed."""
+        return self.function.emit(self.type, f"freeze {self}")
+
     def bitcast(self, type: str) -> "Value":
         return self.function.emit(type, f"bitcast {self} to {type}")
 

@@ -161,8 +161,7 @@ def convert(x: Value, dtype: str) -> Value:
     if dtype == "int32":
         if x.element == "i1":
             return x.cast("zext", element)
-        whole = x.cast("fptosi", element)  # in the spare lanes this may be out of range
-        return x.function.emit(whole.type, f"freeze {whole}")
+        return x.cast("fptosi", element).frozen()  # in the spare lanes it may be out of range
     if x.element in ("half", "float", "double"):
         return x.cast("fpext" if SIZES[x.element] < SIZES[element] else "fptrunc", element)
     return x.cast("uitofp" if x.element == "i1" else "sitofp", element)

@@ -85,11 +85,12 @@ class Scratch:
             else:
                 self._views[buffer] = self._view(buffer, shared_size)
                 shared_size += self.size(buffer)
+        self._block_size = self._block_size.frozen()
         blocks = header.panel_rows.divide_up(header.block_rows)
         self.memory = f.call("ptr", "malloc", shared_size + blocks * self._block_size + _CACHE_LINE)
         misalignment = self.memory.cast("ptrtoint", "i64") & (_CACHE_LINE - 1)
-        self._shared = self.memory.at(f.word(_CACHE_LINE) - misalignment)
-        self._blocks = self._shared.at(shared_size)
+        self._shared = self.memory.at(f.word(_CACHE_LINE) - misalignment).frozen()
+        self._blocks = self._shared.at(shared_size).frozen()
 
     def _view(self, buffer: Buffer, offset: Value) -> View:
         f, layout, (lanes, vectors, _) = offset.function, buffer.layout, self.microkernel.block
@@ -100,7 +101,8 @@ class Scratch:
             is_long = pitch > lanes * vectors * max(itemsize, 4)
             pitch += is_long.select(_CACHE_LINE, f.word(0))
             size = pitch * ((self._room[layout.other] >> int(layout.pairs_lines)) + SPARE_LINES)
-        return View(offset, pitch, size, layout, itemsize)
+        # Or LLVM would spend most of its time on the sums behind each loop's addresses.
+        return View(offset.frozen(), pitch.frozen(), size.frozen(), layout, itemsize)
 
     def terms(self, buffer: Buffer) -> range:
         return range(self.microkernel.unit.terms if buffer.layout.paired else 1)
