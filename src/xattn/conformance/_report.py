@@ -145,7 +145,7 @@ class Report:
         return self.passed
 
     def __str__(self) -> str:
-        verdict = "PASS" if self.passed else "FAIL"
+        verdict = "PASS" if self.passed else "FAIL" if self.failures else "INCONCLUSIVE"
         dtypes = ", ".join(
             dict.fromkeys(r.dtype for r in self.results if r.status != "unsupported")
         )

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import bisect
 from collections.abc import Callable
-from typing import Any
 
 import array_api_compat as compat
 import numpy as np
 
+from xattn._backends.loading import Native
 from xattn.conformance._check import name_of
 from xattn.conformance._models import results
 from xattn.conformance._report import CausalReport, Example, Result
@@ -16,8 +16,8 @@ from xattn.conformance._runner.spec import require_integer
 
 
 def check_causal(
-    model: Callable[[Any], Any],
-    x: Any,
+    model: Callable[[Native], object],
+    x: Native,
     *,
     axis: int | None = None,
     out_axis: int | None = None,
@@ -79,13 +79,18 @@ def check_causal(
             gaps = np.where(out == baseline, 0, np.abs(out - baseline)).max(axis=1)
         return np.where(gaps <= atol, 0, gaps)
 
-    def report(message: str, cause: str | None = None, **leak: Any) -> CausalReport:
+    def report(
+        message: str,
+        cause: str | None = None,
+        at: int | None = None,
+        example: Example | None = None,
+    ) -> CausalReport:
         status = "fail" if cause else "pass"
-        result = Result("leak", dtype, status, message, cause, example=leak.get("example"))
+        result = Result("leak", dtype, status, message, cause, example=example)
         gaps = [f"{length - 1 - max_cuts} cuts"] * (length - 1 > max_cuts)
         gaps.append(f"more than {length} positions")
         return results.make_report(
-            CausalReport, name_of(model), [framework], result, gaps, seed, first_leak=leak.get("at")
+            CausalReport, name_of(model), [framework], result, gaps, seed, first_leak=at
         )
 
     if np.isnan(baseline).any():

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any
 
 import array_api_compat as compat
 import numpy as np
@@ -12,7 +11,7 @@ import numpy as np
 from xattn._backends.loading import LoadedFramework, load
 from xattn._text import one_line
 from xattn.conformance._check import name_of
-from xattn.conformance._models import results
+from xattn.conformance._models import noise, results
 from xattn.conformance._probes.locate import first, only_at
 from xattn.conformance._report import CompareReport, Result
 
@@ -20,11 +19,12 @@ Leaves = dict[str, tuple[str, np.ndarray]]  # By path: the dtype's name, and the
 
 
 def compare(
-    a: Callable[..., Any],
-    b: Callable[..., Any],
-    *inputs: Any,
+    a: Callable[..., object],
+    b: Callable[..., object],
+    *inputs: object,
     backends: Sequence[str],
     tolerance: float | None = None,
+    reference: Callable[..., object] | None = None,
 ) -> CompareReport:
     """Run two functions on the same inputs, and find where their results first differ.
 
@@ -38,8 +38,10 @@ def compare(
             with the same dtypes. Anything else is passed as it is.
         backends: The framework of `a` and of `b`: "numpy", "torch" or "jax".
         tolerance: The relative error that counts as rounding. Default: what the dtype explains.
+        reference: `a` in float32, which shows how much a 16-bit model rounds. Without it, an error
+            that could be rounding or a fault makes the report inconclusive.
     """
-    for name, fn in (("a", a), ("b", b)):
+    for name, fn in (("a", a), ("b", b), ("reference", a if reference is None else reference)):
         if not callable(fn):
             raise TypeError(f"{name} must be a function, got {type(fn).__name__}")
     if not isinstance(backends, tuple | list) or len(backends) != 2:
@@ -48,16 +50,20 @@ def compare(
     frameworks = [load(name) for name in backends]
     dtypes = {x.dtype.name for _, x in _leaves(inputs, "") if isinstance(x, np.ndarray)}
     ours, theirs = (_run(*pair, inputs, dtypes) for pair in zip((a, b), frameworks, strict=True))
+    exact = None if reference is None else _run(reference, frameworks[0], inputs, dtypes, wide=True)
     if not any(values.size for _, values in (*ours.values(), *theirs.values())):
         raise ValueError("the functions returned no numbers, so there is nothing to compare")
 
-    def report(result: Result, leaf: str | None = None, index: Any = None) -> CompareReport:
+    def report(
+        result: Result, leaf: str | None = None, index: tuple[int, ...] | None = None
+    ) -> CompareReport:
         name, gaps = f"{name_of(a)} and {name_of(b)}", ["other inputs", "gradients"]
         return results.make_report(
             CompareReport, name, frameworks, result, gaps, leaf=leaf, index=index
         )
 
     closest = Result("compare", next(iter((ours | theirs).values()))[0], "pass", "", None, 0, 0)
+    doubts: list[Result] = []
     for leaf in ours | theirs:
         if leaf not in ours or leaf not in theirs:
             message = f"only {'a' if leaf in ours else 'b'} returns {leaf}"
@@ -68,36 +74,57 @@ def compare(
             return report(Result("compare", dtype, "fail", message, "structure"), leaf)
         if not wanted.size:
             continue
-        # Integers must be equal. Floats are as coarse as the coarsest that went into them.
-        exact = not results.tolerance_for(dtype, other_dtype)
-        limit = (
-            results.tolerance_for(dtype, other_dtype, *dtypes) if tolerance is None else tolerance
-        )
-        limit = 0 if exact else limit
-        errors = results.relative_errors(found, wanted, results.natural_size(wanted))
-        result = Result("compare", dtype, "pass", "", None, float(errors.max()), limit)
-        if (wrong := errors > limit).any():
+        size, rounding = results.natural_size(wanted), None
+        errors = results.relative_errors(found, wanted, size)
+        if not noise.tolerance_for(dtype, other_dtype):
+            limits = noise.Limits(0, 0)  # Integers must be equal.
+        else:
+            if exact is not None:
+                if leaf not in exact or exact[leaf][1].shape != wanted.shape:
+                    raise ValueError(f"reference must return what a does, but its {leaf} differs")
+                rounding = noise.require_near(
+                    results.relative_errors(exact[leaf][1], wanted, size), "a"
+                )
+            # Floats are as coarse as the coarsest that went into them.
+            usual = noise.tolerance_for(dtype, other_dtype, *dtypes)
+            limits = noise.limits(usual, np.atleast_1d(errors).max(axis=-1), rounding, tolerance)
+        result = Result("compare", dtype, "pass", "", None, float(errors.max()), limits.passes)
+        if (wrong := errors > limits.fails).any():
             index = first(wrong) if wrong.ndim else ()
             message = (
                 f"{leaf} first differs at index {index}: a gives {wanted[index]:.7g} and b "
                 f"{found[index]:.7g}. Errors reach {errors.max():.2g}, where rounding explains "
-                f"{limit:.2g}" + only_at(wrong, *(f"axis {n}, index" for n in range(wrong.ndim)))
+                f"{limits.fails:.2g}"
+                + only_at(wrong, *(f"axis {n}, index" for n in range(wrong.ndim)))
             )
             failure = dataclasses.replace(result, status="fail", message=message, cause="mismatch")
             return report(failure, leaf, index)
+        if errors.max() > limits.passes:
+            message = f"in {leaf}, {noise.inconclusive(errors.max(), limits, '`a`')}"
+            doubts.append(
+                dataclasses.replace(result, status="warn", message=message, cause="inconclusive")
+            )
         closest = max(result, closest, key=lambda r: (r.error or 0) / (r.tolerance or 1))
     if all(np.isnan(values).all() for _, values in ours.values()):
         message = "both give only NaN, so a difference could not be seen"
         return report(Result("compare", closest.dtype, "fail", message, "not-finite"))
+    if doubts:
+        return report(doubts[0])
     return report(dataclasses.replace(closest, message=f"all {len(ours)} arrays agree"))
 
 
 def _run(
-    fn: Callable[..., Any], framework: LoadedFramework, inputs: Any, dtypes: set[str]
+    fn: Callable[..., object],
+    framework: LoadedFramework,
+    inputs: tuple[object, ...],
+    dtypes: set[str],
+    *,
+    wide: bool = False,
 ) -> Leaves:
-    def convert(x: Any) -> Any:
+    def convert(x: object) -> object:
         if isinstance(x, np.ndarray):
-            return framework.from_numpy(x)
+            widens = wide and x.dtype.name.endswith("float16")
+            return framework.from_numpy(x.astype(np.float32) if widens else x)
         if isinstance(x, Mapping):
             return {key: convert(value) for key, value in x.items()}
         if isinstance(x, tuple | list):
@@ -110,7 +137,7 @@ def _run(
 
     with framework.context("float64" if "float64" in dtypes else "float32"), framework.no_grad():
         found: Leaves = {}
-        for path, x in _leaves(fn(*convert(inputs)), "result"):
+        for path, x in _leaves(fn(*map(convert, inputs)), "result"):
             x = np.asarray(x) if isinstance(x, int | float | np.generic) else x
             if not compat.is_array_api_obj(x):
                 raise TypeError(
@@ -124,7 +151,7 @@ def _run(
     return found
 
 
-def _leaves(nest: Any, path: str) -> Iterator[tuple[str, Any]]:
+def _leaves(nest: object, path: str) -> Iterator[tuple[str, object]]:
     """Each leaf that is not None, with a path such as `result['layers'][3]`."""
     if dataclasses.is_dataclass(nest) and not isinstance(nest, Mapping):
         nest = {field.name: getattr(nest, field.name) for field in dataclasses.fields(nest)}

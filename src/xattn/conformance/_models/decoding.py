@@ -3,27 +3,40 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from itertools import groupby, pairwise
-from typing import Any
+from typing import NamedTuple, TypeVar
 
 import array_api_compat as compat
 import numpy as np
 
+from xattn._backends.loading import Native
 from xattn._text import describe_error
 from xattn.conformance._check import name_of
-from xattn.conformance._models import results
+from xattn.conformance._models import noise, results
 from xattn.conformance._report import DecodingReport, Example, Result
 from xattn.conformance._runner.spec import require_integer
 
+State = TypeVar("State")
+
+
+class _Split(NamedTuple):
+    """The error at each position of one split, up to a step that raised."""
+
+    cuts: tuple[int, ...]
+    errors: np.ndarray
+    raised: str | None = None
+
 
 def check_decoding(
-    full: Callable[[Any], Any],
-    step: Callable[[Any, Any], tuple[Any, Any]],
-    x: Any,
+    full: Callable[[Native], object],
+    step: Callable[[Native, State | None], tuple[object, State]],
+    x: Native,
     *,
     axis: int | None = None,
     out_axis: int | None = None,
     tolerance: float | None = None,
+    reference: Callable[[Native], object] | None = None,
     seed: int = 0,
 ) -> DecodingReport:
     """Test that feeding `x` to `step` in pieces gives what `full(x)` gives.
@@ -46,9 +59,15 @@ def check_decoding(
         axis: The sequence axis of `x`. Default: the last for tokens, the one before for floats.
         out_axis: The sequence axis of the output. Default: the same, counted from the front.
         tolerance: The relative error that counts as rounding. Default: what the dtype explains.
+        reference: `full` in float32, which shows how much a 16-bit model rounds. Without it, an
+            error that could be rounding or a fault makes the report inconclusive.
         seed: The same seed gives the same splits.
     """
-    for name, fn in (("full", full), ("step", step)):
+    for name, fn in (
+        ("full", full),
+        ("step", step),
+        ("reference", full if reference is None else reference),
+    ):
         if not callable(fn):
             raise TypeError(f"{name} must be a function, got {type(fn).__name__}")
     require_integer("seed", seed, 0)
@@ -57,83 +76,106 @@ def check_decoding(
     axis = results.sequence_axis(x, axis)
     length, out_axis = x.shape[axis], axis if out_axis is None else out_axis
 
-    def piece(start: int, stop: int) -> Any:
+    def piece(start: int, stop: int) -> Native:
         return xp.asarray(x[(slice(None),) * axis + (slice(start, stop),)], copy=True)
 
-    def whole() -> Any:
+    def whole() -> Native:
         with framework.no_grad():
             return results.output_array(full(piece(0, length)), "full")
 
     x = x.detach() if framework.name == "torch" else x
     out = whole()
     dtype = results.framework_of(out).dtype_of(out)
-    limit = results.tolerance_for(dtype, framework.dtype_of(x)) if tolerance is None else tolerance
+    usual = noise.tolerance_for(dtype, framework.dtype_of(x))
     wanted = results.by_position(out, out_axis, length, "full")
     size = results.natural_size(wanted.reshape(length, 1) if wanted.ndim == 1 else wanted)
-    size, largest = size.reshape(wanted.shape), 0.0
+    size = size.reshape(wanted.shape)
 
-    def mismatch(cuts: Sequence[int], before: int) -> tuple[int, str, str] | None:
-        """The position, cause and evidence of this split's first fault, if it is `before` that."""
-        nonlocal largest
-        state = None
+    def errors_of(y: Native, start: int, stop: int, who: str) -> np.ndarray:
+        """The largest error at each of these positions."""
+        found = results.by_position(y, out_axis, stop - start, who)
+        if found.shape[1:] != wanted.shape[1:]:
+            raise ValueError(
+                f"{who} returned shape {tuple(y.shape)}, but full returned {tuple(out.shape)}: "
+                f"they may differ only along axis {out_axis}"
+            )
+        errors = results.relative_errors(found, wanted[start:stop], size[start:stop])
+        return np.asarray(errors.reshape(stop - start, -1).max(axis=1))
+
+    def run(cuts: tuple[int, ...]) -> _Split:
+        state, errors = None, np.zeros(length)
         for start, stop in pairwise(cuts):
-            if start >= before:
-                break
             try:
                 with framework.no_grad():
                     result = step(piece(start, stop), state)
             except Exception as error:
-                return start, "raises", f"step raises {describe_error(error)}"
+                return _Split(cuts, errors[:start], describe_error(error))
             if not isinstance(result, tuple | list) or len(result) != 2:
                 raise TypeError(f"step must return (y_new, state), got {type(result).__name__}")
             y, state = results.output_array(result[0], "step"), result[1]
-            found, part = results.by_position(y, out_axis, stop - start, "step"), slice(start, stop)
-            if found.shape[1:] != wanted.shape[1:]:
-                raise ValueError(
-                    f"step returned shape {tuple(y.shape)}, but full returned {tuple(out.shape)}: "
-                    f"they may differ only along axis {out_axis}"
-                )
-            errors = results.relative_errors(found, wanted[part], size[part])
-            errors = errors.reshape(stop - start, -1).max(axis=1)
-            largest = max(largest, errors.max())
-            if (errors > limit).any():
-                row = int(np.argmax(errors > limit))
-                evidence = f"it is {errors[row]:.2g} from the full pass, above {limit:.2g}"
-                return (start + row, _kind(start, stop), evidence) if start + row < before else None
-        return None
+            errors[start:stop] = errors_of(y, start, stop, "step")
+        return _Split(cuts, errors)
 
-    def report(
-        message: str, cause: str | None, at: int | None = None, how: str = ""
-    ) -> DecodingReport:
-        values = {
-            "x": framework.to_numpy(x).astype(int if "int" in framework.dtype_of(x) else float)
-        }
-        example = Example(seed, how, values) if how else None
-        status = "fail" if cause else "pass"
-        result = Result("decoding", dtype, status, message, cause, largest, limit, example=example)
+    def report(result: Result, at: int | None = None) -> DecodingReport:
         gaps = [f"more than {length} positions"]
         return results.make_report(
             DecodingReport, name_of(step), [framework], result, gaps, seed, first_mismatch=at
         )
 
+    def failure(cause: str, message: str) -> DecodingReport:
+        return report(Result("decoding", dtype, "fail", message, cause))
+
     if np.isnan(wanted).any():
-        return report("the full pass gives NaN, so a mismatch could not be seen", "not-finite")
-    again = results.by_position(whole(), out_axis, length, "full")
-    if results.relative_errors(again, wanted, size).max() > limit:
+        return failure("not-finite", "the full pass gives NaN, so a mismatch could not be seen")
+    if errors_of(whole(), 0, length, "full").max() > (usual if tolerance is None else tolerance):
         message = "two full passes differ: turn dropout off, as with model.eval()"
-        return report(message, "not-repeatable")
-    splits = list(dict.fromkeys(_splits(length, np.random.default_rng(seed))))
-    earliest = None
-    for cuts in splits:
-        if found := mismatch(cuts, length if earliest is None else earliest[0]):
-            earliest = *found, cuts
-    if earliest is None:
-        return report(f"{len(splits)} splits of {length} positions equal the full pass", None)
-    at, cause, evidence, cuts = earliest
-    place = {"prefill": "the prefill", "chunk": "a chunk", "single-step": "a single step"}
-    start, stop = next(piece for piece in pairwise(cuts) if piece[1] > at)
-    message = f"position {at} is wrong, in {place[_kind(start, stop)]}: {evidence}"
-    return report(message, cause, at, f"x in pieces of {_sizes([c for c in cuts if c <= stop])}")
+        return failure("not-repeatable", message)
+    rounding = None
+    if reference is not None:
+        wide = piece(0, length)
+        wide = xp.astype(wide, xp.float32) if framework.dtype_of(x).endswith("float16") else wide
+        with framework.no_grad():
+            exact = results.output_array(reference(wide), "reference")
+        rounding = noise.require_near(errors_of(exact, 0, length, "reference"), "full")
+
+    splits = [run(cuts) for cuts in dict.fromkeys(_splits(length, np.random.default_rng(seed)))]
+    worst = np.max([np.pad(s.errors, (0, length - len(s.errors))) for s in splits], axis=0)
+    limits = noise.limits(usual, worst, rounding, tolerance)
+    result = Result("decoding", dtype, "pass", error=float(worst.max()), tolerance=limits.passes)
+    if fault := _first_fault(splits, limits.fails):
+        at, cause, message, how = fault
+        values = framework.to_numpy(x).astype(int if "int" in framework.dtype_of(x) else float)
+        result = replace(
+            result, status="fail", message=message, cause=cause, tolerance=limits.fails
+        )
+        return report(replace(result, example=Example(seed, how, {"x": values})), at)
+    if worst.max() > limits.passes:
+        message = noise.inconclusive(worst.max(), limits, "`full`")
+        return report(replace(result, status="warn", message=message, cause="inconclusive"))
+    message = f"{len(splits)} splits of {length} positions equal the full pass"
+    return report(replace(result, message=message))
+
+
+def _first_fault(splits: Sequence[_Split], limit: float) -> tuple[int, str, str, str] | None:
+    """The earliest wrong position of any split, its cause and message, and how to reproduce it."""
+
+    def first_wrong(split: _Split) -> float:
+        wrong = np.flatnonzero(split.errors > limit)
+        return wrong[0] if len(wrong) else len(split.errors) if split.raised else np.inf
+
+    split = min(splits, key=first_wrong)
+    if first_wrong(split) == np.inf:
+        return None
+    at = int(first_wrong(split))
+    start, stop = next(piece for piece in pairwise(split.cuts) if piece[1] > at)
+    cause = kind = _kind(start, stop)
+    if at < len(split.errors):
+        evidence = f"it is {split.errors[at]:.2g} from the full pass, above {limit:.2g}"
+    else:
+        cause, evidence = "raises", f"step raises {split.raised}"
+    place = {"prefill": "the prefill", "chunk": "a chunk", "single-step": "a single step"}[kind]
+    how = f"x in pieces of {_sizes([cut for cut in split.cuts if cut <= stop])}"
+    return at, cause, f"position {at} is wrong, in {place}: {evidence}", how
 
 
 def _kind(start: int, stop: int) -> str:

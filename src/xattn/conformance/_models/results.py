@@ -8,15 +8,12 @@ from typing import Any, TypeVar
 import array_api_compat as compat
 import numpy as np
 
-from xattn._backends.loading import LoadedFramework, load
+from xattn._backends.loading import LoadedFramework, Native, load
 from xattn.conformance._report import Report, Result
 from xattn.conformance._runner.run import versions
 from xattn.conformance._runner.spec import require_integer
 
 ReportT = TypeVar("ReportT", bound=Report)
-
-# What rounding explains after the layers of a whole model, relative to the size of a row.
-TOLERANCES = {"float64": 1e-10, "float32": 1e-4, "float16": 2e-2, "bfloat16": 1e-1}
 
 
 def make_report(
@@ -33,7 +30,7 @@ def make_report(
     return kind(name, backend, first.device, first.hardware, seed, (result,), **more)
 
 
-def framework_of(x: Any) -> LoadedFramework:
+def framework_of(x: Native) -> LoadedFramework:
     for name, test in (
         ("numpy", compat.is_numpy_array),
         ("torch", compat.is_torch_array),
@@ -45,7 +42,7 @@ def framework_of(x: Any) -> LoadedFramework:
     raise TypeError(f"expected a NumPy, PyTorch or JAX array, got {type(x).__name__}")
 
 
-def sequence_axis(x: Any, axis: int | None) -> int:
+def sequence_axis(x: Native, axis: int | None) -> int:
     """The axis of `x` that holds positions: by default the last for tokens, else the one before."""
     dtype = framework_of(x).dtype_of(x)
     if "int" not in dtype and "float" not in dtype:
@@ -59,7 +56,7 @@ def sequence_axis(x: Any, axis: int | None) -> int:
     return axis
 
 
-def output_array(out: Any, who: str) -> Any:
+def output_array(out: Native, who: str) -> Native:
     """The array in a model's result: itself, its logits or hidden states, or a tuple's first."""
     for name in ("logits", "last_hidden_state"):
         found = out.get(name) if isinstance(out, dict) else getattr(out, name, None)
@@ -74,7 +71,7 @@ def output_array(out: Any, who: str) -> Any:
     return out
 
 
-def by_position(out: Any, axis: int, length: int, who: str) -> np.ndarray:
+def by_position(out: Native, axis: int, length: int, who: str) -> np.ndarray:
     """An output in float64, with its `length` positions along the first axis."""
     values = framework_of(out).to_numpy(out)
     axis = _axis("out_axis", axis, values.ndim)
@@ -96,11 +93,6 @@ def _axis(name: str, axis: int, ndim: int) -> int:
 def require_tolerance(name: str, value: float | None) -> None:
     if value is not None and not 0 <= value < np.inf:
         raise ValueError(f"{name} must be a finite number of at least 0, got {value!r}")
-
-
-def tolerance_for(*dtypes: str) -> float:
-    """That of the coarsest float among these dtypes."""
-    return max(TOLERANCES.get(dtype, 0) for dtype in dtypes)
 
 
 def natural_size(wanted: np.ndarray) -> np.ndarray:
