@@ -279,10 +279,7 @@ class Cell:
         return self.backend.read(out, self.dtype), self.backend.read(lse, self.wide_dtype)
 
     def weights(self, q, k, **options):
-        """Call `attention_weights`, which has one implementation."""
-        (q, k), options = self.backend.arrays(((q, k), options), self.dtype)
-        weights = self.backend.call(xattn.attention_weights, q, k, **options)
-        return self.backend.read(weights, self.dtype)
+        return self.backend.read(self.call(xattn.attention_weights, q, k, **options), self.dtype)
 
     def vjp(self, q, k, v, d_out, **options):
         """Return `(out, dq, dk, dv)` by `attention_vjp`."""

@@ -41,7 +41,8 @@ def keep_pattern(scores, dropout=0.0, seed=None, q_offset=None, **_):
         return None
     *heads, queries, keys = scores
     q, k = np.zeros((*heads, queries, 1)), np.zeros((*heads, keys, 1))
-    return xattn.attention_weights(q, k, dropout=dropout, seed=seed, q_offset=q_offset) != 0
+    options = {"dropout": dropout, "seed": seed, "q_offset": q_offset}
+    return xattn.attention_weights(q, k, implementation="dense", **options) != 0
 
 
 def for_mixes(cell, check, examples, on_jax, lse=False, lengths=None):

@@ -1,12 +1,14 @@
 """One attention implementation for NumPy, PyTorch and JAX."""
 
 from xattn import integrations, mods
-from xattn._api.attention import attention, attention_weights
+from xattn._api.attention import attention
 from xattn._api.explain import explain
 from xattn._api.results import merge, row_entropy
 from xattn._api.self_attention import self_attention
+from xattn._api.statistics import attention_stats
 from xattn._api.varlen import varlen_attention
 from xattn._api.vjp import attention_vjp
+from xattn._api.weights import attention_weights
 from xattn._cache import KVCache
 from xattn._frameworks.registration import register_torch_operators as _register_torch_operators
 from xattn._ring import ring_attention, ring_shard, ring_unshard
@@ -18,6 +20,7 @@ _register_torch_operators()
 __all__ = [
     "KVCache",
     "attention",
+    "attention_stats",
     "attention_vjp",
     "attention_weights",
     "explain",

@@ -13,7 +13,8 @@ from xattn.conformance._reference import reference_attention, reference_weights
 pytestmark = pytest.mark.usefixtures("quick_compiler")
 
 
-@pytest.mark.only(implementation="auto")
+@pytest.mark.slow
+@pytest.mark.only(implementation=("dense", "llvm"))
 @pytest.mark.on_jax(backend="jax-jit")
 def test_weights_over_mixes_of_options(cell):
     def check(mix):
@@ -24,7 +25,7 @@ def test_weights_over_mixes_of_options(cell):
         cell.assert_close(actual, expected)
         assert not actual[expected == 0].any()
 
-    for_mixes(cell, check, examples=20, on_jax=1)
+    for_mixes(cell, check, examples=20 if cell.implementation == "dense" else 1, on_jax=1)
 
 
 @pytest.mark.only(backend=UNJITTED, dtype="float32", implementation="auto")
@@ -34,7 +35,7 @@ def test_out_is_weights_times_values(cell):
     cell.assert_close(cell.weights(q, k, **options) @ v, cell.attention(q, k, v, **options))
 
 
-@pytest.mark.only(backend=UNJITTED, dtype="float32", implementation="auto")
+@pytest.mark.only(backend=UNJITTED, dtype="float32", implementation=("auto", "dense"))
 def test_weights_ignore_hidden_nan_and_show_seen_nan(cell):
     q, k = cell.normal((5, 4), (5, 4))
     clean = cell.weights(q, k, causal=True)

@@ -1,4 +1,4 @@
-"""`attention` and `attention_weights`."""
+"""`attention`."""
 
 from typing import Any, Literal, Unpack, overload
 
@@ -6,10 +6,10 @@ from xattn._api.checks.call import Checked, prepare
 from xattn._api.checks.limits import check_limits
 from xattn._api.checks.shapes import Sizes
 from xattn._api.keywords import Options, check_keywords, with_keywords
-from xattn._api.layout import arrange, from_call, present
+from xattn._api.layout import arrange, present
 from xattn._api.types import ArrayT
 from xattn._core.call import Call, Result
-from xattn._core.forward import log_sum_exp, weights
+from xattn._core.forward import log_sum_exp
 from xattn._frameworks.base import Framework
 from xattn._kernels.base import Request
 
@@ -108,36 +108,3 @@ def results(
         with framework.execution.exact(call.q):
             lse = log_sum_exp(call, result, framework.execution.dense_ops(call.q))
     return present(framework.cast(result.out, call.q.dtype), lse, sizes, framework)
-
-
-@with_keywords
-def attention_weights(
-    q: ArrayT,
-    k: ArrayT,
-    /,
-    **options: Unpack[Options],
-) -> ArrayT:
-    """The weights ``(..., Hq, L, S)`` that `attention` gives the values, in both layouts.
-
-    >>> import numpy as np, xattn
-    >>> xattn.attention_weights(np.zeros((2, 4)), np.zeros((2, 4)), causal=True)
-    array([[1. , 0. ],
-           [0.5, 0.5]])
-
-    The options are those of `attention`, dropout included. The weights are always made as one
-    tile, and no fused kernel returns them.
-    """
-    check_keywords("attention_weights", options)
-    framework, request, sizes, given = prepare({"q": q, "k": k}, **options)
-    if request.implementation not in ("auto", "tiled", "dense"):
-        raise ValueError(
-            f'implementation="{request.implementation}" cannot return the weights. Use "auto"'
-        )
-    check_limits(framework, sizes, given)
-    return framework.execution.jit(_weigh, 2)(framework, sizes, given)
-
-
-def _weigh(framework: Framework, sizes: Sizes, given: Call) -> Any:
-    with framework.execution.exact(given.q):
-        found = weights(arrange(given, sizes, framework), framework.execution.dense_ops(given.q))
-    return from_call(framework.cast(found, given.q.dtype), sizes, framework)

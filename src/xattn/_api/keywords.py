@@ -55,6 +55,18 @@ class Options(PlacedOptions, total=False):
     layout: Layout
 
 
+class StatsOptions(ScoreOptions, total=False):
+    """`Options` without dropout."""
+
+    causal: bool
+    q_offset: Integer | ArrayLike | None
+    kv_lengths: Integer | ArrayLike | None
+    segment_ids: ArrayLike | None
+    mask: ArrayLike | bool | None
+    bias: ArrayLike | float | None
+    layout: Layout
+
+
 # In the order of the signatures
 DEFAULTS: dict[str, Any] = {
     "causal": False,

@@ -2,12 +2,13 @@
 
 from typing import Any, Literal, Unpack, overload
 
-from xattn._api.attention import attention, attention_weights
+from xattn._api.attention import attention
 from xattn._api.checks.arrays import check_arrays
 from xattn._api.checks.options import check_flag, is_integer
 from xattn._api.keywords import PlacedOptions, check_keywords, with_keywords
 from xattn._api.layout import swap_heads_and_length
 from xattn._api.types import ArrayT
+from xattn._api.weights import attention_weights
 from xattn._core.call import Array
 from xattn._text import describe
 

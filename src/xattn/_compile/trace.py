@@ -219,6 +219,10 @@ class _TracedOps(Ops):
         self.writes.append(Write(x, update.node, adds=True))
         return x
 
+    def put_at(self, x: Traced, box: Box, update: Traced) -> Traced:
+        self.writes.append(Write(x, update.node, adds=False))
+        return x
+
     def gather(self, x: Traced, block: Block, index: Traced) -> Traced:
         return self.xp.make("gather", x.dtype, index.shape, index, detail=x)
 

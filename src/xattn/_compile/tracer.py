@@ -109,7 +109,9 @@ class Namespace:
         return [self.broadcast_to(x, _common_shape(tiles)) for x in tiles]
 
     def _reduce(self, op: str, x: Tile, axis: int, keepdims: builtins.bool) -> Tile:
-        assert axis == -1 and keepdims
+        assert axis in (-1, -2) and keepdims
+        if axis == -2:
+            return self._reduce(op, x.mT, -1, keepdims).mT
         return self.make(op, x.dtype, (x.shape[1], 1), x, detail=x.shape[2])
 
     def sum(self, x: Tile, *, axis: int, keepdims: builtins.bool) -> Tile:

@@ -56,7 +56,8 @@ def backward(
                 grads[f"d_{name}"] = ops.add_at(grads[f"d_{name}"], boxes.get(name, at_rows), term)
             return grads
 
-        q, d_rows = load_queries(call, block, ops), _once(ops.operand(d_out, at_rows), block, ops)
+        q = load_queries(call, block, ops)
+        d_rows = once_per_row(ops.operand(d_out, at_rows), block, ops)
         rows = prepare_rows(block, result, d_rows, d_log_sum, ops)
 
         def step(state: tuple[Gradients, Array], keys: Span, edge: bool) -> tuple[Gradients, Array]:
@@ -85,7 +86,7 @@ def prepare_rows(
     xp, box = ops.xp, block.at_rows()
     delta = xp.sum(ops.cast(d_rows, ops.dtype) * ops.load(result.out, box), axis=-1, keepdims=True)
     if d_log_sum is not None:
-        delta = delta - _once(ops.load(d_log_sum, box), block, ops)
+        delta = delta - once_per_row(ops.load(d_log_sum, box), block, ops)
     log_sum = ops.load(result.log_sum, box)
     empty = log_sum == -xp.inf
     # An edge tile zeroes a bad d_out, so its NaN goes by the weights to the keys that the row sees.
@@ -185,7 +186,7 @@ def _sum_over_rows(x: Array, y: Array, ops: Ops) -> Array:
     return ops.transpose(ops.matmul(ops.transpose(fold_groups(y, ops)), fold_groups(x, ops)))
 
 
-def _once(x: Array, block: Block, ops: Ops) -> Array:
+def once_per_row(x: Array, block: Block, ops: Ops) -> Array:
     """Zero the rows that an earlier block has counted."""
     if block.rows.fresh is None:
         return x

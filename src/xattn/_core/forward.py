@@ -61,21 +61,3 @@ def log_sum_exp(call: Call, result: Result, ops: Ops) -> Array:
     empty = result.log_sum == -ops.xp.inf
     shift = ops.xp.where(empty, 0.0, alibi_shift(call, whole(call), ops))
     return (result.row_max + shift) + result.log_sum
-
-
-def weights(call: Call, ops: Ops) -> Array:
-    """The matrix ``(..., L, S)`` that multiplies ``v``, as one tile."""
-    xp, block, keys = ops.xp, whole(call), Span(0, call.k.shape[-2])
-    q, (k, _) = load_queries(call, block, ops), load_kv(call, block, keys, ops)
-    tile = tile_scores(call, block, keys, True, q, k, ops, Tape(xp))
-    scores = tile.masked(ops)
-    if keys.size == 0:
-        return scores
-    row_max = xp.max(ops.stop_gradient(scores), axis=-1, keepdims=True)
-    row_max = xp.maximum(no_keys(scores.shape[:-1], 1, ops).row_max, row_max)
-    terms = xp.exp(scores - row_max)
-    total = Partial(row_max, xp.sum(terms, axis=-1, keepdims=True), terms)
-    result = finish(call, block, total, ops).out
-    if call.streams is not None:
-        result = result * dropout_factors(call, block, keys, ops)
-    return result if tile.hidden is None else xp.where(tile.hidden, 0.0, result)

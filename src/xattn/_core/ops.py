@@ -107,6 +107,10 @@ class Ops:
         """``x`` with ``update`` added to the box. It may overwrite ``x``."""
         return x + self.sum_like(update, x)
 
+    def put_at(self, x: Array, box: Box, update: Array) -> Array:
+        """`add_at`, for a box that still holds zeros. So a kernel need not read it."""
+        return self.add_at(x, box, update)
+
     # Arrays of one axis, ``(..., 1, n)``, of which every block reads any part
 
     def gather(self, x: Array, block: Block, index: Array) -> Array:

@@ -13,6 +13,8 @@ from xattn._core.call import FIELDS, RESULT_FIELDS, Call, Gradients, Result
 from xattn._core.fields import Field
 from xattn._core.forward import forward
 from xattn._core.ops import Ops
+from xattn._core.statistics import STATISTICS_FIELDS, row_statistics
+from xattn._core.weights import WEIGHTS_FIELDS, weights_by_tiles
 
 
 class Schedule(StrEnum):
@@ -48,7 +50,22 @@ def _backward(call: Call, given: Arrays, outputs: tuple[str, ...], ops: Ops) -> 
     return {f"d_{name}": grads[name] for name in wanted}
 
 
+def _statistics(call: Call, given: Arrays, outputs: tuple[str, ...], ops: Ops) -> Arrays:
+    return row_statistics(call, ops)
+
+
+def _weights_pass(name: str, *outputs: str) -> Pass:
+    return Pass(name, weights_by_tiles, ("row_max", "row_sum"), outputs, Schedule.ADD)
+
+
 FORWARD = Pass("forward", _forward, inputs=(), outputs=Result._fields, schedule=Schedule.MERGE)
+STATISTICS = Pass("statistics", _statistics, (), tuple(STATISTICS_FIELDS), Schedule.MERGE)
+WEIGHTS = _weights_pass("weights", "weights")
+KEY_MASS = _weights_pass("key mass", "key_mass")
+PICTURE = _weights_pass("picture", "key_mass", "key_viewers")
+
+# What `Execution.run` takes. Saved programs hold these names.
+WITHOUT_GRADIENT = {x.name: x for x in (STATISTICS, WEIGHTS, KEY_MASS, PICTURE)}
 
 
 def backward_pass(wanted: Iterable[str]) -> Pass:
@@ -73,7 +90,7 @@ def differentiated(name: str) -> str:
     return name.removeprefix("d_")
 
 
-_FIELDS = FIELDS | RESULT_FIELDS
+_FIELDS = FIELDS | RESULT_FIELDS | STATISTICS_FIELDS | WEIGHTS_FIELDS
 
 
 def field_of(name: str) -> Field:

@@ -6,8 +6,10 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
 
+from xattn._core.array import Arrays
 from xattn._core.call import Array, Call, Gradients, Result
 from xattn._core.ops import Ops
+from xattn._core.passes import Pass
 from xattn._frameworks.eager import EagerOps
 from xattn._kernels import table, tiling
 from xattn._kernels.base import Request
@@ -39,6 +41,16 @@ class Execution:
     ) -> Gradients:
         """The backward pass by itself."""
         return table.backward(call, request, result, d_out, d_log_sum, wanted)
+
+    def run(self, pass_: Pass, call: Call, given: Arrays, request: Request) -> Arrays:
+        """Every output of a pass of `WITHOUT_GRADIENT`, as constants to differentiation."""
+        return table.run(pass_, call, given, request._replace(need_lse=True))
+
+    def unless_differentiated(
+        self, fast: Callable[[Call], Array], plain: Callable[[Call], Array], call: Call
+    ) -> Array:
+        """``fast(call)``, or the equal ``plain(call)`` if a derivative may be asked for."""
+        return fast(call)
 
     def dense_ops(self, like: Array) -> Ops:
         framework = self.framework

@@ -10,6 +10,7 @@ from xattn._compile.llvm.launch import Launch, Layouts, make_job
 from xattn._compile.llvm.threads import run_on_threads
 from xattn._core.array import Array, Shape
 from xattn._kernels.host import Native
+from xattn._kernels.memory import layout_of
 
 Work = Callable[[int], None]
 
@@ -56,7 +57,11 @@ class EagerNative(Native):
 
     def run(self, launch: Launch) -> list[Array]:
         layout, adds, work = launch.spec.layout, launch.adds, launch.kernel.work
-        outputs = [None if x is None else self.allocate(*x, layout, adds) for x in launch.outputs]
+        refs = launch.kernel.program.refs[len(launch.inputs) :]
+        outputs = [
+            None if x is None else self.allocate(*x, layout_of(ref.axes, layout), adds)
+            for x, ref in zip(launch.outputs, refs, strict=True)
+        ]
         arrays = launch.inputs + outputs  # which also keeps the memory alive
         addresses, layouts = self.locate(arrays)
         job = make_job(

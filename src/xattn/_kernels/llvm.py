@@ -10,6 +10,7 @@ from xattn._core.fields import KEYS
 from xattn._core.passes import Pass, Schedule, field_of, output_shape
 from xattn._core.visibility import segment_intervals
 from xattn._kernels.base import Kernel, Request, Runner
+from xattn._kernels.heads import heads_apart_if_needed
 
 # These are inputs of every kernel, so that giving them or not compiles nothing.
 _ALWAYS = "offsets", "lengths", "origin"
@@ -44,7 +45,7 @@ class Llvm(Kernel):
         return units.target_for_call(native.dtype_name(call.q), call.spec.precision).unit.name
 
     def prepare(self, pass_: Pass, call: Call, given: Arrays, request: Request) -> Runner:
-        return _Runner(pass_, call, given, request)
+        return heads_apart_if_needed(pass_, _Runner(pass_, call, given, request))
 
 
 class _Runner:

@@ -26,6 +26,8 @@ class Sdpa(Kernel):
         on_cpu, depth = request.platform == "cpu", call.q.shape[-1]
         if on_cpu and request.implementation == "auto":
             return _NOT_ON_CPU
+        if pass_.name not in ("forward", "backward"):
+            return f"it has no pass for the {pass_.name}"
         if reason := library.option_reason(call, request, library.PLAIN):
             return reason
         if pass_ != FORWARD or request.for_backward:

@@ -11,6 +11,7 @@ from xattn._core.array import Arrays
 from xattn._core.call import Call
 from xattn._core.passes import Pass
 from xattn._kernels.base import Kernel, Request, Runner
+from xattn._kernels.heads import heads_apart_if_needed
 from xattn._kernels.portable import Tiled
 
 _MOST_HEAD_SIZE = 256
@@ -96,7 +97,7 @@ class Triton(Kernel):
     def prepare(self, pass_: Pass, call: Call, given: Arrays, request: Request) -> Runner:
         from xattn._kernels import triton_calls
 
-        return partial(triton_calls.run, pass_, request)
+        return heads_apart_if_needed(pass_, partial(triton_calls.run, pass_, request))
 
 
 class WithoutTriton(Tiled):

@@ -32,14 +32,18 @@ def run(pass_: Pass, request: Request, call: Call, given: Arrays) -> Arrays:
         return outputs
     ops = framework.execution.dense_ops(call.q)
     sums = {name: ops.sum_to(x, output_shape(name, call)) for name, x in outputs.items()}
-    return {name: ops.cast(x, ops.dtype) for name, x in sums.items()}
+    return {name: ops.cast(x, _dtype(name, call, request)) for name, x in sums.items()}
+
+
+def _dtype(output: str, call: Call, request: Request) -> torch.dtype:
+    return call.q.dtype if request.dtype_of(output) == "input" else torch.float32
 
 
 def _new_output(name: str, call: Call, request: Request, adds: bool) -> Tensor:
     """Items and rows get their own shares of what they have in common, which are summed later."""
     q: Tensor = call.q
     shape, columns = output_shape(name, call), field_of(name).axes[1]
-    dtype = q.dtype if request.dtype_of(name) == "input" else torch.float32
+    dtype = _dtype(name, call, request)
     if columns in (DEPTH, WIDTH):
         shape = (*q.shape[:-3], *shape[-3:])
         return q.new_empty_strided(shape, result_strides(shape, call.spec.layout), dtype=dtype)

@@ -8,8 +8,9 @@
 from collections.abc import Callable
 from typing import Any
 
-from xattn._api.attention import attend, attention, attention_weights
+from xattn._api.attention import attend, attention
 from xattn._api.checks.call import prepare
+from xattn._api.weights import attention_weights
 from xattn._core.call import Array
 from xattn.integrations._extras import require
 

@@ -137,11 +137,14 @@ class _Accumulators:
 
 class _OverKeys(_Accumulators):
     def results(self, step: Step) -> list[Node]:
-        return [*step.updates, *self.terms(step), *(write.value for write in _atomic_writes(step))]
+        return [*step.updates, *self.terms(step), *(write.value for write in _writes_by_tile(step))]
 
     def visit(self, step: Step, tile: str) -> None:
-        for write in _atomic_writes(step):
-            self.s.add_atomically(write)
+        for write in _writes_by_tile(step):
+            if write.adds:
+                self.s.add_atomically(write)
+            else:
+                self.s.store(write.ref, self.s.value(write.value), write.value.dtype)
         self.accumulate(step)
         _update_states(self.s, self.program, step)
 
@@ -166,7 +169,7 @@ class _OverRows(_Accumulators):
         s.line(f"{last} = pin({last})")
 
 
-def _atomic_writes(step: Step) -> list[Write]:
+def _writes_by_tile(step: Step) -> list[Write]:
     return [write for write in step.writes if write.places or write.ref.axes == PAIRS]
 
 

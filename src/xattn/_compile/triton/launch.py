@@ -91,9 +91,6 @@ def plan(signature: Signature, spec: Spec, arrays: Tensors, card: Card) -> list[
     """The pass's kernels, in order. They follow from its schedule and its outputs' axes."""
     program = _traced(signature)
     outputs = program.refs[len(signature.inputs) :]
-    if any(kernels.is_by_key(ref) and arrays[ref.name].shape[-3] > 1 for ref in outputs):
-        # A sum over a block's rows would mix the heads of a group, so each becomes an item.
-        arrays = {name: x.unsqueeze(-3) for name, x in arrays.items()}
     planner = _Planner(signature, spec, arrays, card)
     if program.schedule is Schedule.MERGE:
         is_decoding = planner.items and 0 < planner.rows <= tiles.FEW_ROWS

@@ -65,11 +65,7 @@ def _attend_jvp(
     (call,), (d_call,) = primals, tangents
     precise = request._replace(for_backward=True)
     result = attend(precise, call)
-    moving = {
-        name: d.astype(result.out.dtype)
-        for name in DIFFERENTIABLE
-        if (d := getattr(d_call, name)) is not None and not isinstance(d, SymbolicZero)
-    }
+    moving = {name: d.astype(result.out.dtype) for name, d in _moving(d_call).items()}
     constants, structure = jax.tree.flatten((call, result))
     jacobian = _jacobian(precise, structure, tuple(moving))
     d_out, d_log_sum = _linear_p.bind(*constants, *moving.values(), linear=jacobian)
@@ -91,6 +87,29 @@ def pull_back(
     cotangents = d_out.astype(result.out.dtype), d_log_sum.astype(result.out.dtype)
     grads = _linear_p.bind(*constants, *cotangents, linear=jacobian.transposed())
     return dict(zip(wanted, grads, strict=True))
+
+
+@partial(jax.custom_jvp, nondiff_argnums=(0, 1))
+def unless_differentiated(
+    fast: Callable[[Call], Array], plain: Callable[[Call], Array], call: Call
+) -> Array:
+    return fast(call)
+
+
+@partial(unless_differentiated.defjvp, symbolic_zeros=True)
+def _plain_jvp(
+    _: object, plain: Callable[[Call], Array], primals: tuple[Call], tangents: tuple[Call]
+) -> tuple[Array, Array]:
+    (call,), (d_call,) = primals, tangents
+    moving = _moving(d_call)
+    arrays = {name: getattr(call, name) for name in moving}
+    return jax.jvp(lambda arrays: plain(call.with_arrays(arrays)), (arrays,), (moving,))
+
+
+def _moving(d_call: Call) -> Gradients:
+    """The tangents that are not known to be zero."""
+    tangents = {name: getattr(d_call, name) for name in DIFFERENTIABLE}
+    return {n: d for n, d in tangents.items() if d is not None and not isinstance(d, SymbolicZero)}
 
 
 def _differentiable_ops(call: Call, request: Request, reversible: bool) -> DenseOps:

@@ -7,10 +7,12 @@ from typing import Any
 
 import jax
 
+from xattn._core.array import Arrays
 from xattn._core.call import Array, Call, Gradients, Result, Spec
 from xattn._core.ops import Ops
+from xattn._core.passes import FORWARD, Pass
 from xattn._frameworks.execution import Execution, T
-from xattn._frameworks.jax import derivatives
+from xattn._frameworks.jax import derivatives, passes
 from xattn._frameworks.jax.loops import DenseOps, StagedOps, vary_alike
 from xattn._frameworks.jax.sharding import on_explicit_shards
 from xattn._frameworks.jax.symbolic import SymbolicOps, has_symbolic_size
@@ -37,14 +39,16 @@ def _with_rank_promotion(function: Callable[..., T]) -> Callable[..., T]:
     return promoting
 
 
-def _on_each_platform(run: Callable[[Request, Call], T], request: Request, call: Call) -> T:
+def _on_each_platform(
+    run: Callable[[Request, Call], T], request: Request, call: Call, pass_: Pass = FORWARD
+) -> T:
     """``run`` for the request's platform, or else for each one on which some kernel takes it."""
     if request.platform is not None:
         return run(request, call)
     cpu, other = (request._replace(platform=name) for name in ("cpu", jax.default_backend()))
-    if table.consider(call, cpu).kernel is None:
+    if table.consider(call, cpu, pass_).kernel is None:
         return run(other, call)
-    if table.consider(call, other).kernel is None:
+    if table.consider(call, other, pass_).kernel is None:
         return run(cpu, call)  # lowering it for the other platform raises with the reason
     return jax.lax.platform_dependent(call, cpu=partial(run, cpu), default=partial(run, other))
 
@@ -81,6 +85,20 @@ def _pull_back_shard(
     return _on_each_platform(run, request, call)
 
 
+def _run(pass_: Pass, request: Request, call: Call, given: Arrays) -> Arrays:
+    def on_shard(call: Call, given: Arrays) -> Arrays:
+        call, given = vary_alike((call, given))
+
+        def run(request: Request, call: Call) -> Arrays:
+            table.choose(call, request, pass_)  # a refusal comes now, not when it is lowered
+            return passes.run(pass_, call, given, request)
+
+        return _on_each_platform(run, request, call, pass_)
+
+    call, given = jax.lax.stop_gradient((call, given))
+    return on_explicit_shards(on_shard, call, given, outputs=pass_.outputs)
+
+
 class JaxExecution(Execution):
     def attend(self, call: Call, request: Request) -> Result:
         return self.jit(_attend, 1)(request, call)
@@ -95,6 +113,14 @@ class JaxExecution(Execution):
         wanted: Collection[str],
     ) -> Gradients:
         return self.jit(_pull_back, 2)(request, tuple(wanted), call, result, d_out, d_log_sum)
+
+    def run(self, pass_: Pass, call: Call, given: Arrays, request: Request) -> Arrays:
+        return self.jit(_run, 2)(pass_, request._replace(need_lse=True), call, given)
+
+    def unless_differentiated(
+        self, fast: Callable[[Call], Array], plain: Callable[[Call], Array], call: Call
+    ) -> Array:
+        return derivatives.unless_differentiated(fast, plain, call)
 
     def dense_ops(self, like: Array) -> Ops:
         return DenseOps(like)

@@ -20,6 +20,8 @@ from jax.experimental.custom_partitioning import custom_partitioning
 from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
 
 from xattn._core.call import Call, Shape
+from xattn._core.fields import ROWS
+from xattn._core.passes import field_of
 
 T = TypeVar("T")
 MeshAxes: TypeAlias = tuple[str, ...]
@@ -48,9 +50,13 @@ def _mesh_axes(entry: MeshAxes | str | None) -> MeshAxes:
 
 
 def on_explicit_shards(
-    run: Callable[..., T], call: Call, *rest: Any, wanted: Collection[str] | None = None
+    run: Callable[..., T],
+    call: Call,
+    *rest: Any,
+    wanted: Collection[str] | None = None,
+    outputs: Collection[str] | None = None,
 ) -> T:
-    """``run(call, *rest)``: a `Result`, or the gradients of the ``wanted`` arrays."""
+    """``run(call, *rest)``: the ``wanted`` gradients, a pass's ``outputs``, or else a `Result`."""
     arguments = call, *rest
     shardings = [jax.typeof(x).sharding for x in jax.tree.leaves(arguments)]
     mesh = next((s.mesh for s in shardings if s.mesh.explicit_axes), None)
@@ -62,7 +68,10 @@ def on_explicit_shards(
     def place(x: Array, spec: PartitionSpec) -> Array:
         return jax.sharding.reshard(x, NamedSharding(mesh, spec))
 
-    if wanted is None:
+    if outputs is not None:
+        by_row = {name: rows if field_of(name).axes[0] == ROWS else () for name in outputs}
+        out_specs = {name: _spec(call.q, heads, axes) for name, axes in by_row.items()}
+    elif wanted is None:
         out_specs = _spec(call.q, heads, rows)
     else:
         out_specs = {name: jax.typeof(getattr(call, name)).sharding.spec for name in wanted}

@@ -10,8 +10,10 @@ from typing import Any
 from torch import Tensor
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
 
+from xattn._core.array import Arrays
 from xattn._core.call import Call, Gradients, Result, Shape
 from xattn._core.ops import Box, Span
+from xattn._core.passes import Pass, output_shape
 from xattn._frameworks.torch.ops import DenseOps
 from xattn._kernels.base import Request
 from xattn._kernels.memory import result_strides
@@ -74,6 +76,19 @@ def pull_back(
     saved, given = Result(*map(shards.local, result)), map(shards.local, (d_out, d_log_sum))
     grads = run(shards.call(call), request, saved, *given, wanted)
     return {name: shards.joined(x, getattr(call, name).shape) for name, x in grads.items()}
+
+
+def run_pass(
+    run: Callable[[Pass, Call, Arrays, Request], Arrays],
+    pass_: Pass,
+    call: Call,
+    given: Arrays,
+    request: Request,
+) -> Arrays:
+    shards = _Shards(call.q)
+    local = {name: shards.local(x) for name, x in given.items()}
+    found = run(pass_, shards.call(call), local, request)
+    return {name: shards.joined(x, output_shape(name, call)) for name, x in found.items()}
 
 
 class DistributedOps(DenseOps):

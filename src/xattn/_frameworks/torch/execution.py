@@ -6,10 +6,12 @@ from typing import Any
 
 import torch
 
+from xattn._core.array import Arrays
 from xattn._core.call import Array, Call, Gradients, Result
 from xattn._core.ops import Ops
+from xattn._core.passes import Pass
 from xattn._frameworks.execution import Execution, T
-from xattn._frameworks.torch import derivatives, modes, operators
+from xattn._frameworks.torch import derivatives, inference, modes, operators
 from xattn._frameworks.torch.ops import DenseOps, TiledOps
 from xattn._kernels import table, tiling
 from xattn._kernels.base import Request
@@ -57,6 +59,30 @@ class TorchExecution(Execution):
             return dtensor.pull_back(self.pull_back, call, request, *given)
         route = operators if torch.compiler.is_compiling() else derivatives
         return route.pull_back(call, request, result, d_out, d_log_sum, wanted)
+
+    def run(self, pass_: Pass, call: Call, given: Arrays, request: Request) -> Arrays:
+        if modes.is_distributed(call.q):
+            from xattn._frameworks.torch import dtensor
+
+            return dtensor.run_pass(self.run, pass_, call, given, request)
+        traced, transformed = modes.traced(), modes.transformed()
+        if traced or transformed or modes.recorded(call):
+            call = call.with_arrays({name: x.detach() for name, x in call.arrays().items()})
+        request = request._replace(need_lse=True)
+        if not (traced or transformed):
+            return table.run(pass_, call, given, request)
+        if traced and modes.constant(modes.exporting_onnx):
+            return pass_.run(call, given, DenseOps(call.q))
+        table.choose(call, request, pass_)  # a refusal comes now, not when the program runs
+        return inference.run(pass_, call, given, request)
+
+    def unless_differentiated(
+        self, fast: Callable[[Call], Array], plain: Callable[[Call], Array], call: Call
+    ) -> Array:
+        # torch.compile starts again if a gradient is wanted later. Other tracers' programs do not.
+        is_final = torch.compiler.is_exporting() or not torch.compiler.is_compiling()
+        watched = modes.transformed() or modes.recorded(call) or (is_final and modes.traced())
+        return plain(call) if watched else fast(call)
 
     def dense_ops(self, like: Array) -> Ops:
         if modes.is_distributed(like):

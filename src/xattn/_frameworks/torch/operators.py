@@ -18,7 +18,7 @@ from xattn._frameworks.torch import schema
 from xattn._frameworks.torch.ops import work_dtype
 from xattn._kernels import table
 from xattn._kernels.base import Request
-from xattn._kernels.memory import result_strides
+from xattn._kernels.memory import layout_of, result_strides
 
 FORWARD = schema.Schema(own=(), results="(Tensor, Tensor, Tensor)")
 _BACKWARD = schema.Schema(
@@ -30,7 +30,7 @@ _BACKWARD = schema.Schema(
 )  # fmt: skip
 
 
-def _check_sizes(call: Call) -> None:
+def check_sizes(call: Call) -> None:
     """A traced program holds none of the checks, and may be run at any sizes."""
     *heads, rows, depth = call.q.shape
     sizes: dict[str | None, int] = {
@@ -51,16 +51,16 @@ def _check_sizes(call: Call) -> None:
             )
 
 
-def _new(name: str, call: Call, request: Request) -> Tensor:
+def new_output(name: str, call: Call, request: Request) -> Tensor:
     """Memory for an output of a pass."""
     shape = passes.output_shape(name, call)
     dtype = call.q.dtype if request.dtype_of(name) == "input" else work_dtype(call.q)
-    layout = "bhsd" if name in Result._field_defaults else call.spec.layout
+    layout = layout_of(passes.field_of(name).axes, call.spec.layout)
     q: Tensor = call.q
     return q.new_empty_strided(shape, result_strides(shape, layout), dtype=dtype)
 
 
-def _as_promised(x: Tensor, promised: Tensor) -> Tensor:
+def as_promised(x: Tensor, promised: Tensor) -> Tensor:
     """``x`` with the dtype and strides that the compiler has planned for."""
     if x is None:
         return promised.zero_()
@@ -73,14 +73,14 @@ def _as_promised(x: Tensor, promised: Tensor) -> Tensor:
 @torch.library.custom_op("xattn::attend", mutates_args=(), schema=FORWARD.text())
 def _forward(*arguments: Any) -> tuple[Tensor, ...]:
     call, request = FORWARD.unpack(arguments)
-    _check_sizes(call)
+    check_sizes(call)
     result = table.forward(call, request._replace(need_lse=True))
-    return tuple(map(_as_promised, result, _forward_types(*arguments)))
+    return tuple(map(as_promised, result, _forward_types(*arguments)))
 
 
 def _forward_types(*arguments: Any) -> tuple[Tensor, ...]:
     call, request = FORWARD.unpack(arguments)
-    return tuple([_new(name, call, request) for name in passes.FORWARD.outputs])
+    return tuple([new_output(name, call, request) for name in passes.FORWARD.outputs])
 
 
 @torch.library.custom_op("xattn::attend_backward", mutates_args=(), schema=_BACKWARD.text())
@@ -95,12 +95,12 @@ def _backward(*arguments: Any) -> list[Tensor]:
     call, request, *result, d_out, d_log_sum, names = _BACKWARD.unpack(arguments)
     request, wanted = request._replace(for_backward=True), names.split()
     grads = table.backward(call, request, Result(*result), d_out, d_log_sum, wanted)
-    return list(map(_as_promised, map(grads.get, wanted), _backward_types(*arguments)))
+    return list(map(as_promised, map(grads.get, wanted), _backward_types(*arguments)))
 
 
 def _backward_types(*arguments: Any) -> list[Tensor]:
     call, request, *_, names = _BACKWARD.unpack(arguments)
-    return [_new(name, call, request) for name in passes.backward_pass(names.split()).outputs]
+    return [new_output(name, call, request) for name in passes.backward_pass(names.split()).outputs]
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:

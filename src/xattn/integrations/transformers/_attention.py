@@ -4,7 +4,8 @@ import torch
 from torch import Tensor
 from transformers.utils.output_capturing import _active_collector
 
-from xattn._api.attention import attention, attention_weights
+from xattn._api.attention import attention
+from xattn._api.weights import attention_weights
 from xattn.integrations.transformers._keywords import refuse_unsupported
 from xattn.integrations.transformers._mask import LazyMask, Options
 from xattn.integrations.transformers._packing import keep_sequences_apart
