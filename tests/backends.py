@@ -25,9 +25,10 @@ from kernel_table import IMPLEMENTATIONS as IMPLEMENTATIONS
 from kernel_table import call_features, kernel_for, option_features
 
 import xattn
+from xattn._api.attention import plans
 from xattn._compile.llvm import launch
 from xattn._compile.triton import tiles as triton_tiles
-from xattn._kernels import tiling
+from xattn._kernels import table, tiling
 from xattn.conformance._reference import reference_attention
 
 TOLERANCE = {"float64": 1e-12, "float32": 1e-5, "float16": 2e-3, "bfloat16": 2e-2}
@@ -112,6 +113,12 @@ def assert_close(actual, expected, dtype, factor=1):
     assert actual.shape == expected.shape
     tolerance = factor * TOLERANCE[dtype]
     np.testing.assert_allclose(actual, expected, rtol=tolerance, atol=tolerance, equal_nan=False)
+
+
+def forget_answers():
+    """Make xattn choose and plan again, for a test that changes what the machine seems to be."""
+    table.answers_by_kind.clear()
+    plans.clear()
 
 
 @functools.cache

@@ -44,8 +44,6 @@ import quick  # noqa: E402
 from kernel_table import NAMED, kernel_for  # noqa: E402
 from mixes import EFFORT  # noqa: E402
 
-from xattn._kernels import table  # noqa: E402
-
 backends.import_triton()
 
 hypothesis.settings.register_profile(
@@ -181,7 +179,7 @@ def backend(request):
 @pytest.fixture(autouse=True)
 def no_kept_answers():
     """Tests change what the machine seems to be, and kernels are asked about that only once."""
-    table.answers_by_kind.clear()
+    backends.forget_answers()
 
 
 @pytest.fixture

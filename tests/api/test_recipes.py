@@ -8,12 +8,13 @@ import pytest
 from backends import Backend, need, normal
 
 import xattn
+from xattn._api.attention import plans
 from xattn._api.checks import recipe
 from xattn._compile.llvm import launch
 from xattn._kernels import table
 from xattn._kernels.llvm import Llvm
 
-MEMOS = recipe.recipes, table.answers_by_kind, launch.jobs
+MEMOS = recipe.recipes, plans, table.answers_by_kind, launch.jobs
 
 
 @pytest.fixture(autouse=True)
@@ -57,13 +58,13 @@ def work(monkeypatch):
         real = getattr(owner, name)
         monkeypatch.setattr(owner, name, lambda *args: done.append(name) or real(*args))
 
-    watch(recipe, "_make_recipe")
+    watch(recipe, "check_settings")
     watch(Llvm, "unsupported_reason")
-    watch(Llvm, "prepare")
+    watch(Llvm, "plan")
     return done
 
 
-ONCE = ["_make_recipe", "unsupported_reason", "prepare"]
+ONCE = ["check_settings", "unsupported_reason", "plan"]
 
 
 @pytest.mark.parametrize(
@@ -81,7 +82,7 @@ def test_new_arrays_of_the_same_shapes(eager, shapes, layout):
         *qkv, bias, mask = floats(eager, *shapes, (5, 7), (7,), seed=seed)
         options = {"layout": layout, "bias": bias, "mask": mask > -1, "window": (3, 0)}
         assert same(xattn.attention(*qkv, **options), afresh(*qkv, **options))
-        assert [len(memo) for memo in MEMOS] == [1, 1, 1]
+        assert [len(memo) for memo in MEMOS] == [1] * len(MEMOS)
 
 
 def test_lengths_and_offsets_are_run_time_values(eager, work):
@@ -89,13 +90,18 @@ def test_lengths_and_offsets_are_run_time_values(eager, work):
     steps = []
     for n in range(1, 70):
         place = {"kv_lengths": eager.array(np.array([n])), "q_offset": n - 1}
-        by_length = xattn.attention(q, k, v, window=(9, 0), **place)
-        by_slice = xattn.attention(q, k[..., :n, :], v[..., :n, :], window=(9, 0))
-        steps.append((by_length, by_slice))
+        steps.append(xattn.attention(q, k, v, window=(9, 0), **place))
     assert work == ONCE
-    for n, (by_length, by_slice) in enumerate(steps, 1):
-        expected = afresh(q, k[..., :n, :], v[..., :n, :], window=(9, 0))
-        assert same(by_length, expected) and same(by_slice, expected)
+    for n, out in enumerate(steps, 1):
+        assert same(out, afresh(q, k[..., :n, :], v[..., :n, :], window=(9, 0)))
+
+
+def test_keys_that_grow_keep_their_kernel(eager, work):
+    q, k = floats(eager, (2, 1, 8), (2, 9, 8))
+    for n in range(1, 10):
+        for _ in range(3):  # layers
+            xattn.attention(q, k[:, :n, :], k[:, :n, :])
+    assert [work.count(step) for step in ONCE] == [9, 1, 9]
 
 
 def test_the_steps_of_a_cache_share_one_recipe(eager, work):
@@ -108,7 +114,7 @@ def test_the_steps_of_a_cache_share_one_recipe(eager, work):
 
 
 def test_packed_calls_share_one_recipe(eager, work):
-    for bounds in [0, 3, 7], [0, 1, 2, 9], [0, 12]:
+    for bounds in [0, 3, 7], [0, 1, 7], [0, 7, 7]:
         (x,) = floats(eager, (bounds[-1], 2, 8))
         xattn.varlen_attention(x, x, x, bounds, bounds, causal=True)
     assert work == ONCE

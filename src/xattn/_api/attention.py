@@ -1,5 +1,6 @@
 """`attention`."""
 
+from functools import partial
 from typing import Any, Literal, Unpack, overload
 
 from xattn._api.checks.call import Checked, prepare
@@ -11,7 +12,9 @@ from xattn._api.types import ArrayT
 from xattn._core.call import Call, Result
 from xattn._core.forward import log_sum_exp
 from xattn._frameworks.base import Framework
-from xattn._kernels.base import Request
+from xattn._kernels import table
+from xattn._kernels.base import Plan, Request
+from xattn._memo import Memo
 
 
 @overload
@@ -88,15 +91,31 @@ def attention(
     return attend(prepare({"q": q, "k": k, "v": v}, return_lse=return_lse, **options))
 
 
+plans: Memo[Plan] = Memo()
+
+
 def attend(checked: Checked) -> Any:
     """`attention` on what `prepare` gave."""
-    check_limits(checked.framework, checked.sizes, checked.call)
-    return checked.framework.execution.jit(_attend, 3)(*checked)
+    framework, request, sizes, given = checked
+    check_limits(framework, sizes, given)
+    return framework.execution.jit(_attend, 3)(framework, request, sizes, given)
 
 
 def _attend(framework: Framework, request: Request, sizes: Sizes, given: Call) -> Any:
-    call = arrange(given, sizes, framework)
-    return results(framework, request, sizes, call, framework.execution.attend(call, request))
+    plan = _plan(framework, request, sizes, given)
+    call = arrange(given, sizes, framework) if plan.reads_shapes or request.need_lse else given
+    return results(framework, request, sizes, call, plan.run(call))
+
+
+def _plan(framework: Framework, request: Request, sizes: Sizes, given: Call) -> Plan:
+    """A plan is kept, unless the framework must see each call to differentiate or compile it."""
+    options = None if sizes.memory is None else framework.describe_memory(given[4:])
+    if options is None:
+        return Plan(partial(framework.execution.attend, request=request))
+    key = request, given.spec.settings(), sizes.memory, options
+    if plan := plans.get(key):
+        return plan
+    return plans.keep(key, table.plan_forward(arrange(given, sizes, framework), request))
 
 
 def results(

@@ -56,10 +56,13 @@ def check_queries(
             f'layout must be that of the cache, "{layout}"; got {describe(given_layout)}. '
             "Give it to KVCache.empty"
         )
-    _, given = check_arrays({"the cache": state.like, "q": q})
-    keys, x = state.keys, swap(given["q"], layout, framework)
-    heads, kv_heads = x.shape[-3] if x.ndim > 2 else 1, keys.shape[-3] if keys.ndim > 2 else 1
-    if x.ndim < 2 or x.shape[-1] != keys.shape[-1] or heads % max(kv_heads, 1):
+    kinds = framework.describe((state.like, q))
+    if kinds is None or kinds[0] != kinds[1]:
+        q = check_arrays({"the cache": state.like, "q": q})[1]["q"]
+    keys, x = state.keys, swap(q, layout, framework)
+    shape, stored = x.shape, keys.shape
+    heads, kv_heads = shape[-3] if len(shape) > 2 else 1, stored[-3] if len(stored) > 2 else 1
+    if len(shape) < 2 or shape[-1] != stored[-1] or heads % max(kv_heads, 1):
         raise ValueError(
             f"q must have shape {_expected(keys, layout, f'a multiple of {kv_heads}', 'L')}; "
             f"got {tuple(q.shape)}"

@@ -36,10 +36,17 @@ class Framework:
         """Apply the conversions that the framework's own operations would."""
         return arrays
 
-    def describe(self, arrays: Iterable[Array]) -> Hashable | None:
-        """The arrays' dtypes and devices, as a key under which answers about them are kept.
+    def describe(self, arrays: Iterable[Array]) -> tuple[Hashable, ...] | None:
+        """Each array's dtype and device, as a key under which answers about them are kept.
 
         None if no answer should be kept: an array is unusual, or a compiler is watching.
+        """
+        return None
+
+    def describe_memory(self, arrays: Iterable[Array | None]) -> Hashable | None:
+        """Their dtypes, shapes and strides, after `check_memory`.
+
+        None unless they are plain memory of the CPU, which no tracer or gradient follows.
         """
         return None
 

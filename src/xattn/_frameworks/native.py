@@ -6,11 +6,10 @@ from collections.abc import Callable, Iterable
 import numpy as np
 
 from xattn._compile.llvm.job import Header
-from xattn._compile.llvm.launch import Launch, Layouts, make_job
+from xattn._compile.llvm.launch import Launch, Layout, Layouts, make_job
 from xattn._compile.llvm.threads import run_on_threads
 from xattn._core.array import Array, Shape
 from xattn._kernels.host import Native
-from xattn._kernels.memory import layout_of
 
 Work = Callable[[int], None]
 
@@ -26,8 +25,11 @@ class EagerNative(Native):
 
     strides_in_bytes: bool
 
-    def locate(self, arrays: list[Array | None]) -> tuple[list[int], Layouts]:
-        """Each array's address, and its shape and strides; 0 and None for one that is None."""
+    def layout(self, x: Array) -> Layout:
+        raise NotImplementedError
+
+    def addresses(self, arrays: list[Array | None]) -> list[int]:
+        """0 for one that is None."""
         raise NotImplementedError
 
     def allocate(self, shape: Shape, dtype: str, layout: str, zeroed: bool) -> Array:
@@ -55,19 +57,23 @@ class EagerNative(Native):
             results[:, *item] = np.asarray(function(xs[item], ys[item], np))
         return list(results)
 
+    def _new_outputs(self, launch: Launch) -> list[Array | None]:
+        return [None if x is None else self.allocate(*x, launch.adds) for x in launch.outputs]
+
+    def _layouts(self, arrays: list[Array | None]) -> Layouts:
+        return tuple([None if x is None else self.layout(x) for x in arrays])
+
+    def layouts(self, launch: Launch) -> Layouts:
+        return self._layouts(launch.inputs + self._new_outputs(launch))
+
     def run(self, launch: Launch) -> list[Array]:
-        layout, adds, work = launch.spec.layout, launch.adds, launch.kernel.work
-        refs = launch.kernel.program.refs[len(launch.inputs) :]
-        outputs = [
-            None if x is None else self.allocate(*x, layout_of(ref.axes, layout), adds)
-            for x, ref in zip(launch.outputs, refs, strict=True)
-        ]
+        outputs = self._new_outputs(launch)
         arrays = launch.inputs + outputs  # which also keeps the memory alive
-        addresses, layouts = self.locate(arrays)
+        layouts, work = launch.layouts or self._layouts(arrays), launch.kernel.work
         job = make_job(
             launch, layouts, self.thread_limit(), self.grain(), in_bytes=self.strides_in_bytes
         )
-        header, words = job.header, job.words(addresses, launch.spec)
+        header, words = job.header, job.words(self.addresses(arrays), launch.spec)
         if header.workspace_bytes:
             arrays.append(workspace := np.zeros(header.workspace_bytes // 8, np.int64))
             words[_WORKSPACE] = workspace.ctypes.data

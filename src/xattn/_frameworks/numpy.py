@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from xattn._compile.llvm.launch import Layouts
+from xattn._compile.llvm.launch import Layout
 from xattn._core.call import Array, Shape
 from xattn._frameworks.base import Framework
 from xattn._frameworks.cores import blas_threads
@@ -35,9 +35,11 @@ class NumpyNative(EagerNative):
     def dtype_name(self, x: Array) -> str:
         return _name(x.dtype)
 
-    def locate(self, arrays: list[Any]) -> tuple[list[int], Layouts]:
-        layouts = [None if x is None else (x.shape, x.strides) for x in arrays]
-        return [0 if x is None else x.ctypes.data for x in arrays], tuple(layouts)
+    def layout(self, x: Any) -> Layout:
+        return x.shape, x.strides
+
+    def addresses(self, arrays: list[Any]) -> list[int]:
+        return [0 if x is None else x.ctypes.data for x in arrays]
 
     def allocate(self, shape: Shape, dtype: Any, layout: str, zeroed: bool) -> Array:
         dtype = importlib.import_module("ml_dtypes").bfloat16 if dtype == "bfloat16" else dtype
@@ -66,13 +68,21 @@ class NumpyFramework(Framework):
                 arrays = arrays | {name: np.asarray(x, x.dtype.newbyteorder("="))}
         return arrays
 
-    def describe(self, arrays: Iterable[Array]) -> Hashable | None:
+    def describe(self, arrays: Iterable[Array]) -> tuple[Hashable, ...] | None:
         dtypes = []
         for x in arrays:
             if type(x) is not np.ndarray:
                 return None
             dtypes.append(x.dtype)
         return tuple(dtypes)
+
+    def describe_memory(self, arrays: Iterable[Any]) -> Hashable | None:
+        facts: list[Hashable] = []
+        for x in arrays:
+            if x is not None and type(x) is not np.ndarray:
+                return None
+            facts.append(x if x is None else (x.dtype, x.shape, x.strides))
+        return tuple(facts)
 
     def device(self, x: Array) -> Any:
         return None

@@ -31,6 +31,15 @@ class Request(NamedTuple):
 Runner: TypeAlias = Callable[[Call, Arrays], Arrays]
 
 
+class Plan(NamedTuple):
+    """The forward pass of calls that differ only in their values, offset and length."""
+
+    run: Callable[[Call], Result]
+    # Otherwise it knows the shapes and strides, and any view of an array that starts where that
+    # one does will serve.
+    reads_shapes: bool = True
+
+
 class Kernel:
     """`unsupported_reason` and `prepare` are asked once for each kind of call.
 
@@ -62,3 +71,7 @@ class Kernel:
     def prepare(self, pass_: Pass, call: Call, given: Arrays, request: Request) -> Runner:
         """A function that runs the pass on any call of this kind. It holds no array."""
         raise NotImplementedError
+
+    def plan(self, call: Call, request: Request) -> Plan | None:
+        """For a kernel that takes such calls at any offset and length, and gains by planning."""
+        return None

@@ -4,7 +4,7 @@ from collections.abc import Callable, Hashable, Iterable
 from contextlib import AbstractContextManager
 from typing import Protocol, TypeVar
 
-from xattn._compile.llvm.launch import Launch
+from xattn._compile.llvm.launch import Launch, Layouts
 from xattn._core.array import Array, DType, Namespace
 from xattn._core.call import Call
 from xattn._core.ops import Ops
@@ -29,6 +29,10 @@ class Native(Protocol):
         self, function: Callable[..., Iterable[Array]], x: Array, y: Array
     ) -> list[Array]:
         """Map ``function(x, y, xp)`` over all axes but the last. It gives three arrays like x."""
+
+    def layouts(self, launch: Launch) -> Layouts | None:
+        """Those with which `run` would run it, if Python decides them."""
+        return None
 
     def run(self, launch: Launch) -> list[Array]:
         """The outputs that are not absent."""

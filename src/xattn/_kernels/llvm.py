@@ -5,12 +5,13 @@ from xattn._compile.llvm.jit import host_problem
 from xattn._compile.llvm.launch import Launch, Output
 from xattn._compile.trace import SEGMENT_BOUNDS, Signature
 from xattn._core.array import Array, Arrays
-from xattn._core.call import ARRAYS, Call
+from xattn._core.call import ARRAYS, Call, Result
 from xattn._core.fields import KEYS
-from xattn._core.passes import Pass, Schedule, field_of, output_shape
+from xattn._core.passes import FORWARD, Pass, Schedule, field_of, output_shape
 from xattn._core.visibility import segment_intervals
-from xattn._kernels.base import Kernel, Request, Runner
+from xattn._kernels.base import Kernel, Plan, Request, Runner
 from xattn._kernels.heads import heads_apart_if_needed
+from xattn._kernels.memory import layout_of
 
 # These are inputs of every kernel, so that giving them or not compiles nothing.
 _ALWAYS = "offsets", "lengths", "origin"
@@ -47,6 +48,9 @@ class Llvm(Kernel):
     def prepare(self, pass_: Pass, call: Call, given: Arrays, request: Request) -> Runner:
         return heads_apart_if_needed(pass_, _Runner(pass_, call, given, request))
 
+    def plan(self, call: Call, request: Request) -> Plan:
+        return _Runner(FORWARD, call, {}, request).plan(call)
+
 
 class _Runner:
     """Knows which kernel a kind of call needs, and gives it each call's arrays."""
@@ -62,7 +66,8 @@ class _Runner:
         work = "float64" if own == "float64" else "float32"
         dtypes = dict.fromkeys(_ALWAYS, "int32")
         dtypes |= {name: native.dtype_name(x) for name, x in call.arrays().items()}
-        inputs = [(name, dtypes[name]) for name in ARRAYS if name in dtypes]
+        self.fields = [name for name in ARRAYS if name in dtypes]
+        inputs = [(name, dtypes[name]) for name in self.fields]
         if call.q_ids is not None:
             inputs += [(name, "int32") for name in SEGMENT_BOUNDS]
         for name in pass_.inputs:
@@ -85,25 +90,39 @@ class _Runner:
         )
 
     def __call__(self, call: Call, given: Arrays) -> Arrays:
-        arrays = call.arrays()
-        if call.q_ids is not None and call.k_ids is not None:
-            ids = call.q_ids[..., 0], call.k_ids[..., 0, :]
-            bounds = self.native.for_each_item(segment_intervals, *ids)
-            arrays |= {name: x[..., None] for name, x in zip(SEGMENT_BOUNDS, bounds, strict=True)}
-        for name, x in given.items():
-            is_like_q = x.dtype == call.q.dtype
-            arrays[name] = x if is_like_q else self._widened(x, call)
-        launch = Launch(
-            jit.compiled(self.signature, self.target),
-            call.spec,
-            [arrays.get(name) for name, _ in self.signature.inputs],
-            [self._output(name, dtype, call) for name, dtype in self.signature.outputs],
-        )
-        outputs = dict(zip(self.needed, self.native.run(launch), strict=True))
+        launch = self._launch(call, given)
+        inputs = [x if x is None else self.native.in_memory(x) for x in launch.inputs]
+        found = self.native.run(launch._replace(inputs=inputs))
+        outputs = dict(zip(self.needed, found, strict=True))
         if not self.adds:
             return outputs
         ops = self.framework.execution.dense_ops(call.q)
         return {name: ops.sum_to(x, output_shape(name, call)) for name, x in outputs.items()}
+
+    def plan(self, call: Call) -> Plan:
+        """The launch of this call, with other inputs and another `Spec` each time."""
+        launch = self._launch(call, {})
+        kernel, outputs, layouts = launch.kernel, launch.outputs, self.native.layouts(launch)
+
+        def run(call: Call) -> Result:
+            inputs = self._inputs(call, {})
+            return Result(*self.native.run(Launch(kernel, call.spec, inputs, outputs, layouts)))
+
+        return Plan(run, reads_shapes=layouts is None)
+
+    def _launch(self, call: Call, given: Arrays) -> Launch:
+        kernel = jit.compiled(self.signature, self.target)
+        outputs = [self._output(name, dtype, call) for name, dtype in self.signature.outputs]
+        return Launch(kernel, call.spec, self._inputs(call, given), outputs)
+
+    def _inputs(self, call: Call, given: Arrays) -> list[Array | None]:
+        inputs = [getattr(call, name) for name in self.fields]
+        if call.q_ids is not None and call.k_ids is not None:
+            ids = call.q_ids[..., 0], call.k_ids[..., 0, :]
+            inputs += [x[..., None] for x in self.native.for_each_item(segment_intervals, *ids)]
+        for x in map(given.get, self.signature.pass_.inputs):
+            inputs.append(x if x is None or x.dtype == call.q.dtype else self._widened(x, call))
+        return inputs
 
     def _widened(self, x: Array, call: Call) -> Array:
         return self.framework.cast(x, self.framework.work_dtype(call.q))
@@ -115,4 +134,4 @@ class _Runner:
         if self.adds and shape[-1] == 1 and field_of(name).axes[1] in (None, KEYS):
             # Threads divide the rows and the keys. What has neither is summed afterwards.
             shape = (*call.q.shape[:-1], 1)
-        return Output(shape, dtype)
+        return Output(shape, dtype, layout_of(field_of(name).axes, call.spec.layout))

@@ -1,12 +1,13 @@
 """The ordered table of kernels, the one rule that picks from it, and the way to run a pass."""
 
 from collections.abc import Collection
+from functools import partial
 from typing import NamedTuple
 
 from xattn._core.array import Array, Arrays
 from xattn._core.call import Call, Gradients, Result
 from xattn._core.passes import FORWARD, Pass, backward_inputs, backward_pass, by_array
-from xattn._kernels.base import Kernel, Request, Runner
+from xattn._kernels.base import Kernel, Plan, Request, Runner
 from xattn._kernels.cudnn import Cudnn
 from xattn._kernels.llvm import Llvm
 from xattn._kernels.portable import Dense, Tiled
@@ -100,6 +101,10 @@ def run(pass_: Pass, call: Call, given: Arrays, request: Request) -> Arrays:
 
 def forward(call: Call, request: Request) -> Result:
     return Result(**run(FORWARD, call, {}, request))
+
+
+def plan_forward(call: Call, request: Request) -> Plan:
+    return choose(call, request).plan(call, request) or Plan(partial(forward, request=request))
 
 
 def backward(

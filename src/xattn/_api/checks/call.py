@@ -4,11 +4,11 @@ from typing import Any, NamedTuple
 
 from xattn._api.checks.array_options import CHECKS, ArrayOptions
 from xattn._api.checks.functions import FunctionOptions
-from xattn._api.checks.recipe import find_recipe
-from xattn._api.checks.shapes import Sizes, check_shapes
-from xattn._api.layout import repeat_key_heads
+from xattn._api.checks.recipe import Recipe, find_recipe
+from xattn._api.checks.settings import Given
+from xattn._api.checks.shapes import Sizes
 from xattn._core.array import Arrays
-from xattn._core.call import Call, check_lengths
+from xattn._core.call import Call
 from xattn._frameworks.base import Framework
 from xattn._kernels.base import Request
 
@@ -27,13 +27,12 @@ class Checked(NamedTuple):
 
 def prepare(arrays: dict[str, Any], /, **options: Any) -> Checked:
     """``arrays`` holds q, k and, unless the pass reads no values, v."""
-    (framework, request, spec), arrays, options = find_recipe(arrays, options)
-    sizes, q = check_shapes(arrays, spec.layout), arrays["q"]
-    if not framework.execution.rewrites_python():  # there a limit would bound a dynamic size
-        check_lengths(sizes.queries, sizes.keys)
-    if sizes.groups != 1 and sizes.kv_heads != 1:
-        arrays, sizes = repeat_key_heads(arrays, sizes, framework)
+    return check_options(*find_recipe(arrays, options))
 
+
+def check_options(recipe: Recipe, arrays: Arrays, options: Given) -> Checked:
+    """The checks that a recipe does not keep."""
+    (framework, request, spec, sizes), q = recipe, arrays["q"]
     given = ArrayOptions(framework, sizes, q)
     offset, length = given.place_queries(spec, options)
     spec = spec.at(offset, length)

@@ -1,5 +1,6 @@
 """Checks of the shapes of q, k and v."""
 
+from collections.abc import Hashable
 from typing import NamedTuple
 
 from xattn._compile.user.host import Limit
@@ -18,6 +19,7 @@ class Sizes(NamedTuple):
     headless: bool  # q, k and v were all two-dimensional
     broadcasts_q: bool  # along a batch axis
     limits: tuple[Limit, ...] = ()  # of the arrays of `xattn.mods`
+    memory: Hashable | None = None  # `describe_memory` of q, k and v, if their recipe is kept
 
     def scores(self) -> Shape:
         """``(..., Hq, L, S)``"""

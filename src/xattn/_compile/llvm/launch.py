@@ -54,6 +54,7 @@ Layouts: TypeAlias = tuple[Layout | None, ...]  # of the inputs, then the output
 class Output(NamedTuple):
     shape: Shape
     dtype: str
+    layout: str  # the order of its axes in memory, as `Spec.layout` names one
 
 
 class Launch(NamedTuple):
@@ -67,6 +68,7 @@ class Launch(NamedTuple):
     spec: Spec
     inputs: list[Array | None]
     outputs: list[Output | None]
+    layouts: Layouts | None = None  # if they are known, only the inputs' addresses are read
 
     @property
     def adds(self) -> bool:

@@ -45,7 +45,7 @@ class JaxNative(Native):
         )
 
     def run(self, launch: Launch) -> list[Array]:
-        outputs = [None if x is None else jax.ShapeDtypeStruct(*x) for x in launch.outputs]
+        outputs = [x and jax.ShapeDtypeStruct(x.shape, x.dtype) for x in launch.outputs]
         # Each array goes in the order in which the user holds it, so XLA has nothing to move.
         orders: list[list[int]] = []
         layouts: list[Layout | None] = []

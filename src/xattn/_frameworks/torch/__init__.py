@@ -62,14 +62,31 @@ class TorchFramework(Framework):
             return arrays
         return {n: x.to(first.dtype) if x.dtype in _FLOATS[:3] else x for n, x in arrays.items()}
 
-    def describe(self, arrays: Iterable[Tensor]) -> Hashable | None:
+    def describe(self, arrays: Iterable[Tensor]) -> tuple[Hashable, ...] | None:
         if traced():
             return None
         facts: list[Hashable] = []
         for x in arrays:
             if type(x) not in _PLAIN or x.is_nested or x.layout is not torch.strided:
                 return None
-            facts += x.dtype, x.is_cpu or x.device
+            facts.append((x.dtype, x.is_cpu or x.device))
+        return tuple(facts)
+
+    def describe_memory(self, arrays: Iterable[Tensor | None]) -> Hashable | None:
+        if traced() or transformed():
+            return None
+        facts: list[Hashable] = []
+        recording = torch.is_grad_enabled()
+        for x in arrays:
+            if x is None:
+                facts.append(x)
+                continue
+            if type(x) not in _PLAIN or x.is_nested or (x.requires_grad and recording):
+                return None
+            if not (x.is_cpu and torch._C._has_storage(x)) or x.is_neg() or x._is_zerotensor():
+                return None
+            check_storage(x)
+            facts.append((x.dtype, x.shape, x.stride()))
         return tuple(facts)
 
     def check_memory(self, arrays: Iterable[Tensor]) -> None:

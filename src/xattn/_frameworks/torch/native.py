@@ -9,7 +9,7 @@ from functools import cache
 import torch
 from torch import Tensor
 
-from xattn._compile.llvm.launch import Layout, Layouts
+from xattn._compile.llvm.launch import Layout
 from xattn._core.array import Shape
 from xattn._core.call import Call
 from xattn._frameworks.cores import is_forked_child, usable_cores
@@ -43,11 +43,12 @@ def _openmp() -> Callable[[Work, int, int, int], None] | None:
 
 def check_storage(x: Tensor) -> None:
     """Sharded training frees and shrinks storage in place, and PyTorch reads past its end."""
-    numbers = x.numel()
-    if numbers and not x.is_contiguous():
-        numbers = 1 + sum([(n - 1) * step for n, step in zip(x.shape, x.stride(), strict=True)])
-    needed, held = (x.storage_offset() + numbers) * x.itemsize, x.untyped_storage().nbytes()
-    if numbers and held < needed and not x._is_zerotensor():
+    size = x.nbytes
+    if size and not x.is_contiguous():
+        steps = [(n - 1) * step for n, step in zip(x.shape, x.stride(), strict=True)]
+        size = (sum(steps) + 1) * x.itemsize
+    needed, held = x.storage_offset() * x.itemsize + size, x.untyped_storage().nbytes()
+    if held < needed and size and not x._is_zerotensor():
         lack = f"only {held} of its {needed} bytes of memory" if held else "no memory"
         raise ValueError(f"a tensor has {lack}, which may have been freed: {describe(x)}")
 
@@ -69,16 +70,11 @@ class TorchNative(EagerNative):
             return torch.zeros(x.shape, dtype=x.dtype, device=x.device)
         return x.resolve_neg()
 
-    def locate(self, arrays: list[Tensor | None]) -> tuple[list[int], Layouts]:
-        addresses: list[int] = [0] * len(arrays)
-        layouts: list[Layout | None] = [None] * len(arrays)
-        for n, x in enumerate(arrays):
-            if x is None:
-                continue
-            if x.is_neg() or x._is_zerotensor():
-                x = arrays[n] = self.in_memory(x)
-            addresses[n], layouts[n] = x.data_ptr(), (x.shape, x.stride())
-        return addresses, tuple(layouts)
+    def layout(self, x: Tensor) -> Layout:
+        return x.shape, x.stride()
+
+    def addresses(self, arrays: list[Tensor | None]) -> list[int]:
+        return [0 if x is None else x.data_ptr() for x in arrays]
 
     def allocate(self, shape: Shape, dtype: str, layout: str, zeroed: bool) -> Tensor:
         if layout == "bhsd" or shape[-1] == 1:
