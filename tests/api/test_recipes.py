@@ -82,7 +82,7 @@ def test_new_arrays_of_the_same_shapes(eager, shapes, layout):
         *qkv, bias, mask = floats(eager, *shapes, (5, 7), (7,), seed=seed)
         options = {"layout": layout, "bias": bias, "mask": mask > -1, "window": (3, 0)}
         assert same(xattn.attention(*qkv, **options), afresh(*qkv, **options))
-        assert [len(memo) for memo in MEMOS] == [1] * len(MEMOS)
+        assert [len(memo) for memo in MEMOS] == [2, 1, 1, 1]
 
 
 def test_lengths_and_offsets_are_run_time_values(eager, work):
@@ -101,7 +101,14 @@ def test_keys_that_grow_keep_their_kernel(eager, work):
     for n in range(1, 10):
         for _ in range(3):  # layers
             xattn.attention(q, k[:, :n, :], k[:, :n, :])
-    assert [work.count(step) for step in ONCE] == [9, 1, 9]
+    assert [work.count(step) for step in ONCE] == [1, 1, 9]
+
+
+def test_keys_that_grow_are_still_checked(eager):
+    q, k = floats(eager, (2, 1, 8), (2, 9, 8))
+    xattn.attention(q, k, k)
+    with pytest.raises(ValueError, match="same length; got 9 and 8"):
+        xattn.attention(q, k, k[:, :8, :])
 
 
 def test_the_steps_of_a_cache_share_one_recipe(eager, work):

@@ -109,10 +109,13 @@ def _attend(framework: Framework, request: Request, sizes: Sizes, given: Call) -
 
 def _plan(framework: Framework, request: Request, sizes: Sizes, given: Call) -> Plan:
     """A plan is kept, unless the framework must see each call to differentiate or compile it."""
-    options = None if sizes.memory is None else framework.describe_memory(given[4:])
-    if options is None:
+    options, memory = given[4:], sizes.memory
+    if memory is not None and [x for x in options if x is not None]:
+        own = framework.describe_memory(options)
+        memory = own and (memory, own)
+    if memory is None:
         return Plan(partial(framework.execution.attend, request=request))
-    key = request, given.spec.settings(), sizes.memory, options
+    key = request, given.spec.settings(), memory
     if plan := plans.get(key):
         return plan
     return plans.keep(key, table.plan_forward(arrange(given, sizes, framework), request))

@@ -43,8 +43,8 @@ class Framework:
         """
         return None
 
-    def describe_memory(self, arrays: Iterable[Array | None]) -> Hashable | None:
-        """Their dtypes, shapes and strides, after `check_memory`.
+    def describe_memory(self, arrays: Iterable[Array | None]) -> tuple[Hashable, ...] | None:
+        """Each one's dtype, shape and strides, after `check_memory`.
 
         None unless they are plain memory of the CPU, which no tracer or gradient follows.
         """

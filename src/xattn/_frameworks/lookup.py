@@ -29,9 +29,9 @@ def framework_of(x: Any) -> Framework | None:
         return NUMPY
     torch, jax = sys.modules.get("torch"), sys.modules.get("jax")
     if torch is not None and isinstance(x, torch.Tensor):
-        from xattn._frameworks.torch import TORCH
+        import xattn._frameworks.torch as adapter  # faster than `from`, and every call comes here
 
-        return TORCH
+        return adapter.TORCH
     if jax is not None and isinstance(x, jax.Array):
         from xattn._frameworks.jax import JAX
 

@@ -76,7 +76,7 @@ class NumpyFramework(Framework):
             dtypes.append(x.dtype)
         return tuple(dtypes)
 
-    def describe_memory(self, arrays: Iterable[Any]) -> Hashable | None:
+    def describe_memory(self, arrays: Iterable[Any]) -> tuple[Hashable, ...] | None:
         facts: list[Hashable] = []
         for x in arrays:
             if x is not None and type(x) is not np.ndarray:

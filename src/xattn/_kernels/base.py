@@ -72,6 +72,6 @@ class Kernel:
         """A function that runs the pass on any call of this kind. It holds no array."""
         raise NotImplementedError
 
-    def plan(self, call: Call, request: Request) -> Plan | None:
+    def plan(self, runner: Runner, call: Call) -> Plan | None:
         """For a kernel that takes such calls at any offset and length, and gains by planning."""
         return None

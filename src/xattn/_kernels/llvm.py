@@ -7,7 +7,7 @@ from xattn._compile.trace import SEGMENT_BOUNDS, Signature
 from xattn._core.array import Array, Arrays
 from xattn._core.call import ARRAYS, Call, Result
 from xattn._core.fields import KEYS
-from xattn._core.passes import FORWARD, Pass, Schedule, field_of, output_shape
+from xattn._core.passes import Pass, Schedule, field_of, output_shape
 from xattn._core.visibility import segment_intervals
 from xattn._kernels.base import Kernel, Plan, Request, Runner
 from xattn._kernels.heads import heads_apart_if_needed
@@ -48,8 +48,8 @@ class Llvm(Kernel):
     def prepare(self, pass_: Pass, call: Call, given: Arrays, request: Request) -> Runner:
         return heads_apart_if_needed(pass_, _Runner(pass_, call, given, request))
 
-    def plan(self, call: Call, request: Request) -> Plan:
-        return _Runner(FORWARD, call, {}, request).plan(call)
+    def plan(self, runner: Runner, call: Call) -> Plan | None:
+        return runner.plan(call) if isinstance(runner, _Runner) else None
 
 
 class _Runner:

@@ -66,6 +66,14 @@ class _Answers:
             del skipped[reluctant.name]
         return Choice(reluctant, skipped)
 
+    def prepare(
+        self, pass_: Pass, call: Call, given: Arrays, request: Request
+    ) -> tuple[Kernel, Runner]:
+        kernel = self.consider(pass_, call, request).or_raise(request)
+        if kernel.name not in self.runners:
+            self.runners[kernel.name] = kernel.prepare(pass_, call, given, request)
+        return kernel, self.runners[kernel.name]
+
 
 answers_by_kind: Memo[_Answers] = Memo()
 
@@ -92,11 +100,8 @@ def run(pass_: Pass, call: Call, given: Arrays, request: Request) -> Arrays:
     """The outputs of the pass, from the table's kernel. ``given`` holds its other inputs."""
     arrays = call.arrays() | given
     request.framework.check_memory(arrays.values())
-    answers = _answers(pass_, call, arrays, request)
-    kernel = answers.consider(pass_, call, request).or_raise(request)
-    if kernel.name not in answers.runners:
-        answers.runners[kernel.name] = kernel.prepare(pass_, call, given, request)
-    return answers.runners[kernel.name](call, given)
+    _, runner = _answers(pass_, call, arrays, request).prepare(pass_, call, given, request)
+    return runner(call, given)
 
 
 def forward(call: Call, request: Request) -> Result:
@@ -104,7 +109,9 @@ def forward(call: Call, request: Request) -> Result:
 
 
 def plan_forward(call: Call, request: Request) -> Plan:
-    return choose(call, request).plan(call, request) or Plan(partial(forward, request=request))
+    answers = _answers(FORWARD, call, call.arrays(), request)
+    kernel, runner = answers.prepare(FORWARD, call, {}, request)
+    return kernel.plan(runner, call) or Plan(partial(forward, request=request))
 
 
 def backward(

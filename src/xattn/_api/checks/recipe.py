@@ -1,8 +1,8 @@
-"""What the checks find for arrays of these dtypes, shapes and strides, with these settings.
+"""What the checks find for arrays of these dtypes and shapes, with these settings.
 
 For one token the checks take as long as the kernel, and every layer of a model repeats them at
 every step. So their answer is kept. ``kv_lengths``, ``q_offset`` and the options that are arrays
-are no part of it.
+are no part of it, and if k and v have grown, only their shapes are checked again.
 """
 
 from typing import Any, NamedTuple
@@ -36,21 +36,37 @@ def find_recipe(arrays: dict[str, Any], options: Given) -> tuple[Recipe, Arrays,
     framework = framework_of(arrays["q"])
     memory = None if framework is None else framework.describe_memory(arrays.values())
     settings = None if memory is None else _plain_settings(options)
-    if settings is not None and (kept := recipes.get((memory, settings))):
-        return kept, arrays, options
+    if memory is None or settings is None:
+        return _make_recipe(arrays, options)
+    if recipe := recipes.get((memory, settings)):
+        return recipe, arrays, options
 
-    framework, converted = check_arrays(arrays)
-    request, spec, options = check_settings(framework, converted["q"], options)
-    sizes = check_shapes(converted, spec.layout)
+    kind = memory[0], *[x.dtype for x in arrays.values()], settings  # all but the shapes of k and v
+    if recipe := recipes.get(kind):
+        sizes = _check_sizes(recipe.framework, arrays, recipe.spec.layout)
+    else:
+        recipe, converted, options = _make_recipe(arrays, options)
+        if converted is not arrays:
+            return recipe, converted, options
+        sizes = recipes.keep(kind, recipe).sizes
+    recipe = Recipe(*recipe[:3], sizes._replace(memory=memory))
+    return recipes.keep((memory, settings), recipe), arrays, options
+
+
+def _make_recipe(arrays: dict[str, Any], options: Given) -> tuple[Recipe, Arrays, Given]:
+    framework, arrays = check_arrays(arrays)
+    request, spec, options = check_settings(framework, arrays["q"], options)
+    sizes = _check_sizes(framework, arrays, spec.layout)
+    if sizes.groups != 1 and sizes.kv_heads != 1:
+        arrays, sizes = repeat_key_heads(arrays, sizes, framework)
+    return Recipe(framework, request, spec, sizes), arrays, options
+
+
+def _check_sizes(framework: Framework, arrays: Arrays, layout: str) -> Sizes:
+    sizes = check_shapes(arrays, layout)
     if not framework.execution.rewrites_python():  # there a limit would bound a dynamic size
         check_lengths(sizes.queries, sizes.keys)
-    if sizes.groups != 1 and sizes.kv_heads != 1:
-        converted, sizes = repeat_key_heads(converted, sizes, framework)
-    recipe = Recipe(framework, request, spec, sizes)
-    if settings is not None and converted is arrays:
-        recipe = recipe._replace(sizes=sizes._replace(memory=memory))
-        recipes.keep((memory, settings), recipe)
-    return recipe, converted, options
+    return sizes
 
 
 def _plain_settings(options: Given) -> tuple[object, ...] | None:

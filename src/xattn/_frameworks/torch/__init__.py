@@ -72,7 +72,7 @@ class TorchFramework(Framework):
             facts.append((x.dtype, x.is_cpu or x.device))
         return tuple(facts)
 
-    def describe_memory(self, arrays: Iterable[Tensor | None]) -> Hashable | None:
+    def describe_memory(self, arrays: Iterable[Tensor | None]) -> tuple[Hashable, ...] | None:
         if traced() or transformed():
             return None
         facts: list[Hashable] = []
