@@ -1,17 +1,15 @@
 """`xattn cost` on architectures that it reads from transformers' own model."""
 
 import json
-import os
 import re
 import sys
+import types
 from pathlib import Path
 
 import pytest
 from backends import need
 
 from xattn.cli import main
-from xattn.cost._model import Request
-from xattn.cost._read import read
 
 torch = need("torch")
 transformers = need("transformers")
@@ -103,6 +101,11 @@ def test_the_manual_shows_todays_report(run):
 
 
 DEEPSEEK = {"model_type": "deepseek_v3", "num_hidden_layers": 4}
+ZAMBA = {
+    "model_type": "zamba2",
+    "num_hidden_layers": 2,
+    "layers_block_type": ["mamba", "hybrid"],
+}
 GLM = {"model_type": "glm4", "num_hidden_layers": 2}
 
 
@@ -131,6 +134,8 @@ GLM = {"model_type": "glm4", "num_hidden_layers": 2}
             [r"causal pairs within chunks of 8192 \(3 layers\); causal pairs \(1 layer\)"],
         ),
         ({"model_type": "mamba2", "num_hidden_layers": 2}, [], ["No layer has a quadratic term"]),
+        ({"model_type": "wav2vec2"}, [], ["layers       12 of width 768", "at 3072 tokens"]),
+        ({"model_type": "gemma3n"}, [], ["layers       35 of", r"no keys of its own \(15 layers"]),
         ({"model_type": "swin"}, [], ["6 of width 384 on T/16 tokens", "Crossover: never"]),
         (
             {"model_type": "t5"},
@@ -176,9 +181,12 @@ def test_a_flag_replaces_what_the_file_says(report, config, flags, key, expected
 @pytest.mark.parametrize(
     ("config", "flags", "message"),
     [
+        ({"model_type": "gpt_neo"}, "", "in its own code"),
         ({"model_type": "longformer"}, "", "in its own code"),
         (defaults_of("deberta-v2"), "", "in its own code.*--no-gated"),
         ({"model_type": "deepseek_v32", "num_hidden_layers": 1}, "", "indexer of sparse"),
+        # Its attention is in unmarked layers, and its feed-forward has adapters.
+        (ZAMBA, "", "no feed-forward of two or three matrices"),
         ({"model_type": "resnet"}, "", "pixel_values, whose shape"),
         ({"model_type": "convnext"}, "", "no layers of attention"),
         ({**GLM, "hidden_size": "4096"}, "", "hidden_size.*'4096'"),
@@ -216,20 +224,22 @@ def test_a_repositorys_code_is_never_run(run, tmp_path, monkeypatch):
 
 def test_the_hub_is_off_while_a_model_is_built_and_only_then(monkeypatch):
     from huggingface_hub import constants
+    from transformers.integrations import hub_kernels
 
     from xattn.cost._built import build
 
-    def settings():
-        return constants.HF_HUB_OFFLINE, os.environ.get("USE_HUB_KERNELS")
-
-    def make_model(config, make=build.make_model):
-        during.append(settings())
-        return make(config)
-
-    before, during = settings(), []
-    monkeypatch.setattr(build, "make_model", make_model)
-    read(GLM, Request())
-    assert (during, settings()) == ([(True, "0")], before)
+    fetched = []
+    kernels = types.SimpleNamespace(get_kernel=fetched.append)
+    monkeypatch.setitem(sys.modules, "kernels", kernels)
+    monkeypatch.setattr(hub_kernels, "get_kernel_hub", fetched.append, raising=False)
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+    with build.offline_and_quiet():
+        assert constants.HF_HUB_OFFLINE
+        for fetch in (kernels.get_kernel, hub_kernels.get_kernel_hub):
+            with pytest.raises(FileNotFoundError, match="never run"):
+                fetch("own/kernel")
+    kernels.get_kernel("later")
+    assert (fetched, constants.HF_HUB_OFFLINE) == (["later"], False)
 
 
 def test_without_transformers_known_families_work_and_others_name_the_extra(run, monkeypatch):

@@ -55,7 +55,14 @@ class Request:
 
 def towers(config: Mapping[str, Any], counted: str = "text") -> list[str]:
     """The parts of a multimodal model other than the counted one."""
-    parts = {"text": "language model", "vision": "vision tower", "audio": "audio tower"}
+    if isinstance(config.get("thinker_config"), Mapping):
+        config = {**config, **config["thinker_config"]}
+    parts = {
+        "talker": "speech model",
+        "text": "language model",
+        "vision": "vision tower",
+        "audio": "audio tower",
+    }
     return [
         f"the {words}"
         for part, words in parts.items()

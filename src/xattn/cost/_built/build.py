@@ -4,15 +4,17 @@ from __future__ import annotations
 
 import contextlib
 import importlib
-import os
 import re
+import sys
 import warnings
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import Any, NoReturn
 
 import huggingface_hub.constants
 import torch
 import transformers
+from transformers import dynamic_module_utils
+from transformers.integrations import hub_kernels
 
 from xattn.cost._built import watch
 from xattn.cost._files import ConfigError
@@ -34,16 +36,23 @@ def offline_and_quiet() -> Iterator[None]:
         undo.callback(transformers.logging.set_verbosity, transformers.logging.get_verbosity())
         transformers.logging.set_verbosity(transformers.logging.CRITICAL)
 
-        constants = huggingface_hub.constants
-        undo.callback(setattr, constants, "HF_HUB_OFFLINE", constants.HF_HUB_OFFLINE)
-        constants.HF_HUB_OFFLINE = True
+        def change(module: object, name: str, value: object) -> None:
+            undo.callback(setattr, module, name, getattr(module, name))
+            setattr(module, name, value)
 
-        if (before := os.environ.get("USE_HUB_KERNELS")) is None:
-            undo.callback(os.environ.pop, "USE_HUB_KERNELS")
-        else:
-            undo.callback(os.environ.update, USE_HUB_KERNELS=before)
-        os.environ["USE_HUB_KERNELS"] = "0"
+        change(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
+        change(dynamic_module_utils, "TIME_OUT_REMOTE_CODE", 0)  # Refuse, and do not ask.
+        # Some models fetch a kernel as they are imported. Offline, one in the cache would load.
+        if hasattr(hub_kernels, "get_kernel_hub"):
+            change(hub_kernels, "get_kernel_hub", _no_kernel)
+        if kernels := sys.modules.get("kernels"):
+            change(kernels, "get_kernel", _no_kernel)
         yield
+
+
+def _no_kernel(name: str, *args: object, **kwargs: object) -> NoReturn:
+    """Raises what transformers expects of a kernel that has no build for this machine."""
+    raise FileNotFoundError(f"{name} is a repository's code, which is never run")
 
 
 def make_config(file: Mapping[str, Any]) -> transformers.PreTrainedConfig:

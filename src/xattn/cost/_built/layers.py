@@ -13,6 +13,8 @@ from xattn.cost._built.watch import LENGTH, Attention, Event, LayerRun
 from xattn.cost._count import CrossAttention, Layer
 from xattn.cost._files import ConfigError
 
+OWN_ATTENTION = "it computes attention in its own code, whose mask cannot be read"
+
 
 @dataclass(frozen=True)
 class _FeedForward:
@@ -44,7 +46,7 @@ class LayerReader:
 
     def read(self, run: LayerRun, *, encoder: bool) -> Iterator[Layer]:
         if any(isinstance(event, Softmax) for event in run.events):
-            raise ConfigError("it computes attention in its own code, whose mask cannot be read")
+            raise ConfigError(OWN_ATTENTION)
         for events in _split(run.events):
             yield self._layer(events, run.model_dim, encoder)
 

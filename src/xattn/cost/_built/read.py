@@ -14,7 +14,7 @@ import transformers
 from xattn._text import describe_error
 from xattn.cost._built import build, watch
 from xattn.cost._built.hollow import Mixing, Product, Softmax
-from xattn.cost._built.layers import LayerReader
+from xattn.cost._built.layers import OWN_ATTENTION, LayerReader
 from xattn.cost._count import Layer
 from xattn.cost._families import SPELLINGS
 from xattn.cost._files import ConfigError
@@ -39,6 +39,8 @@ def read(file: Mapping[str, Any], request: Request) -> Model:
         except ConfigError:
             raise
         except Exception as error:  # A model's code raises what it likes for sizes that it rejects.
+            if isinstance(error, KeyError) and error.args == (watch.IMPLEMENTATION,):
+                raise ConfigError(OWN_ATTENTION) from error  # It picks a class by that name.
             version = transformers.__version__
             raise ConfigError(
                 f"transformers {version} cannot run it: {describe_error(error)}"
@@ -182,6 +184,12 @@ def _max_length(config: transformers.PreTrainedConfig) -> int | None:
     return next((length for length in lengths if isinstance(length, int) and length > 0), None)
 
 
+def _is_recurrent(run: watch.LayerRun) -> bool:
+    mixings = [event for event in run.events if isinstance(event, Mixing)]
+    attends = any(isinstance(event, watch.Attention) for event in run.events)
+    return any(mixing.convolution or not attends for mixing in mixings)
+
+
 def _not_counted(
     file: Mapping[str, Any],
     model: transformers.PreTrainedModel,
@@ -193,7 +201,9 @@ def _not_counted(
     mixings = [event for event in events if isinstance(event, Mixing)]
     if config.is_encoder_decoder and (request.part or request.source_len):
         yield "the decoder" if request.part else "the encoder"
-    if idle := set(watch.layer_modules(model)) - {run.module for run in runs}:
+    ran = {run.module for run in runs}
+    started = [members for members in watch.layer_lists(model) if ran.intersection(members)]
+    if idle := set().union(*started) - ran:
         hint = " (see --source-length)" if watch.takes_source(model) else ""
         yield f"{len(idle)} layers that the main input alone does not run{hint}"
     elif getattr(config, "add_cross_attention", False) and not request.source_len:
@@ -204,7 +214,7 @@ def _not_counted(
         yield "convolutions"
     if any(not mixing.convolution for mixing in mixings):
         yield "products without weights that grow only with T, such as a recurrence's"
-    if mixings and watch.takes_cache(model):
+    if watch.takes_cache(model) and any(map(_is_recurrent, runs)):
         yield "states of a fixed size"
     if any(isinstance(event, watch.Attention) and event.by_content for event in events):
         yield "what its mask saves by dropping keys for their content"

@@ -66,19 +66,24 @@ class LayerRun:
     events: list[Event] = field(default_factory=list)
 
 
-def layer_modules(model: torch.nn.Module) -> list[torch.nn.Module]:
-    """The innermost modules that transformers marks as layers, or else the members of lists."""
-    marked = [m for m in model.modules() if isinstance(m, GradientCheckpointingLayer)]
-    innermost = [m for m in marked if len(set(m.modules()).intersection(marked)) == 1]
-    return innermost or list(_listed(model))
+def layer_lists(model: torch.nn.Module) -> list[torch.nn.ModuleList]:
+    """The model's lists of layers: those that transformers marks, if it marks any."""
+    lists = list(_outer_lists(model))
+    return [members for members in lists if _has_marked_list(members)] or lists
 
 
-def _listed(module: torch.nn.Module) -> Iterator[torch.nn.Module]:
-    if isinstance(module, torch.nn.ModuleList):
-        yield from module
+def _outer_lists(module: torch.nn.Module) -> Iterator[torch.nn.ModuleList]:
+    """The outermost lists. A list of stages gives way to the lists in its stages."""
+    if isinstance(module, torch.nn.ModuleList) and not any(map(_has_marked_list, module)):
+        yield module
     else:
         for child in module.children():
-            yield from _listed(child)
+            yield from _outer_lists(child)
+
+
+def _has_marked_list(module: torch.nn.Module) -> bool:
+    lists = (inner for inner in module.modules() if isinstance(inner, torch.nn.ModuleList))
+    return any(isinstance(item, GradientCheckpointingLayer) for inner in lists for item in inner)
 
 
 def takes_source(model: transformers.PreTrainedModel) -> str | None:
@@ -111,7 +116,7 @@ def watch(model: transformers.PreTrainedModel, *, with_source: bool) -> list[Lay
     """Each call of a layer, in order. `model` is on the meta device, and is left hollow."""
     watching = _Watch()
     _fill(model, watching.mode)
-    for module in layer_modules(model):
+    for module in set().union(*layer_lists(model)):
         module.register_forward_pre_hook(watching.enter, with_kwargs=True)
         module.register_forward_hook(watching.leave)
     inputs = _inputs(model, watching.mode, with_source)
@@ -121,7 +126,8 @@ def watch(model: transformers.PreTrainedModel, *, with_source: bool) -> list[Lay
             model(**inputs)
     finally:
         _watches.pop()
-    return watching.runs
+    # A list may also hold modules that are no layers, such as the convolutions ahead of them.
+    return [run for run in watching.runs if any(not isinstance(e, Mixing) for e in run.events)]
 
 
 def _fill(model: torch.nn.Module, mode: Hollow) -> None:
@@ -178,7 +184,9 @@ class _Watch:
         self, module: torch.nn.Module, args: Sequence[object], kwargs: Mapping[str, object]
     ) -> None:
         values = [*args, *kwargs.values()]
-        hidden = next(value for value in values if isinstance(value, torch.Tensor))
+        hidden = next((value for value in values if isinstance(value, torch.Tensor)), None)
+        if hidden is None or hidden.ndim == 0:
+            return
         self._cache = next((v for v in values if isinstance(v, transformers.Cache)), None)
         self.runs.append(LayerRun(module, hidden.shape[-1]))
         self._inside = True
@@ -189,6 +197,8 @@ class _Watch:
     def _note(self, event: Event) -> None:
         if self._inside:
             self.runs[-1].events.append(event)
+        elif isinstance(event, Attention) and event.queries > 1:  # One query is a pooling head.
+            raise ConfigError("it attends outside its list of layers")
 
     def attend(
         self,
