@@ -106,7 +106,9 @@ def with_keywords(function: F) -> F:
         for name, kind in declared.__annotations__.items()
     ]
     places = {name: n for n, name in enumerate(DEFAULTS)}
-    parameters = sorted(own + shared, key=lambda x: places.get(x.name, -1))
+    parameters = sorted(
+        own + shared, key=lambda x: (x.kind, x.kind is x.KEYWORD_ONLY and places.get(x.name, -1))
+    )
     vars(function)["__signature__"] = signature.replace(parameters=parameters)
     function.__annotations__ |= declared.__annotations__
     del function.__annotations__[options.name]

@@ -9,9 +9,10 @@ from xattn._api.checks.array_options import reads_positions
 from xattn._api.checks.call import prepare
 from xattn._api.checks.sequences import Sequences, check_sequences
 from xattn._api.keywords import PlacedOptions, check_keywords, with_keywords
+from xattn._api.packing import as_int32, packed_fields, place, safe_bounds, with_packing
 from xattn._api.types import ArrayLike, ArrayT
-from xattn._core.call import MAX_OFFSET, Array
-from xattn._core.ops import Span
+from xattn._core.array import Array, Arrays
+from xattn._core.call import MAX_OFFSET
 from xattn._frameworks.base import Framework
 
 
@@ -106,15 +107,13 @@ def varlen_attention(
     checked = prepare(arrays, causal=causal, layout="bshd", return_lse=return_lse, **options)
     framework, _, sizes, call = checked
     sequences, is_checked = check_sequences(
-        framework, sizes, call.q, given, reads_positions(call.spec, options)
+        framework, sizes, given, reads_positions(call.spec, options)
     )
-    place_rows = framework.execution.jit(_place_rows, 3)
-    columns, is_valid = place_rows(framework, sizes.queries, sizes.keys, sequences)
-    if call.items is None:  # no function reads b
-        del columns["items"]
-    result = attend(checked.with_arrays(columns))
+    fields, is_valid = place(_place_rows, framework, call.q, (sizes.queries, sizes.keys), sequences)
+    result = attend(with_packing(checked, fields))
     if is_checked:
         return result
+    is_valid = framework.to_device(is_valid, call.q)
 
     def or_nan(x: Array) -> Array:
         # A product, so that the gradients are NaN too.
@@ -125,33 +124,21 @@ def varlen_attention(
 
 
 def _place_rows(
-    framework: Framework, queries: int, keys: int, sequences: Sequences
-) -> tuple[dict[str, Array], Array]:
-    """The columns of a packed `Call`, and whether the bounds are valid. If not, no key is seen."""
-    xp = framework.xp
-
-    def clamped(x: Array, low: int, high: int) -> Array:
-        return xp.astype(framework.clamp(x, low, high), xp.int32)
-
-    def rises_to(x: Array, total: int) -> Array:
-        return xp.all(x[:1] == 0) & xp.all(x[-1:] == total) & xp.all(x[1:] >= x[:-1])
-
-    q_bounds = clamped(sequences.q_bounds, -1, queries + 1)
-    k_bounds = clamped(sequences.k_bounds, -1, keys + 1)
-    is_valid = rises_to(q_bounds, queries) & rises_to(k_bounds, keys)
-    q_bounds, k_bounds = (xp.where(is_valid, x, 0) for x in (q_bounds, k_bounds))
+    framework: Framework, totals: tuple[int, int], sequences: Sequences
+) -> tuple[Arrays, Array]:
+    """The fields of a packed `Call`, and whether the bounds are valid. If not, no key is seen."""
+    xp, (queries, keys) = framework.xp, totals
+    q_bounds, q_is_valid = safe_bounds(framework, sequences.q_bounds, queries)
+    k_bounds, k_is_valid = safe_bounds(framework, sequences.k_bounds, keys)
+    is_valid = q_is_valid & k_is_valid
+    k_bounds = xp.where(is_valid, k_bounds, 0)
 
     starts, stops = k_bounds[:-1], k_bounds[1:]
     offsets = stops - q_bounds[1:]  # the last query stands at the last key
     if sequences.offsets is not None:
-        offsets = starts - q_bounds[:-1] + clamped(sequences.offsets, -MAX_OFFSET, MAX_OFFSET)
+        shifts = as_int32(framework, sequences.offsets, -MAX_OFFSET, MAX_OFFSET)
+        offsets = starts - q_bounds[:-1] + shifts
     if sequences.lengths is not None:
-        stops = xp.minimum(stops, starts + clamped(sequences.lengths, 0, keys))
-
-    rows = framework.execution.dense_ops(q_bounds).indices(Span(0, queries))
-    items = xp.searchsorted(q_bounds[1:], rows, side="right")
-    items = xp.where(items < starts.shape[0], items, 0)
+        stops = xp.minimum(stops, starts + as_int32(framework, sequences.lengths, 0, keys))
     by_sequence = {"offsets": offsets, "lengths": stops, "origin": -starts}
-    columns = {name: xp.take(x, items) for name, x in by_sequence.items()}
-    columns["items"] = xp.astype(items, xp.int32)
-    return {name: xp.reshape(x, (1, 1, queries, 1)) for name, x in columns.items()}, is_valid
+    return packed_fields(framework, q_bounds, queries, by_sequence), is_valid

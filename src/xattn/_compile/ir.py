@@ -24,6 +24,7 @@ class Ref(NamedTuple):
     name: str
     dtype: str
     axes: Axes
+    paged: bool = False  # a load finds its keys through the block table: see `Call`
 
     @property
     def shape(self) -> tuple[str | int, ...]:
@@ -116,3 +117,10 @@ class Program(NamedTuple):
     edge: Step
     merge: Merge | None  # for `Schedule.MERGE`
     writes: tuple[Write, ...]
+
+    def ref(self, name: str) -> Ref | None:
+        return next((ref for ref in self.refs if ref.name == name), None)
+
+    def sequences(self) -> Ref | None:
+        """`Call.cu_seqlens`, if each block is to stay within one sequence."""
+        return self.ref("cu_seqlens") if self.schedule is Schedule.MERGE else None

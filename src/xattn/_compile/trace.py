@@ -20,7 +20,7 @@ from xattn._compile.ir import (
 from xattn._compile.tracer import Namespace, Tile
 from xattn._core import visibility
 from xattn._core.array import Arrays, Shapes
-from xattn._core.call import ARRAYS, Call, Spec
+from xattn._core.call import ARRAYS, POOLS, Call, Spec
 from xattn._core.fields import BY_SEQUENCE, HEADS, TABLE, Axes
 from xattn._core.ops import Block, Box, Ops, Span
 from xattn._core.passes import Pass, field_of
@@ -50,7 +50,8 @@ class Signature(NamedTuple):
 
 def trace(signature: Signature) -> Program:
     pass_, arrays = signature.pass_, signature.inputs + signature.outputs
-    refs = {name: Ref(name, dtype, _axes(name, signature)) for name, dtype in arrays}
+    pools = POOLS if "block_table" in dict(arrays) else ()
+    refs = {name: Ref(name, dtype, _axes(name, signature), name in pools) for name, dtype in arrays}
     ops = _TracedOps(signature, refs)
     pass_.run(ops.call, {name: ops.refs[name] for name in pass_.inputs if name in refs}, ops)
     loop = ops.loop
@@ -214,6 +215,10 @@ class _TracedOps(Ops):
 
     def operand(self, x: Traced, box: Box) -> Traced:
         return self.xp.make("load", self.operand_dtype, x.shape, detail=x)
+
+    def take_from_pages(self, call: Call, block: Block, keys: Span) -> Arrays:
+        """A code generator follows the table as it loads."""
+        return {name: x for name in POOLS if (x := getattr(call, name)) is not None}
 
     def add_at(self, x: Traced, box: Box, update: Traced) -> Traced:
         self.writes.append(Write(x, update.node, adds=True))

@@ -68,7 +68,7 @@ def _common_shape(tiles: Sequence[Tile]) -> tuple[Any, ...]:
 
 
 class Namespace:
-    inf, nan, int32, bool = math.inf, math.nan, "int32", "bool"
+    inf, nan, int32, float16, bool = math.inf, math.nan, "int32", "float16", "bool"
     finfo = staticmethod(np.finfo)
 
     def __init__(self, graph: Graph) -> None:

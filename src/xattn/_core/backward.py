@@ -110,8 +110,8 @@ def tile_gradients(
     Those of ``floats`` come apart: ``(index, term)`` for each read of them by the score function.
     """
     xp, tape = ops.xp, Tape(ops.xp, ("product", *wanted))
-    k, v = load_kv(call, block, keys, ops)
-    tile = tile_scores(call, block, keys, edge, q, k, ops, tape)
+    kv = load_kv(call, block, keys, ops)
+    k, v, tile = kv.k, kv.v, tile_scores(call, block, keys, edge, q, kv, ops, tape)
 
     def hide(x: Array) -> Array:
         return x if tile.hidden is None else xp.where(tile.hidden, 0.0, x)

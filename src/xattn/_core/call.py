@@ -19,6 +19,7 @@ from xattn._core.fields import (
     HEADS,
     KEYS,
     LEARNT,
+    PAGED,
     PATTERN,
     ROWS,
     TABLE,
@@ -107,13 +108,14 @@ class Call(NamedTuple):
     """New fields go last, as in `Spec`.
 
     Where sequences are packed end to end, each query sees only its own: the keys from ``-origin``
-    up to ``lengths``.
+    up to ``lengths``. With a ``block_table`` they are packed too, but each one's keys count from 0,
+    and lie in pools of shape ``(*batch, Hkv, pages, page_size, columns)``.
     """
 
     spec: Spec
     q: Annotated[Array, field(ROWS, DEPTH, "input", LEARNT)]  # with the whole batch shape
-    k: Annotated[Array, field(KEYS, DEPTH, "input", LEARNT)]
-    v: Annotated[Array, field(KEYS, WIDTH, "input", LEARNT)]  # k, for a pass that reads no values
+    k: Annotated[Array, field(KEYS, DEPTH, "input", LEARNT, PAGED)]
+    v: Annotated[Array, field(KEYS, WIDTH, "input", LEARNT, PAGED)]  # k, if no values are read
     bias: Annotated[Maybe, field(ROWS, KEYS, "given", LEARNT, PATTERN)] = None
     alibi: Annotated[Maybe, field(HEADS, None, "work", LEARNT)] = None
     sinks: Annotated[Maybe, field(HEADS, None, "work", LEARNT)] = None
@@ -134,6 +136,12 @@ class Call(NamedTuple):
     ints: Annotated[Maybe, field(None, TABLE, "int32", FUNCTION)] = None
     items: Annotated[Maybe, field(None, None, "int32", FUNCTION, BY_SEQUENCE)] = None
     heads: Annotated[Maybe, field(HEADS, None, "int32", FUNCTION)] = None
+    # The row at which each packed sequence starts, and the last one's end. A kernel that keeps each
+    # block within one sequence wastes no rows. Without pages that changes no result.
+    cu_seqlens: Annotated[Maybe, field(None, TABLE, "int32", of="packing")] = None
+    block_table: Annotated[Maybe, field(TABLE, TABLE, "given")] = None  # a row for each sequence
+    k_scale: Annotated[Maybe, field(KEYS, None, "given", LEARNT, PAGED)] = None
+    v_scale: Annotated[Maybe, field(KEYS, None, "given", LEARNT, PAGED)] = None
 
     def arrays(self) -> Arrays:
         """Those that are present."""
@@ -160,7 +168,26 @@ class Call(NamedTuple):
 
     def is_packed(self) -> bool:
         """Whether the arrays of `BY_SEQUENCE` are columns."""
-        return self.origin is not None and self.origin.shape[-2] != 1
+        has_column = self.origin is not None and self.origin.shape[-2] != 1
+        return has_column or self.cu_seqlens is not None
+
+    def pools(self) -> tuple[str, ...]:
+        """The names of the arrays that lie in pages, whether they are present or not."""
+        return () if self.block_table is None else POOLS
+
+    def capacity(self) -> int:
+        """``S``: how many keys there is room for, in k or in a row of the block table."""
+        if self.block_table is None:
+            return self.k.shape[-2]
+        pages, page_size = self.k.shape[-3:-1]
+        return self.block_table.shape[-1] * page_size if pages != 0 else 0
+
+    def check_differentiable(self) -> None:
+        if self.block_table is not None:
+            raise RuntimeError(
+                "paged_attention is for inference, and has no gradient. To train, gather each "
+                "sequence's keys and call varlen_attention"
+            )
 
     def has_patterns(self) -> bool:
         """Whether a query's keys can be other than one interval."""
@@ -177,11 +204,11 @@ class Call(NamedTuple):
 
         Keys from there on are padding. For one shard of a longer sequence it lies beyond ``S``.
         """
-        return self.k.shape[-2] if self.spec.length is None else self.spec.length
+        return self.capacity() if self.spec.length is None else self.spec.length
 
     def key_count(self) -> int:
         """How many of the ``S`` keys come before the padding that every item has."""
-        return min(self.key_limit(), self.k.shape[-2])
+        return min(self.key_limit(), self.capacity())
 
 
 _LEFT_OUT: Any = None
@@ -208,7 +235,7 @@ def with_role(role: str) -> tuple[str, ...]:
     return tuple(name for name in ARRAYS if role in FIELDS[name].roles)
 
 
-DIFFERENTIABLE = with_role(LEARNT)
+DIFFERENTIABLE, POOLS = with_role(LEARNT), with_role(PAGED)
 _PATTERNS, _READ_BY_FUNCTIONS = with_role(PATTERN), with_role(FUNCTION)
 _BOUNDS = with_role(BOUND)
 _RULES = _BOUNDS + _PATTERNS

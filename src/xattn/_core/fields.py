@@ -21,6 +21,7 @@ BOUND = "bound"  # it moves an end of each query's interval of keys
 PATTERN = "pattern"  # it may hide any pair
 FUNCTION = "function"  # `score_mod` and `mask_mod` read it
 BY_SEQUENCE = "by sequence"  # where sequences are packed end to end, it is a column
+PAGED = "paged"  # beside a block table it is a pool, and its axes G and rows are pages and slots
 
 
 class Field(NamedTuple):

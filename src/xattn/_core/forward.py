@@ -7,11 +7,11 @@ from xattn._core.nonfinite import guard_values
 from xattn._core.ops import Block, Ops, Span, whole
 from xattn._core.scores import (
     alibi_shift,
-    grouped_matmul,
     load_kv,
     load_queries,
     sink_scores,
     tile_scores,
+    weighted_values,
 )
 from xattn._core.softmax import Partial, combine, no_keys, normalise, with_sinks
 from xattn._core.tape import Tape
@@ -25,9 +25,9 @@ def forward(call: Call, ops: Ops) -> Result:
         q = load_queries(call, block, ops)
 
         def step(so_far: Partial, keys: Span, edge: bool) -> Partial:
-            k, v = load_kv(call, block, keys, ops)
-            tile = tile_scores(call, block, keys, edge, q, k, ops, Tape(xp))
-            v, nan_flags = guard_values(v, tile.hidden, ops)
+            kv = load_kv(call, block, keys, ops)
+            tile = tile_scores(call, block, keys, edge, q, kv, ops, Tape(xp))
+            v, nan_flags = guard_values(kv.v, tile.hidden, ops)
             scores = tile.masked(ops, nan_flags)
 
             tile_max = xp.max(ops.stop_gradient(scores), axis=-1, keepdims=True)
@@ -36,7 +36,8 @@ def forward(call: Call, ops: Ops) -> Result:
             row_sum = so_far.row_sum * rescale + xp.sum(weights, axis=-1, keepdims=True)
             if call.streams is not None:
                 weights = weights * dropout_factors(call, block, keys, ops)
-            return Partial(row_max, row_sum, so_far.acc * rescale + grouped_matmul(weights, v, ops))
+            values = weighted_values(weights, kv._replace(v=v), tile.hidden, ops)
+            return Partial(row_max, row_sum, so_far.acc * rescale + values)
 
         start = no_keys(q.values.shape[:-1], call.v.shape[-1], ops)
         total = ops.fold_keys(block, step, start, lambda a, b: combine(a, b, ops))

@@ -103,6 +103,36 @@ class Ops:
         """A slice of q, k, v or the output's gradient, as `matmul` takes it."""
         return self.cast(self.take(x, box), self.operand_dtype)
 
+    def take_from_pages(self, call: Call, block: Block, keys: Span) -> Arrays:
+        """A tile of each pool, for the one sequence that the block's rows belong to.
+
+        An entry of the table that no row needs may hold anything, so each is cut to the pool.
+        """
+        assert call.block_table is not None and call.cu_seqlens is not None
+        xp, (pages, page_size), rows = self.xp, call.k.shape[-3:-1], block.rows
+        table, bounds = (
+            self.take(x, (*block.heads, None, None)) for x in (call.block_table, call.cu_seqlens)
+        )
+        first_row = rows.start if rows.fresh is None else rows.fresh
+        sequence = xp.sum(xp.astype(bounds[..., 1:] <= first_row, xp.int32))
+        j = self.indices(keys)
+        page = xp.clip(table[..., sequence, j // page_size], 0, pages - 1)
+        pools = {name: x for name in call.pools() if (x := getattr(call, name)) is not None}
+        return {name: self.take_slots(x, block, page, j % page_size) for name, x in pools.items()}
+
+    def take_slots(self, pool: Array, block: Block, page: Array, slot: Array) -> Array:
+        return pool[self.slot_index(pool, block, page, slot)]
+
+    def slot_index(self, pool: Array, block: Block, page: Array, slot: Array) -> tuple[Array, ...]:
+        """An array for each axis but the last. They broadcast to ``(*batch, Hkv, 1, keys)``."""
+        index = []
+        for axis, (span, size) in enumerate(zip(block.heads[:-1], pool.shape, strict=False)):
+            heads = self.indices(Span(0, size) if span is None or size == 1 else span)
+            index.append(self.xp.reshape(heads, (-1, *[1] * (pool.ndim - 2 - axis))))
+        # A scale may be broadcast along the pages or their slots.
+        pages, slots = pool.shape[-3:-1]
+        return *index, page * int(pages > 1), slot * int(slots > 1)
+
     def add_at(self, x: Array, box: Box, update: Array) -> Array:
         """``x`` with ``update`` added to the box. It may overwrite ``x``."""
         return x + self.sum_like(update, x)
@@ -181,6 +211,6 @@ class Ops:
 
 def whole(call: Call) -> Block:
     """Every query against every key."""
-    count = call.k.shape[-2]
+    count = call.capacity()
     plan = [KeyTile(Span(0, count), call.hides_keys())] if count else []
     return Block((), Span(0, call.q.shape[-2]), plan)

@@ -26,6 +26,15 @@ class Queries(NamedTuple):
         return product if self.pending_scale is None else product * self.pending_scale
 
 
+class KeyValues(NamedTuple):
+    """A tile of k and of v. Scales wait for the products, since 8-bit numbers are exact factors."""
+
+    k: Array
+    v: Array
+    k_scale: Array | None = None  # a row over the keys
+    v_scale: Array | None = None
+
+
 class Scores(NamedTuple):
     values: Array  # (..., Hkv, G, rows, keys)
     hidden: (
@@ -53,24 +62,51 @@ def load_queries(call: Call, block: Block, ops: Ops) -> Queries:
     return Queries(q * scale)
 
 
-def load_kv(call: Call, block: Block, keys: Span, ops: Ops) -> tuple[Array, Array]:
-    """A tile of k and of v. No pass reads them anywhere else."""
+def load_kv(call: Call, block: Block, keys: Span, ops: Ops) -> KeyValues:
+    """No pass reads k and v anywhere else, so pages and scales enter here alone."""
     box = block.at_keys(keys)
-    return ops.operand(call.k, box), ops.operand(call.v, box)
+    if call.block_table is None:
+        return KeyValues(ops.operand(call.k, box), ops.operand(call.v, box))
+    tiles, all_of_it = ops.take_from_pages(call, block, keys), (None,) * len(box)
+    k, v = (ops.operand(tiles.pop(name), all_of_it) for name in ("k", "v"))
+    scales = {name: ops.transpose(ops.load(x, all_of_it)) for name, x in tiles.items()}
+    return KeyValues(k, v, **scales)
+
+
+def weighted_values(weights: Array, kv: KeyValues, hidden: Array | None, ops: Ops) -> Array:
+    """``weights @ v``, with v's scale."""
+    if kv.v_scale is None:
+        return grouped_matmul(weights, kv.v, ops)
+    xp, weights = ops.xp, weights * kv.v_scale
+    if hidden is not None:  # a hidden key's scale may be NaN
+        weights = xp.where(hidden, 0.0, weights)
+    if ops.operand_dtype != xp.float16:
+        return grouped_matmul(weights, kv.v, ops)
+    # Small scales would underflow a float16 factor.
+    largest = xp.max(xp.abs(weights), axis=-1, keepdims=True) + 1e-30
+    return grouped_matmul(weights * (1.0 / largest), kv.v, ops) * largest
 
 
 def tile_scores(
-    call: Call, block: Block, keys: Span, edge: bool, q: Queries, k: Array, ops: Ops, tape: Tape
+    call: Call,
+    block: Block,
+    keys: Span,
+    edge: bool,
+    q: Queries,
+    kv: KeyValues,
+    ops: Ops,
+    tape: Tape,
 ) -> Scores:
     """Scale, softcap, bias, alibi and the score function, in that order."""
-    xp, spec, pairs, flags = ops.xp, call.spec, block.at_pairs(keys), None
+    xp, spec, pairs, k, flags = ops.xp, call.spec, block.at_pairs(keys), kv.k, None
     hidden = hidden_pairs(call, block, keys, ops) if edge else None
     # Automatic differentiation multiplies hidden numbers by zero, so they must all be finite.
     if ops.differentiable and (hidden is not None or spec.score_mod is not None):
         flags = nan_flags(q.values, ops) + ops.transpose(nan_flags(k, ops))
         q, k = q._replace(values=zero_nonfinite(q.values, ops)), zero_nonfinite(k, ops)
 
-    s = tape.watch("product", q.scaled(grouped_matmul(q.values, ops.transpose(k), ops)))
+    product = grouped_matmul(q.values, ops.transpose(k), ops)
+    s = tape.watch("product", q.scaled(product if kv.k_scale is None else product * kv.k_scale))
     if ops.differentiable and hidden is not None:
         s = tape.apply("where", hidden, ops.full((), 0.0), s)
     if spec.softcap is not None:

@@ -41,8 +41,8 @@ def row_statistics(call: Call, ops: Ops) -> Arrays:
         q = load_queries(call, block, ops)
 
         def step(so_far: Sums, keys: Span, edge: bool) -> Sums:
-            k, _ = load_kv(call, block, keys, ops)
-            scores = tile_scores(call, block, keys, edge, q, k, ops, Tape(xp)).masked(ops)
+            kv = load_kv(call, block, keys, ops)
+            scores = tile_scores(call, block, keys, edge, q, kv, ops, Tape(xp)).masked(ops)
             row_max = xp.maximum(so_far.row_max, xp.max(scores, axis=-1, keepdims=True))
             so_far, gaps = _measured_from(row_max, so_far, ops), _gaps(scores, row_max, ops)
             terms = xp.exp(gaps)

@@ -28,8 +28,8 @@ def weights_by_tiles(call: Call, given: Arrays, outputs: tuple[str, ...], ops: O
         reciprocal = 1.0 / ops.load(given["row_sum"], block.at_rows())
 
         def step(state: tuple[Arrays], keys: Span, edge: bool) -> tuple[Arrays]:
-            k, _ = load_kv(call, block, keys, ops)
-            tile = tile_scores(call, block, keys, edge, q, k, ops, Tape(xp))
+            kv = load_kv(call, block, keys, ops)
+            tile = tile_scores(call, block, keys, edge, q, kv, ops, Tape(xp))
             gaps = tile.values - row_max
             if not ops.repeats_products:  # a large score that is rounded up would overflow
                 gaps = xp.minimum(gaps, 0.0)
@@ -58,8 +58,8 @@ def weights_by_tiles(call: Call, given: Arrays, outputs: tuple[str, ...], ops: O
 def weights_at_once(call: Call, ops: Ops) -> Array:
     """The matrix ``(..., L, S)`` as one tile, which a framework can differentiate."""
     xp, block, keys = ops.xp, whole(call), Span(0, call.k.shape[-2])
-    q, (k, _) = load_queries(call, block, ops), load_kv(call, block, keys, ops)
-    tile = tile_scores(call, block, keys, True, q, k, ops, Tape(xp))
+    q, kv = load_queries(call, block, ops), load_kv(call, block, keys, ops)
+    tile = tile_scores(call, block, keys, True, q, kv, ops, Tape(xp))
     scores = tile.masked(ops)
     if keys.size == 0:
         return scores

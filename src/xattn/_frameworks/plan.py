@@ -5,7 +5,7 @@ keys are sorted into runs, first by position and then by the patterns, and runs 
 """
 
 from collections.abc import Callable, Iterable
-from itertools import groupby, product
+from itertools import groupby, pairwise, product
 from types import EllipsisType
 from typing import NamedTuple, TypeAlias
 
@@ -59,10 +59,15 @@ def plan_blocks(
     cuts = [_spans(0, n, size) for n, size in zip(heads, tiles.heads, strict=True)]
     varies = [any(x.shape[axis] != 1 for x in rules) for axis in range(len(heads))]
     outer = [spans if apart else [None] for spans, apart in zip(cuts, varies, strict=True)]
-    row_spans = _spans(0, rows, tiles.queries)
-    strips = [Block(box, span) for box in product(*outer) for span in row_spans]
-
     on_host = {name: to_host(x) for name, x in call.bounds().items()}
+    cu_seqlens = None if call.cu_seqlens is None else to_host(call.cu_seqlens)
+    strips = [
+        Block(box, span)
+        for box in product(*outer)
+        for start, stop in pairwise(_row_cuts(call, box, cu_seqlens, on_host, tiles.grain))
+        for span in _spans(start, stop, tiles.queries)
+    ]
+
     runs_by_strip = []
     for strip in strips:
         ranges = {name: _range_within(strip, values) for name, values in on_host.items()}
@@ -79,6 +84,35 @@ def plan_blocks(
         inner = [spans if at is None else [at] for spans, at in zip(cuts, strip.heads, strict=True)]
         blocks += [Block(box, strip.rows, plan) for box in product(*inner)]
     return blocks
+
+
+def _row_cuts(
+    call: Call,
+    heads: Box,
+    cu_seqlens: np.ndarray | None,
+    bounds: dict[str, np.ndarray | None],
+    grain: int,
+) -> list[int]:
+    """The rows across which no strip goes, from the first to the end.
+
+    A strip visits the keys of all its sequences, so only those with few keys share one. In pages
+    none can, and if it is not known where they start, each row stands alone.
+    """
+    rows, is_paged = call.q.shape[-2], call.block_table is not None
+    if cu_seqlens is None:
+        return list(range(rows + 1)) if is_paged else [0, rows]
+
+    def in_these_heads(x: np.ndarray) -> np.ndarray:
+        return x[index((*heads, None, None), x.shape)]
+
+    cuts = np.union1d(in_these_heads(cu_seqlens), [0, rows]).clip(0, rows)
+    lengths, origin = bounds.get("lengths"), bounds.get("origin")
+    if is_paged or lengths is None:
+        return cuts.tolist()
+    keys = in_these_heads(lengths if origin is None else lengths + origin)
+    by_row = np.broadcast_to(keys.reshape(-1, keys.shape[-2]).max(0), rows)
+    is_long = by_row[cuts[:-1]] >= grain
+    return [0, *cuts[1:-1][is_long[:-1] | is_long[1:]].tolist(), rows]
 
 
 def reach(block: Block) -> Span:

@@ -34,10 +34,11 @@ class Llvm(Kernel):
             return "an exported program cannot hold native code"
         if problem := constant(host_problem):
             return problem
-        half = framework.xp.float16
-        has_half = call.q.dtype == half or (call.bias is not None and call.bias.dtype == half)
-        if has_half and constant(_lacks_float16):
-            return "float16 needs a CPU with F16C"
+        if constant(_lacks_float16):
+            dtypes = [str(x.dtype).removeprefix("torch.") for x in call.arrays().values()]
+            for name in "float16", "float8_e4m3fn":
+                if name in dtypes:
+                    return f"{name} needs a CPU with F16C"
         return framework.native.unsupported_reason(call)
 
     def unit(self, call: Call, request: Request) -> str:

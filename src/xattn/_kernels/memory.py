@@ -15,6 +15,12 @@ def layout_of(axes: Axes, layout: str) -> str:
     return layout if axes[1] in (DEPTH, WIDTH) else "bhsd"
 
 
+def pool_order(rank: int) -> list[int]:
+    """Likewise for a pool, which users hold as ``(pages, page_size, Hkv, n)``."""
+    *batch, heads, pages, slots, columns = range(rank)
+    return [*batch, pages, slots, heads, columns]
+
+
 def dense_strides(shape: Shape, order: list[int]) -> Shape:
     strides, step = [0] * len(shape), 1
     for axis in reversed(order):

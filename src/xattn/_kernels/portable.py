@@ -1,4 +1,4 @@
-"""The core as the framework's own array operations. These two take every pass of every call."""
+"""The core as the framework's own array operations. "tiled" takes every pass of every call."""
 
 from xattn._core.array import Arrays
 from xattn._core.call import Call
@@ -26,6 +26,9 @@ class Dense(Tiled):
 
     name = "dense"
     is_differentiable = True
+
+    def unsupported_reason(self, pass_: Pass, call: Call, request: Request) -> str | None:
+        return None if call.block_table is None else "it would gather every page"
 
     def ops(self, call: Call, request: Request) -> Ops:
         return request.framework.execution.dense_ops(call.q)

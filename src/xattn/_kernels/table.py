@@ -123,5 +123,6 @@ def backward(
     wanted: Collection[str],
 ) -> Gradients:
     """Gradients in the working precision, each shaped like its array."""
+    call.check_differentiable()
     given = backward_inputs(result, d_out, d_log_sum)
     return by_array(run(backward_pass(wanted), call, given, request))

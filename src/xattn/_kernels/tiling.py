@@ -49,6 +49,9 @@ def choose_tiles(call: Call, budget: Budget, *, uniform: bool = False) -> TileSh
     # With few rows, the keys and values take more room than the scores.
     height = max(queries, depth // (2 * heads[-1] or 1))
     room = budget.scores // (height * keys)
+    if call.block_table is not None and call.cu_seqlens is not None:
+        # Under vmap, items whose sequences differ cannot share a block.
+        heads = [n if m == 1 else 1 for n, m in zip(heads, call.cu_seqlens.shape, strict=False)]
     return TileShape(_fill(heads, room, uniform), queries, keys, budget.grain)
 
 

@@ -12,20 +12,20 @@ from xattn._text import describe
 
 
 class Sequences(NamedTuple):
-    """Integers beside q, of which only those that could be read have been checked."""
+    """Integers of q's framework or of NumPy. Only those that could be read have been checked."""
 
     q_bounds: Array  # (n + 1,)
     k_bounds: Array  # (n + 1,)
-    offsets: Array  # (n,), () or None
-    lengths: Array  # the same
+    offsets: Array | None  # (n,) or ()
+    lengths: Array | None  # the same
 
 
 def check_sequences(
-    framework: Framework, sizes: Sizes, q: Array, given: Sequences, reads_positions: bool
+    framework: Framework, sizes: Sizes, given: Sequences, reads_positions: bool
 ) -> tuple[Sequences, bool]:
     """The arguments as arrays, and whether the bounds are known to be good."""
-    q_bounds, queries = _bounds(framework, "cu_seqlens_q", given.q_bounds, "q", sizes.queries)
-    k_bounds, keys = _bounds(framework, "cu_seqlens_k", given.k_bounds, "k", sizes.keys)
+    q_bounds, queries = check_bounds(framework, "cu_seqlens_q", given.q_bounds, "q", sizes.queries)
+    k_bounds, keys = check_bounds(framework, "cu_seqlens_k", given.k_bounds, "k", sizes.keys)
     if q_bounds.shape != k_bounds.shape:
         raise ValueError(
             "cu_seqlens_q and cu_seqlens_k must mark the same number of sequences; "
@@ -44,21 +44,21 @@ def check_sequences(
                 "pass kv_lengths minus each sequence's number of queries"
             )
     arrays = q_bounds, k_bounds, offsets, lengths
-    return Sequences(*[None if x is None else framework.to_device(x, q) for x in arrays]), is_known
+    return Sequences(*arrays), is_known
 
 
-def _integers(framework: Framework, name: str, value: Any) -> Array:
+def check_integers(framework: Framework, name: str, value: Any) -> Array:
     x = framework.accept(name, value)
     if framework.kind(x) != "int" and 0 not in x.shape:
         raise TypeError(f"{name} must be integers; got {describe(x)}")
     return x
 
 
-def _bounds(
+def check_bounds(
     framework: Framework, name: str, value: Any, of: str, total: int
 ) -> tuple[Array, np.ndarray | None]:
     """The array, and the length of each sequence if it can be read."""
-    x = _integers(framework, name, value)
+    x = check_integers(framework, name, value)
     if x.ndim != 1 or x.shape[0] < (2 if total else 1):
         raise ValueError(
             f"{name} must have shape (sequences + 1,), as [0, 5, 7] has for lengths of 5 and 2; "
@@ -72,23 +72,23 @@ def _bounds(
             f"{name} must run from 0 to {total}, the length of {of}; got {known[0]} to {known[-1]}."
             " It holds running sums of the lengths, and any padding is one more sequence"
         )
-    falls = np.flatnonzero(known[1:] < known[:-1])
-    if falls.size:
-        at = int(falls[0])
+    falls = known[1:] < known[:-1]
+    if falls.any():
+        at = int(falls.argmax())
         raise ValueError(
             f"{name} must never decrease; got {known[at]} and then {known[at + 1]} at index {at}"
         )
-    return x, np.diff(known.astype(np.int64))
+    return x, (known[1:] - known[:-1]).astype(np.int64)
 
 
 def _per_sequence(
     framework: Framework, name: str, value: Any, count: int, low: int, high: int | np.ndarray
-) -> Array:
+) -> Array | None:
     if value is None:
         return None
     if is_integer(value) and abs(value) > MAX_OFFSET:
         raise ValueError(f"{name} must lie in [{low}, {MAX_OFFSET}]; got {describe(value)}")
-    x = _integers(framework, name, value)
+    x = check_integers(framework, name, value)
     if tuple(x.shape) not in ((), (count,)):
         raise ValueError(
             f"{name} must be an int or have one for each sequence, shape ({count},); "

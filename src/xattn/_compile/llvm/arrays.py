@@ -1,16 +1,28 @@
 """The caller's arrays, at the current block and tile. Nothing else computes an address in them."""
 
+from collections.abc import Iterator
 from typing import Generic, Literal, NamedTuple
 
 from xattn._compile.ir import KEYS, ROWS, Ref
 from xattn._compile.llvm.builder import Function, Value, Variable, W, Word, vector
 from xattn._compile.llvm.elementwise import PACKED, SIZES, STORED_AS, from_stored, to_stored
 from xattn._compile.llvm.job import JobReader
-from xattn._compile.llvm.routines import call_routine, read_scratch, scratch_type, write_scratch
+from xattn._compile.llvm.pages import list_paged_keys, list_strided_keys
+from xattn._compile.llvm.routines import (
+    CACHE_LINE,
+    call_routine,
+    prefetch,
+    read_scratch,
+    scratch_type,
+    write_scratch,
+)
 from xattn._compile.llvm.scratch import Cursor, View
 from xattn._compile.llvm.tables import Flat
 
 Direction = Literal["read", "write", "add"]
+
+KEYS_AHEAD = 64  # how far a reader of k or v prefetches
+_MOST_PREFETCHED = 1024  # bytes of one key
 
 
 class Strided(NamedTuple):
@@ -21,9 +33,19 @@ class Strided(NamedTuple):
     dtype: str
 
 
+class KeyList(NamedTuple):
+    """Scratch memory with an address for each key of a tile, and one to prefetch beside it."""
+
+    keys: Value
+    ahead: Value
+
+
 class Arrays:
-    def __init__(self, f: Function, job: JobReader, cursor: Cursor, lanes: int) -> None:
+    def __init__(
+        self, f: Function, job: JobReader, cursor: Cursor, lanes: int, key_list: KeyList
+    ) -> None:
         self.f, self.job, self.cursor, self.lanes = f, job, cursor, lanes
+        self._key_list = key_list
 
     def scalar(self, ref: Ref, dtype: str) -> Value:
         stored = self.job.place(ref).address.load(STORED_AS[ref.dtype])
@@ -39,6 +61,21 @@ class Arrays:
         address = place.address.at(self.cursor.first[KEYS] * place.row_stride)
         strides = {KEYS: place.row_stride, ref.axes[1]: place.column_stride}
         return Strided(address, strides, ref.dtype)
+
+    def list_keys(self, matrix: Ref | Strided) -> KeyList:
+        """Where each key of the tile lies. The list holds until the next is made."""
+        first, count, found = self.cursor.first[KEYS], self.cursor.count[KEYS], self._key_list
+        for shift, result in (0, found.keys), (KEYS_AHEAD, found.ahead):
+            if isinstance(matrix, Ref) and matrix.paged:
+                assert self.cursor.sequence is not None
+                list_paged_keys(
+                    self.job, matrix, self.cursor.sequence, first + shift, count, result
+                )
+            else:
+                address, strides, _ = self.in_place(matrix) if isinstance(matrix, Ref) else matrix
+                stride = strides[KEYS]
+                list_strided_keys(self.f, address.at(stride * shift), stride, count, result)
+        return found
 
     def copy(self, direction: Direction, ref: Ref, view: View, dtype: str) -> None:
         """Read, write or add to the block or tile of ``ref``. ``view`` holds it as ``dtype``."""
@@ -58,11 +95,16 @@ class Arrays:
             pitch=view.pitch if columns else view.itemsize,
         )
 
-        def define(g: Function, *values: Value) -> None:
-            lanes = self.lanes * (2 if dtype == PACKED else 1)
-            _copy_rows(g, _Copy(*values), lanes, direction, ref.dtype, dtype)
+        key_list = self.list_keys(ref) if ref.paged else ()
 
-        call_routine(self.f, f"{direction}_{ref.dtype}_{dtype}", define, *arguments)
+        def define(g: Function, *values: Value) -> None:
+            p, listed = _Copy(*values[: len(arguments)]), values[len(arguments) :]
+            rows = _listed_rows(g, p, KeyList(*listed)) if listed else _rows(g, p)
+            lanes = self.lanes * (2 if dtype == PACKED else 1)
+            _copy_rows(g, p, rows, lanes, direction, ref.dtype, dtype)
+
+        name = f"{direction}_{'pages_' if ref.paged else ''}{ref.dtype}_{dtype}"
+        call_routine(self.f, name, define, *arguments, *key_list)
 
 
 class _Copy(NamedTuple, Generic[W]):
@@ -80,8 +122,34 @@ class _Copy(NamedTuple, Generic[W]):
     pitch: W
 
 
+def _rows(g: Function, p: _Copy[Value]) -> Iterator[tuple[Value, Value]]:
+    """Loop over the rows. Give each one's number, and its address in the array."""
+    position, head = Variable(p.first_row // p.groups), Variable(p.first_row % p.groups)
+    with g.loop(0, p.rows) as r:
+        yield r, p.array.at(position.get() * p.row_stride + head.get() * p.group_stride)
+        wraps = (head.get() + 1).equals(p.groups)
+        head.set(wraps.select(0, head.get() + 1))
+        position.set(position.get() + wraps.cast("zext", "i64"))
+
+
+def _listed_rows(g: Function, p: _Copy[Value], key_list: KeyList) -> Iterator[tuple[Value, Value]]:
+    """The same for keys in pages. The CPU cannot guess where the next page lies, so it is told."""
+    row_bytes = (p.columns * p.column_stride).max(1).min(_MOST_PREFETCHED)
+    with g.loop(0, p.rows) as r:
+        ahead = key_list.ahead.at(r * 8).load("ptr")
+        with g.loop(0, row_bytes, CACHE_LINE) as offset:
+            prefetch(ahead.at(offset))
+        yield r, key_list.keys.at(r * 8).load("ptr")
+
+
 def _copy_rows(
-    g: Function, p: _Copy[Value], lanes: int, direction: Direction, stored: str, dtype: str
+    g: Function,
+    p: _Copy[Value],
+    rows: Iterator[tuple[Value, Value]],
+    lanes: int,
+    direction: Direction,
+    stored: str,
+    dtype: str,
 ) -> None:
     size, scratch_size = SIZES[STORED_AS[stored]], SIZES[scratch_type(dtype)]
 
@@ -93,15 +161,10 @@ def _copy_rows(
             x = read_scratch(inside, dtype, count)
             outside.store(outside.load(kind) + x if direction == "add" else to_stored(x, stored))
 
-    position, head = Variable(p.first_row // p.groups), Variable(p.first_row % p.groups)
     in_vectors = p.column_stride.equals(size).select(p.columns & -lanes, 0)
-    with g.loop(0, p.rows) as r:
-        outside = p.array.at(position.get() * p.row_stride + head.get() * p.group_stride)
+    for r, outside in rows:
         inside = p.scratch.at(r * p.pitch)
         with g.loop(0, in_vectors, lanes) as c:
             move(outside.at(c * size), inside.at(c * scratch_size), lanes)
         with g.loop(in_vectors, p.columns) as c:
             move(outside.at(c * p.column_stride), inside.at(c * scratch_size), 0)
-        wraps = (head.get() + 1).equals(p.groups)
-        head.set(wraps.select(0, head.get() + 1))
-        position.set(position.get() + wraps.cast("zext", "i64"))

@@ -18,6 +18,7 @@ TYPES = {"float32": "float", "float64": "double", "int32": "i32", "int64": "i64"
 PACKED = "packed"  # the bits of a bfloat16, for a matrix unit. Other bfloat16s are held widened.
 TYPES |= {"bfloat16": "float", PACKED: "i16"}
 STORED_AS = TYPES | {"float16": "half", "bfloat16": "i16", "bool": "i8"}
+STORED_AS |= {"int8": "i8", "float8_e4m3fn": "i8"}
 SIZES = {"i8": 1, "i16": 2, "half": 2, "i32": 4, "float": 4, "i64": 8, "double": 8}
 
 
@@ -177,6 +178,11 @@ def from_stored(x: Value, stored: str, dtype: str) -> Value:
         return x
     if stored == "bfloat16":
         x = (x.cast("zext", "i32") << 16).cast("bitcast", "float")
+    if stored == "float8_e4m3fn":
+        # Its bits are those of a float16 that is 256 times as small, but for NaN.
+        bits = (x.cast("sext", "i16") << 7) & ~0x4000
+        half = (bits | ((bits + 0x80) & 0x4000)).cast("bitcast", "half")
+        return convert(half, dtype) * 256.0
     return convert(x, dtype)
 
 

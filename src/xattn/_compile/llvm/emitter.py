@@ -5,7 +5,7 @@ from contextlib import contextmanager
 
 from xattn._compile.ir import DEPTH, KEYS, ROWS, WIDTH, Ref
 from xattn._compile.llvm import packing, products, routines, tables
-from xattn._compile.llvm.arrays import Arrays, Strided
+from xattn._compile.llvm.arrays import KEYS_AHEAD, Arrays, KeyList, Strided
 from xattn._compile.llvm.builder import Value, Variable, Word
 from xattn._compile.llvm.fusion import Level
 from xattn._compile.llvm.instructions import (
@@ -16,6 +16,7 @@ from xattn._compile.llvm.instructions import (
     Dot,
     Instruction,
     Interleave,
+    Layout,
     Map,
     Once,
     Pad,
@@ -33,8 +34,6 @@ from xattn._compile.llvm.loops import Loops
 from xattn._compile.llvm.scratch import Cursor, Keys, Scratch
 from xattn._compile.llvm.target import Target
 
-_KEYS_AHEAD = 64  # how far a product with few rows prefetches
-
 
 class Emitter:
     def __init__(
@@ -44,8 +43,10 @@ class Emitter:
         self.f, self.job, self.lanes = job.f, job, target.lanes(job.program.dtype)
         zero, sizes = self.f.word(0), {DEPTH: job.header.depth, WIDTH: job.header.width}
         self.cursor = Cursor(sizes, block=zero, tile=Keys(zero, zero), first_needed_key=zero)
-        self.scratch = Scratch(job.header, self.cursor, plan.buffers, microkernel)
-        self.arrays = Arrays(self.f, job, self.cursor, self.lanes)
+        lists = [Buffer("int64", Layout(KEYS), Level.STEP) for _ in KeyList._fields]
+        self.scratch = Scratch(job.header, self.cursor, plan.buffers + lists, microkernel)
+        key_list = KeyList(*[self.scratch[x].address for x in lists])
+        self.arrays = Arrays(self.f, job, self.cursor, self.lanes, key_list)
         self.loops = Loops(
             self.arrays, self.scratch, plan.rough_exps if target.has("avx512dq") else ()
         )
@@ -110,10 +111,13 @@ class Emitter:
             case Product():
                 products.multiply(f, instruction.microkernel, *self._operands(instruction))
             case Choice(product, otherwise):
-                operands = self._operands(product)
-                fits = products.fits(f, product.microkernel, *operands)
+                operands, stored = self._operands(product)
+                fits = products.fits(f, product.microkernel, operands, stored)
                 with f.when(fits):
-                    products.multiply(f, product.microkernel, *operands)
+                    b = product.b if isinstance(product.b, Ref) else self._matrix_b(product)
+                    keys, ahead = self.arrays.list_keys(b)
+                    listed = operands._replace(b=keys, ahead=ahead)
+                    products.multiply(f, product.microkernel, listed, stored)
                 with f.when(~fits):
                     self.run(otherwise)
 
@@ -146,17 +150,19 @@ class Emitter:
         with self._at_keys(needed):
             self.arrays.copy("read", ref, self.scratch[result], result.dtype)
 
+    def _matrix_b(self, product: Product) -> Strided:
+        if isinstance(product.b, Ref):
+            return self.arrays.in_place(product.b)
+        view = self.scratch[product.b]
+        step = self.f.word(self.scratch[product.c].itemsize)  # a packed word is as long as a sum
+        strides = {view.layout.lane: step, view.layout.other: view.pitch}
+        return Strided(view.address, strides, product.c.dtype)
+
     def _operands(self, product: Product) -> tuple[products.Operands[Word], str]:
         """Also the dtype of ``b``."""
         a, c, count = self.scratch[product.a], self.scratch[product.c], self.cursor.count
-        if isinstance(product.b, Ref):
-            b, b_term = self.arrays.in_place(product.b), self.f.word(0)
-        else:
-            view = self.scratch[product.b]
-            step = self.f.word(c.itemsize)  # a packed word is as long as a sum
-            strides = {view.layout.lane: step, view.layout.other: view.pitch}
-            b, b_term = Strided(view.address, strides, product.c.dtype), view.term_size
-        lane, other, _ = c.layout
+        b, (lane, other, _) = self._matrix_b(product), c.layout
+        b_term = 0 if isinstance(product.b, Ref) else self.scratch[product.b].term_size
         assert other
         operands: products.Operands[Word] = products.Operands(
             c=c.address,
@@ -169,7 +175,7 @@ class Emitter:
             b_stride=b.strides[other],
             a_term=a.term_size,
             b_term=b_term,
-            ahead=b.strides[KEYS] * _KEYS_AHEAD if KEYS in b.strides else 0,
+            ahead=b.strides[KEYS] * KEYS_AHEAD if KEYS in b.strides else 0,
             length=count[lane],
             columns=count[other],
             depth=self._extent(product.a, product.summed),

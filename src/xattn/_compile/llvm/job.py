@@ -111,10 +111,13 @@ class JobReader:
                 moved = self._place(n).load("ptr").at(rest % size * self._stride(n, axis))
                 self._place(n).store(moved)
 
+    def size(self, ref: Ref, axis: int) -> Value:
+        """``axis`` counts from the end, and is negative."""
+        return self._size(self.f.word(self.program.refs.index(ref)), self.header.rank + axis)
+
     def last_index(self, ref: Ref) -> Value:
         """Along the last axis."""
-        size = self._size(self.f.word(self.program.refs.index(ref)), self.header.rank - 1)
-        return (size - 1).cast("trunc", "i32")
+        return (self.size(ref, -1) - 1).cast("trunc", "i32")
 
     def is_present(self, ref: Ref) -> Value:
         return self.addresses.at(8 * self.program.refs.index(ref)).load("i64").differs(0)

@@ -1,8 +1,8 @@
 """Emits a kernel: the function ``work(job)``, which every thread runs until no task is left.
 
-Tiles of keys lie on a fixed grid from key 0, and so do the chunks of tiles that are folded apart
-and merged. A row therefore meets the same sums in the same order whatever the other rows, the
-batch and the thread count are: a pair that it cannot see adds exactly zero.
+Tiles of keys lie on a fixed grid from a sequence's first key, and so do the chunks of tiles that
+are folded apart and merged. A row therefore meets the same sums in the same order whatever the
+other rows, the batch and the thread count are: a pair that it cannot see adds exactly zero.
 """
 
 from collections.abc import Iterator
@@ -16,6 +16,7 @@ from xattn._compile.llvm.job import MOST_LANES, JobReader, header_field
 from xattn._compile.llvm.microkernels import microkernels
 from xattn._compile.llvm.planner import plan
 from xattn._compile.llvm.scratch import Keys
+from xattn._compile.llvm.sequences import count_panels, find_panel
 from xattn._compile.llvm.system import give_way, own_float_mode
 from xattn._compile.llvm.target import Target
 from xattn._compile.llvm.walk import Walker
@@ -38,9 +39,8 @@ class _Kernel:
         table = microkernels(target, program.dtype)
         self.plan = plan(program, table)
         self.job = JobReader(f, f.args[0], program)
-        self.header = header = self.job.header
-        self.rows = header.queries * header.groups
-        self.panels = self.rows.divide_up(header.panel_rows)  # of an item
+        self.header = self.job.header
+        self.panels = count_panels(self.job)  # of an item
         self.emitter = Emitter(self.job, self.plan, target, table[-1])
         self.walker = Walker(self.emitter, self.plan, cancelled=f.label())
 
@@ -67,8 +67,7 @@ class _Kernel:
 
     def _go_to_panel(self, panel: Value) -> Keys:
         """``panel`` is its number in the item."""
-        first = panel * self.header.panel_rows
-        return self.walker.go_to_panel(first, (first + self.header.panel_rows).min(self.rows))
+        return self.walker.go_to_panel(find_panel(self.job, panel))
 
     def _merging_task(self, task: Value) -> None:
         """One panel, or one split of its chunks. The last split to finish merges them all."""

@@ -153,8 +153,14 @@ class _Tasks:
         self.program, self.shapes = program, shapes
         *self.leading, self.groups, self.queries, self.depth = shapes["q"]
         self.keys, self.width = shapes["k"][-2], shapes["v"][-1]
+        if "block_table" in shapes:  # see `Call.capacity`
+            self.keys *= shapes["block_table"][-1] if shapes["k"][-3] else 0
+            self.keys = self.keys if spec.length is None else min(self.keys, spec.length)
         self.items, self.rows = prod(self.leading), self.groups * self.queries
+        self.sequences = shapes["cu_seqlens"][-1] - 1 if program.sequences() else 1
         self.block_rows = max(1, min(self.tiling.rows, self.rows))
+        if self.queries <= self.sequences:  # a step of decoding, which wants little scratch memory
+            self.block_rows = min(self.block_rows, max(self.groups, MOST_LANES))
         self.blocks = _pieces(self.rows, self.block_rows)
         # The most keys that a block visits
         self.reach = self.keys if spec.length is None else min(self.keys, spec.length)
@@ -165,11 +171,12 @@ class _Tasks:
         """The header, and the cost in multiply-adds."""
         adds = self.program.schedule is Schedule.ADD
         # Roughly: no block is cheaper than 8 rows, and a row's set-up costs 8 keys.
-        scores = self.items * max(self.rows, 8) * (self.reach + 8)
+        scores = self.items * max(self.rows, 8 * self.sequences) * (self.reach + 8)
         cost = scores * ((self.depth + self.width) * (3 if adds else 1) + _score_cost(self.program))
         threads = max(1, min(threads, cost // grain))
         panel_blocks = self._panel_blocks(threads)
-        panels = _pieces(self.blocks, panel_blocks)
+        # See `sequences.count_panels`.
+        panels = _pieces(self.blocks, panel_blocks) + self.sequences - 1 if self.rows else 0
         division = self._to_add(panels, threads) if adds else self._to_merge(panels, threads)
         header = Header(
             **division._asdict(),

@@ -9,7 +9,7 @@ from xattn._compile.llvm import amx, avx512_bf16, vector_products
 from xattn._compile.llvm.products import Block, Microkernel
 from xattn._compile.llvm.target import Target
 
-_FLOATS = "float64", "float32", "float16", "bfloat16"
+_STORED = "float64", "float32", "float16", "bfloat16", "int8", "float8_e4m3fn"
 _FEW = 4  # rows
 
 
@@ -31,7 +31,7 @@ def microkernels(target: Target, dtype: str) -> list[Microkernel]:
         return [general._replace(define=amx.by_tiles, block=block, dot=amx.dot)]
     if unit.name == "avx512-bf16":
         general = general._replace(multiply_add=avx512_bf16.multiply_add, dot=avx512_bf16.dot)
-    few_rows = partial(general._replace, reads=_FLOATS, most_rows=_FEW)
+    few_rows = partial(general._replace, reads=_STORED, most_rows=_FEW)
     return [
         few_rows(
             name="few_rows_by_squares",

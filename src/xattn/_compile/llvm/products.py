@@ -23,7 +23,10 @@ class Start(IntEnum):
 
 
 class Operands(NamedTuple, Generic[W]):
-    """Pitches, steps and strides are in bytes."""
+    """Pitches, steps and strides are in bytes.
+
+    For few rows, ``b`` and ``ahead`` are lists of the addresses of keys, which may lie in pages.
+    """
 
     c: W
     a: W

@@ -6,6 +6,8 @@ from typing import NamedTuple
 from xattn._compile.llvm.builder import Function, Value, Word, vector
 from xattn._compile.llvm.elementwise import SIZES, TYPES
 
+CACHE_LINE = 64  # bytes
+
 
 class Lines(NamedTuple):
     """A matrix in scratch memory. ``pitch`` is the distance between its lines, in bytes."""

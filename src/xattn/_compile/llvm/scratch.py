@@ -15,9 +15,7 @@ from xattn._compile.llvm.fusion import Level
 from xattn._compile.llvm.instructions import Buffer, Layout
 from xattn._compile.llvm.job import MOST_LANES, Header
 from xattn._compile.llvm.products import SPARE_LINES, Microkernel
-from xattn._compile.llvm.routines import Lines, scratch_type
-
-_CACHE_LINE = 64
+from xattn._compile.llvm.routines import CACHE_LINE, Lines, scratch_type
 
 Index: TypeAlias = dict[str | None, Value]  # by axis
 
@@ -37,6 +35,7 @@ class Cursor:
     tile: Keys
     first_needed_key: Value
     first: dict[str, Value] = field(default_factory=dict)  # the block's row, and its tile's key
+    sequence: Value | None = None  # to which the panel belongs
     probes: dict[str, Value] = field(default_factory=dict)  # see `ir.Walk.bounds`
 
     def go_to_keys(self, keys: Keys) -> None:
@@ -76,7 +75,7 @@ class Scratch:
         multiple = packing.GROUP if microkernel.packed else MOST_LANES
         self._room = {axis: count.round_up(multiple) for axis, count in most.items()}
 
-        self._block_size, shared_size = f.word(_CACHE_LINE), f.word(0)
+        self._block_size, shared_size = f.word(CACHE_LINE), f.word(0)
         self._views: dict[Buffer, View] = {}  # with offsets for addresses
         for buffer in buffers:
             if buffer.level is Level.BLOCK:
@@ -87,9 +86,9 @@ class Scratch:
                 shared_size += self.size(buffer)
         self._block_size = self._block_size.frozen()
         blocks = header.panel_rows.divide_up(header.block_rows)
-        self.memory = f.call("ptr", "malloc", shared_size + blocks * self._block_size + _CACHE_LINE)
-        misalignment = self.memory.cast("ptrtoint", "i64") & (_CACHE_LINE - 1)
-        self._shared = self.memory.at(f.word(_CACHE_LINE) - misalignment).frozen()
+        self.memory = f.call("ptr", "malloc", shared_size + blocks * self._block_size + CACHE_LINE)
+        misalignment = self.memory.cast("ptrtoint", "i64") & (CACHE_LINE - 1)
+        self._shared = self.memory.at(f.word(CACHE_LINE) - misalignment).frozen()
         self._blocks = self._shared.at(shared_size).frozen()
 
     def _view(self, buffer: Buffer, offset: Value) -> View:
@@ -99,7 +98,7 @@ class Scratch:
         if layout.other:
             # A product reads part of each line. Unpadded, those parts share few cache sets.
             is_long = pitch > lanes * vectors * max(itemsize, 4)
-            pitch += is_long.select(_CACHE_LINE, f.word(0))
+            pitch += is_long.select(CACHE_LINE, f.word(0))
             size = pitch * ((self._room[layout.other] >> int(layout.pairs_lines)) + SPARE_LINES)
         # Or LLVM would spend most of its time on the sums behind each loop's addresses.
         return View(offset.frozen(), pitch.frozen(), size.frozen(), layout, itemsize)

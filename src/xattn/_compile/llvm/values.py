@@ -180,6 +180,7 @@ class Values:
 
     def _factor(self, node: Node, microkernel: Microkernel) -> Buffer | Ref:
         """A tile of k or v is read where it lies, unless the microkernel needs it converted."""
-        if node.op == "load" and node.varies and node.detail.dtype in microkernel.reads:
+        is_read = node.op == "load" and node.varies and node.detail.dtype in microkernel.reads
+        if is_read and (microkernel.most_rows or not node.detail.paged):  # the others need strides
             return node.detail
         return self.buffer(node)

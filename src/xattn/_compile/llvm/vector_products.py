@@ -99,6 +99,10 @@ def by_lines(g: Function, p: Operands[Value], microkernel: Microkernel, stored: 
         _FewRows(g, p, microkernel, stored, rows).by_lines(vectors)
 
 
+def _listed(addresses: Value, key: Value) -> Value:
+    return addresses.at(key * 8).load("ptr")
+
+
 class _FewRows:
     """``j`` is in the lanes. The sums pass through the stack, since ``c`` has ``i`` there."""
 
@@ -142,8 +146,7 @@ class _FewRows:
             j = unclamped.min(p.columns - lanes)  # the last square repeats some columns
             sums = [Variable(g.constant(self.kind, 0.0)) for _ in staging]
             with g.loop(0, p.depth, lanes) as t:
-                corner = p.b.at(j * p.b_stride + t * self.stored_size)
-                for n, y in enumerate(self._transposed_square(corner)):
+                for n, y in enumerate(self._transposed_square(j, t * self.stored_size)):
                     for x, total in zip(self._broadcasts(t + n), sums, strict=True):
                         _add_product(self.microkernel, total, x, y)
             for row, total in zip(staging, sums, strict=True):
@@ -151,12 +154,11 @@ class _FewRows:
             for _, in_c, staged in self._each_sum(staging, j, lanes):
                 in_c.store(staged.load(self.element))
 
-    def _transposed_square(self, corner: Value) -> list[Value]:
-        lines, half = [corner], self.lanes // 2
-        while len(lines) < self.lanes:
-            lines.append(lines[-1].at(self.p.b_stride))
-        for line in lines:
-            prefetch(line.at(self.p.ahead))
+    def _transposed_square(self, j: Value, offset: Value) -> list[Value]:
+        keys, half = [j + n for n in range(self.lanes)], self.lanes // 2
+        lines = [_listed(self.p.b, key).at(offset) for key in keys]
+        for key in keys:
+            prefetch(_listed(self.p.ahead, key).at(offset))
         # Loading by halves does the first swap of the transposition.
         square = [
             self._read(top.at(at), half).join(self._read(bottom.at(at), half))
@@ -177,10 +179,10 @@ class _FewRows:
             places = [[row.at(m * lanes * self.size) for m in range(vectors)] for row in staging]
             sums = [[Variable(place.load(self.kind)) for place in row] for row in places]
             with g.loop(0, p.depth) as t:
-                parts = [p.b.at(t * p.b_step).at(offset) for offset in offsets]
-                for part in parts:
-                    prefetch(part.at(p.ahead))
-                ys = [self._read(part, lanes) for part in parts]
+                line, ahead = _listed(p.b, t), _listed(p.ahead, t)
+                for offset in offsets:
+                    prefetch(ahead.at(offset))
+                ys = [self._read(line.at(offset), lanes) for offset in offsets]
                 for x, row in zip(self._broadcasts(t), sums, strict=True):
                     for y, total in zip(ys, row, strict=True):
                         _add_product(self.microkernel, total, x, y)

@@ -16,6 +16,7 @@ from xattn._compile.llvm.emitter import Emitter
 from xattn._compile.llvm.instructions import Code, Plan, Query
 from xattn._compile.llvm.job import header_field
 from xattn._compile.llvm.scratch import Keys
+from xattn._compile.llvm.sequences import Panel
 
 
 class Reach(NamedTuple):
@@ -37,9 +38,10 @@ class Walker:
         flag = header_field(self.emitter.job.job, "cancelled").atomic_load()
         self.f.leave(flag.differs(0), self.cancelled)
 
-    def go_to_panel(self, first_row: Value, end_row: Value) -> Keys:
-        """Give the keys that its blocks reach between them."""
-        self.rows = first_row, end_row
+    def go_to_panel(self, panel: Panel) -> Keys:
+        """Give the keys that its blocks reach between them, counted from the grid's start."""
+        self.rows, self.grid_start = (panel.first_row, panel.end_row), panel.first_key
+        self.cursor.sequence = panel.sequence
         start, stop = Variable(self.header.keys), Variable(self.f.word(0))
         with self._each_block():
             self.stop_if_cancelled()
@@ -50,7 +52,7 @@ class Walker:
                 start.set(start.get().min(reach.start))
                 stop.set(stop.get().max(reach.stop))
         self.cursor.first_needed_key = start.get()
-        return Keys(start.get(), stop.get())
+        return Keys((start.get() - self.grid_start).max(0), (stop.get() - self.grid_start).max(0))
 
     @contextmanager
     def _each_block(self) -> Iterator[None]:
@@ -132,7 +134,8 @@ class Walker:
         f, size = self.f, self.header.tile_keys
         with f.loop(first, last.min(reach.stop.divide_up(size)), every) as n:
             self.stop_if_cancelled()
-            tile = self._trimmed(Keys(n * size, ((n + 1) * size).min(reach.stop)), reach)
+            start, stop = self._trimmed(Keys(n * size, ((n + 1) * size).min(reach.stop)), reach)
+            tile = Keys(self.grid_start + start, self.grid_start + stop)
             self.emitter.go_to_tile(tile)
             is_seen = Variable(f.constant("i1", 0))
             with self._each_block():

@@ -50,6 +50,8 @@ def type_of(dtype: str) -> str:
 def convert(x: str, source: str, target: str) -> str:
     if source == target:
         return x
+    if source == "float8_e4m3fn":
+        return convert(f"from_float8({x})", "float32", target)
     if target == "bool":
         return f"({x} != 0)"
     if target == "bfloat16":
@@ -64,7 +66,8 @@ def constant(value: float, dtype: str, shape: list[int]) -> str:
 
 
 # Near 0, tanh's formula loses its relative accuracy, so a series takes over. Triton's own integer
-# division rounds towards zero.
+# division rounds towards zero. Its float8 needs sm_89, so that is read as bytes: their bits are
+# those of a float16 that is 256 times as small, but for NaN.
 _ROUTINES = f"""
 def tanh(x):
     t = x * x
@@ -74,6 +77,10 @@ def tanh(x):
 def floor_divide(x, y):
     y = tl.where(y == 0, 1, y)
     return x // y - ((x % y != 0) & ((x ^ y) < 0)).to(tl.int32)
+def from_float8(x):
+    bits = (x.to(tl.int32) << 7) & ~0x4000
+    bits |= (bits + 0x80) & 0x4000
+    return bits.to(tl.int16).to(tl.float16, bitcast=True).to(tl.float32) * 256
 """
 
 # `pin` changes no bit. Without it Triton moves the work on a loaded factor into the layout of the

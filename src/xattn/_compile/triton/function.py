@@ -28,13 +28,15 @@ class Variant(NamedTuple):
     positive: frozenset[str]  # the parameters that are above 0
     contiguous: frozenset[str]  # the arrays whose last stride is 1
     one_row: frozenset[str]  # the inputs of rows by keys whose rows are all the same
+    page_size: int | None = None
+    unaligned: frozenset[str] = frozenset()  # the pools whose heads' vectors may start anywhere
 
     def head_size(self, axis: str | None) -> int:
         return {DEPTH: self.depth, WIDTH: self.width}.get(axis or "", 1)
 
     def stride_unit(self, ref: Ref) -> int:
         """What an array's other strides are multiples of, so that its loads can be wide."""
-        size = self.head_size(ref.axes[1])
+        size = 1 if ref.name in self.unaligned else self.head_size(ref.axes[1])
         return min(size & -size, 8) or 1
 
 
@@ -54,6 +56,7 @@ class Place(NamedTuple):
     first: str
     within: str  # 0, 1, 2...
     inside: str | None  # which of its indices exist; None if all do
+    pages: str | None = None  # the page of each key, if they lie in a pool
 
 
 class Function:
@@ -63,6 +66,8 @@ class Function:
         self.outer, self.inner = outer, KEYS if outer == ROWS else ROWS
         self.arguments: dict[str, Argument] = {}
         self.item: list[str] = []  # an index for each axis before the groups
+        self.table_row: str | None = None  # the address of this sequence's row of the block table
+        self.table_stride = "0"
         self._lines: list[str] = []
         self._names, self._indent = count(), 1
         # These four belong to the current `scope`.
@@ -155,7 +160,18 @@ class Function:
         first = self.let(f"{tile} * {self.sizes[axis]}", "first")
         within = self.let(f"tl.arange(0, {self.sizes[axis]})", axis)
         inside = None if whole else self.let(f"{within} < {self.length(axis)} - {first}", "inside")
-        self.places[axis] = Place(first, within, inside)
+        pages = self._look_up(f"({first} + {within})", inside) if axis == KEYS else None
+        self.places[axis] = Place(first, within, inside, pages)
+
+    def _look_up(self, keys: str, inside: str | None) -> str | None:
+        """An entry of the table that no row needs may hold anything, so each is cut to the pool."""
+        if self.table_row is None:
+            return None
+        at = f"{self.table_row} + {keys} // {self.variant.page_size} * {self.table_stride}"
+        entries = f"tl.load({at}, {inside}, 0)" if inside else f"tl.load({at})"
+        return self.let(
+            f"tl.minimum(tl.maximum({entries}, 0), {self.number('pages')} - 1)", "pages"
+        )
 
     def ordered(self, axes: TileAxes) -> list[str]:
         return [axis for axis in (self.outer, self.inner, DEPTH, WIDTH) if axis in axes]
@@ -175,14 +191,18 @@ class Function:
     # Memory
 
     def address(self, ref: Ref) -> str:
-        start = [self.pointer(ref.name, is_aligned=ref.axes[1] in (DEPTH, WIDTH))]
+        is_aligned = ref.axes[1] in (DEPTH, WIDTH) and ref.name not in self.variant.unaligned
+        start = [self.pointer(ref.name, is_aligned)]
         start += [f"{index} * {self.stride(ref, n)}" for n, index in enumerate(self.item)]
         offsets, groups = [], self.variant.groups
         for n, axis in zip((-2, -1), ref.axes, strict=True):
             if axis is None:
                 continue
             place, stride = self.places[axis], self.stride(ref, n)
-            if axis != ROWS or groups == 1:
+            if axis == KEYS and ref.paged:
+                slots = f"({place.first} + {place.within}) % {self.variant.page_size}"
+                offset = f"{place.pages} * {self.stride(ref, -3)} + {slots} * {stride}"
+            elif axis != ROWS or groups == 1:
                 start.append(f"{place.first} * {stride}")
                 offset = f"{place.within} * {stride}"
             else:

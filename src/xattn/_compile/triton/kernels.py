@@ -11,6 +11,7 @@ from functools import cache
 from xattn._compile.ir import KEYS, ROWS, Node, Program, Ref, Step, Write
 from xattn._compile.triton.elementwise import constant
 from xattn._compile.triton.reach import blocks_in_reach, keys_in_reach, nested, tiles_in_reach
+from xattn._compile.triton.sequences import go_to_sequence
 from xattn._compile.triton.source import Source
 from xattn._compile.triton.walk import PAIRS, changes, invariants, walk_tiles
 
@@ -20,7 +21,7 @@ def is_by_key(ref: Ref) -> bool:
 
 
 def by_rows(s: Source, program: Program) -> None:
-    _begin(s, last_first=True)
+    _begin(s, program, last_first=True)
     tiles = tiles_in_reach(s, program.walk)
     _start_states(s, program)
     body = _OverKeys(s, program)
@@ -30,7 +31,7 @@ def by_rows(s: Source, program: Program) -> None:
 
 def split_keys(s: Source, program: Program) -> None:
     """Each program folds its share of a block's tiles, and leaves its states in the workspace."""
-    _begin(s, last_first=True)
+    _begin(s, program, last_first=True)
     tiles, splits = tiles_in_reach(s, program.walk), s.number("splits")
     each = s.let(f"({tiles.stop} - {tiles.start} + {splits} - 1) // {splits}", "each")
     start = s.let(f"tl.minimum({tiles.start} + tl.program_id(1) * {each}, {tiles.stop})", "start")
@@ -45,7 +46,7 @@ def split_keys(s: Source, program: Program) -> None:
 
 def merge_splits(s: Source, program: Program) -> None:
     assert program.merge is not None
-    _begin(s, last_first=True)
+    _begin(s, program, last_first=True)
     _start_states(s, program)
     with s.block(f"for split in range({s.number('splits')})"):
         for n, other in enumerate(program.merge.others):
@@ -56,7 +57,7 @@ def merge_splits(s: Source, program: Program) -> None:
 
 def prepare_rows(s: Source, program: Program) -> None:
     """Keep each block's reach and columns, which `by_keys` would work out again for every tile."""
-    _begin(s)
+    _begin(s, program)
     keys, block = keys_in_reach(s, program.walk), "tl.program_id(0).to(tl.int64)"
     overhangs = f"{s.length(ROWS)} - {s.places[ROWS].first} < {s.config.rows}"
     for n, x in enumerate(keys._replace(full_stop=f"tl.where({overhangs}, 0, {keys.full_stop})")):
@@ -67,7 +68,7 @@ def prepare_rows(s: Source, program: Program) -> None:
 
 
 def by_keys(s: Source, program: Program) -> None:
-    item, blocks = _begin(s), s.number("row_tiles")
+    item, blocks = _begin(s, program), s.number("row_tiles")
     first_block = s.let(f"{item}.to(tl.int64) * {blocks}", "first_block")
     reach = blocks_in_reach(s, first_block, blocks)
     body = _OverRows(s, program, first_block)
@@ -75,12 +76,16 @@ def by_keys(s: Source, program: Program) -> None:
     _finish(s, (), body.totals())
 
 
-def _begin(s: Source, last_first: bool = False) -> str:
+def _begin(s: Source, program: Program, last_first: bool = False) -> str:
     """Go to this program's tile, and give its item. Later rows see more keys, so they go first."""
     tiles = s.number("row_tiles" if s.outer == ROWS else "key_tiles")
     item, tile = s.let(f"tl.program_id(0) // {tiles}", "item"), f"tl.program_id(0) % {tiles}"
     s.go_to_item(item)
-    s.go_to(s.outer, f"({tiles} - 1 - {tile})" if last_first else f"({tile})")
+    tile = f"({tiles} - 1 - {tile})" if last_first else f"({tile})"
+    if program.sequences():
+        go_to_sequence(s, program, tile)
+    else:
+        s.go_to(s.outer, tile)
     return item
 
 

@@ -93,7 +93,7 @@ def plan(signature: Signature, spec: Spec, arrays: Tensors, card: Card) -> list[
     outputs = program.refs[len(signature.inputs) :]
     planner = _Planner(signature, spec, arrays, card)
     if program.schedule is Schedule.MERGE:
-        is_decoding = planner.items and 0 < planner.rows <= tiles.FEW_ROWS
+        is_decoding = planner.items and 0 < planner.rows <= tiles.FEW_ROWS * planner.sequences
         return planner.split_keys() if is_decoding else planner.by_rows("merge")
     by_key = [kernels.is_by_key(ref) for ref in outputs]
     launches = [] if all(by_key) else planner.by_rows("add by rows")
@@ -106,10 +106,15 @@ class _Planner:
     def __init__(self, signature: Signature, spec: Spec, arrays: Tensors, card: Card) -> None:
         self.program = program = _traced(signature)
         *leading, groups, queries, depth = arrays["q"].shape
-        keys, width = arrays["v"].shape[-2:]
+        pages, keys, width = arrays["v"].shape[-3:]
+        page_size = keys if "block_table" in arrays else None
+        if page_size is not None:
+            keys = arrays["block_table"].shape[-1] * page_size if pages else 0
+        self.sequences = arrays["cu_seqlens"].shape[-1] - 1 if program.sequences() else 1
         self.items, self.rows, self.keys = prod(leading), groups * queries, keys
         self.card, self.key_count = card, min(keys, spec.length or 0)
-        self.numbers = {"queries": queries, "keys": keys}
+        self.numbers = {"queries": queries, "keys": keys, "pages": pages}
+        self.numbers["sequences"] = self.sequences
         self.numbers |= {f"size_{axis}": size for axis, size in enumerate(leading)}
         for name in (x.detail for x in program.parameters if x.detail not in self.numbers):
             self.numbers[name] = spec.number(name)
@@ -119,6 +124,7 @@ class _Planner:
         pairs = [ref for ref in program.refs if ref.axes == (ROWS, KEYS)]
         one_row = [x.name for x in pairs if x in inputs and arrays[x.name].shape[-3:-1] == (1, 1)]
         contiguous = [x.name for x in program.refs if _is_contiguous(arrays[x.name], x, keys)]
+        pools = [x for x in inputs if x.paged and x.axes[1] is not None]
         self.variant = Variant(
             signature=signature,
             rank=arrays["q"].ndim,
@@ -128,8 +134,10 @@ class _Planner:
             positive=frozenset([name for name in floats if self.numbers[name] > 0]),
             contiguous=frozenset(contiguous),
             one_row=frozenset(one_row),
+            page_size=page_size,
+            unaligned=frozenset([x.name for x in pools if not _is_aligned(arrays[x.name])]),
         )
-        self.arrays = arrays | {x.name: _readable(arrays[x.name], x, self.variant) for x in inputs}
+        self.arrays = arrays | {x.name: _readable(arrays[x.name], x) for x in inputs}
         self.work = tiles.work_for_each_pair(program, len(pairs) > len(one_row))
 
     def by_rows(self, loop: tiles.Loop) -> list[Launch]:
@@ -140,6 +148,8 @@ class _Planner:
         config = self._configure("split")
         blocks = self.items * self.numbers["row_tiles"]
         splits = tiles.count_splits(self.card, blocks, ceil(self.key_count / config.keys))
+        if splits == 1 and self.sequences > 1:  # so many that the workspace would be large
+            return self._launch(kernels.by_rows, config, blocks)
         self.numbers["splits"] = splits
         for n, state in enumerate(self.program.states):
             heads = [tiles.padded(self.variant.head_size(x)) for x in state.axes if x != ROWS]
@@ -161,6 +171,8 @@ class _Planner:
         dtype = _dtype_name(self.arrays["q"])
         config = tiles.choose_config(loop, self.card.capability, dtype, head_size, self.work)
         self.numbers["row_tiles"] = ceil(self.rows / config.rows)
+        if self.rows:  # see `go_to_sequence`
+            self.numbers["row_tiles"] += self.sequences - 1
         self.numbers["key_tiles"] = ceil(self.keys / config.keys)
         return config
 
@@ -183,20 +195,30 @@ class _Planner:
 
 
 def _is_contiguous(x: Tensor, ref: Ref, keys: int) -> bool:
+    if ref.paged:
+        return x.stride(-1) == 1
     if ref.axes[1] != KEYS:
         return ref.axes[1] is not None  # `_readable` sees to that
     return keys <= 1 or (x.shape[-1] > 1 and x.stride(-1) == 1)
 
 
-def _readable(x: Tensor, ref: Ref, variant: Variant) -> Tensor:
-    """``x``, or a copy if its heads' vectors are scattered, or not aligned as `Variant` says."""
+def _is_aligned(x: Tensor) -> bool:
+    """Whether its heads' vectors lie as `Variant.stride_unit` assumes."""
+    (*strides, last), size = x.stride(), x.shape[-1]
+    unit = min(size & -size, 8) or 1
+    in_units = all(
+        n == 1 or stride % unit == 0 for n, stride in zip(x.shape, strides, strict=False)
+    )
+    return in_units and (last == 1 or size <= 1) and x.data_ptr() % 16 == 0
+
+
+def _readable(x: Tensor, ref: Ref) -> Tensor:
+    """``x``, or a copy if its heads' vectors are not aligned. A pool is never copied."""
     if ref.dtype == "bool":
         return x.view(torch.uint8)
-    if ref.axes[1] not in (DEPTH, WIDTH):
-        return x
-    unit, (*strides, last) = variant.stride_unit(ref), x.stride()
-    aligned = all(n == 1 or stride % unit == 0 for n, stride in zip(x.shape, strides, strict=False))
-    if aligned and (last == 1 or x.shape[-1] <= 1) and x.data_ptr() % 16 == 0:
+    if ref.dtype == "float8_e4m3fn":
+        return x.view(torch.int8)
+    if ref.paged or ref.axes[1] not in (DEPTH, WIDTH) or _is_aligned(x):
         return x
     return x.clone(memory_format=torch.contiguous_format)
 

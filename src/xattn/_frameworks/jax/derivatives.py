@@ -63,6 +63,7 @@ def _attend_jvp(
     request: Request, primals: tuple[Call], tangents: tuple[Call]
 ) -> tuple[Result, ...]:
     (call,), (d_call,) = primals, tangents
+    call.check_differentiable()
     precise = request._replace(for_backward=True)
     result = attend(precise, call)
     moving = {name: d.astype(result.out.dtype) for name, d in _moving(d_call).items()}

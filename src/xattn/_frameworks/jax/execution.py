@@ -14,6 +14,7 @@ from xattn._core.passes import FORWARD, Pass
 from xattn._frameworks.execution import Execution, T
 from xattn._frameworks.jax import derivatives, passes
 from xattn._frameworks.jax.loops import DenseOps, StagedOps, vary_alike
+from xattn._frameworks.jax.sequences import SequenceOps
 from xattn._frameworks.jax.sharding import on_explicit_shards
 from xattn._frameworks.jax.symbolic import SymbolicOps, has_symbolic_size
 from xattn._kernels import table
@@ -126,7 +127,9 @@ class JaxExecution(Execution):
         return DenseOps(like)
 
     def tiled_ops(self, call: Call, platform: str | None) -> Ops:
-        return SymbolicOps(call) if has_symbolic_size(call) else StagedOps(call, platform)
+        if has_symbolic_size(call):
+            return SymbolicOps(call)
+        return (StagedOps if call.cu_seqlens is None else SequenceOps)(call, platform)
 
     def exact(self, like: Array) -> AbstractContextManager[Any]:
         strict = jax.config.jax_numpy_rank_promotion != "allow"

@@ -72,9 +72,12 @@ class LoopOps(DenseOps):
     def map_rows(self, call: Call, body: Callable[[Block], Arrays], outputs: Shapes) -> Arrays:
         def store(results: Arrays, block: Block) -> Arrays:
             rows = body(block)
-            return {name: _put(results[name], block.at_rows(), rows[name]) for name in outputs}
+            return {name: self.put_rows(results[name], block, rows[name]) for name in outputs}
 
         return self.fold_rows(call, store, outputs)
+
+    def put_rows(self, x: Array, block: Block, rows: Array) -> Array:
+        return _put(x, block.at_rows(), rows)
 
     def bounds(self, call: Call, block: Block) -> BlockBounds:
         parts = {name: self.take(x, block.at_rows()) for name, x in call.bounds().items()}
@@ -141,7 +144,13 @@ class StagedOps(LoopOps):
             return self._fold_along(inner, strip, body, sums)
 
         everything = Block((None,) * (call.q.ndim - 2), Span(0, call.q.shape[-2]))
-        return self._fold_along(outer, everything, share_a_plan, self.zeros(outputs))
+        return self._fold_strips(outer, everything, share_a_plan, self.zeros(outputs))
+
+    def _fold_strips(
+        self, axes: list[int], whole: Block, body: Callable[[Arrays, Block], Arrays], sums: Arrays
+    ) -> Arrays:
+        """The last of the ``axes`` is that of the rows."""
+        return self._fold_along(axes, whole, body, sums)
 
     def _fold_along(
         self, axes: list[int], whole: Block, body: Callable[[Arrays, Block], Arrays], sums: Arrays
@@ -166,7 +175,7 @@ class StagedOps(LoopOps):
 
     def _plan(self, call: Call, strip: Block) -> list[_KeyLoop]:
         """A loop over the full tiles, and one over the edges."""
-        spec, width, count = call.spec, self.tiles.keys, call.k.shape[-2]
+        spec, width, count = call.spec, self.tiles.keys, call.capacity()
         most, has_edges = ceil_div(count, width), call.hides_keys() or count % width != 0
         if most <= 1 or not has_edges:
             return [_KeyLoop(0, most, most, lambda n: _tile(n * width, width, count), has_edges)]

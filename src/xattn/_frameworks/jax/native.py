@@ -15,7 +15,7 @@ from xattn._core.call import Array
 from xattn._core.passes import differentiated
 from xattn._frameworks.cores import usable_cores
 from xattn._kernels.host import Native
-from xattn._kernels.memory import dense_strides, memory_order
+from xattn._kernels.memory import dense_strides, memory_order, pool_order
 
 _GRAIN = 5 * 10**6
 # Only these are reordered views of what the user holds.
@@ -53,7 +53,8 @@ class JaxNative(Native):
         for ref, x in zip(launch.kernel.program.refs, [*launch.inputs, *outputs], strict=True):
             if x is not None:
                 reordered = differentiated(ref.name) in _IN_USERS_LAYOUT
-                orders.append(memory_order(x.ndim, launch.spec.layout if reordered else "bhsd"))
+                layout = launch.spec.layout if reordered else "bhsd"
+                orders.append(pool_order(x.ndim) if ref.paged else memory_order(x.ndim, layout))
             layouts.append(None if x is None else (x.shape, dense_strides(x.shape, orders[-1])))
             numbers.append(0 if x is None else len(orders))
         given = [x for x in launch.inputs if x is not None]

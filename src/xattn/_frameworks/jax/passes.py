@@ -19,7 +19,7 @@ from jax.tree_util import PyTreeDef
 from xattn._core.array import Array, Arrays
 from xattn._core.call import FIELDS, Call
 from xattn._core.passes import Pass, differentiated, output_shape
-from xattn._frameworks.jax.sharding import on_auto_shards
+from xattn._frameworks.jax.sharding import as_shared, on_auto_shards
 from xattn._kernels import table
 from xattn._kernels.base import Request
 
@@ -78,7 +78,9 @@ def _lower(
     devices = tuple(jax.devices()[:count])
     numbered = replace(module.axis_context, device_assignment=devices, abstract_mesh=None)
     ctx = ctx.replace(module_context=module.replace(axis_context=numbered))
-    whole = on_auto_shards(run_kernel, devices, ctx.avals_in, ctx.avals_out)
+    call, given = jax.tree.unflatten(structure, ctx.avals_in)
+    types = jax.tree.leaves((as_shared(call), given))
+    whole = on_auto_shards(run_kernel, devices, types, ctx.avals_out)
     return mlir.lower_fun(whole, multiple_results=True)(ctx, *operands)
 
 

@@ -34,6 +34,16 @@ def _spec(x: ShapedArray, heads: HeadAxes, rows: MeshAxes = ()) -> PartitionSpec
     return PartitionSpec(*(names or None for names in (*leading, rows, ())))
 
 
+def as_shared(types: Call) -> Call:
+    """The types by which a call is sharded. A pool's pages stand where ``G`` does, but every head
+    of a group needs them all, as if that axis were broadcast."""
+    pools = {name: x for name, x in types.arrays().items() if name in types.pools()}
+    shapes = {name: (*x.shape[:-3], 1, *x.shape[-2:]) for name, x in pools.items()}
+    return types.with_arrays(
+        {name: ShapedArray(shapes[name], x.dtype) for name, x in pools.items()}
+    )
+
+
 def _shardings(arrays: Sequence[ShapedArray], mesh: Mesh, heads: HeadAxes) -> list[NamedSharding]:
     return [NamedSharding(mesh, _spec(x, heads)) for x in arrays]
 
@@ -63,7 +73,7 @@ def on_explicit_shards(
     if mesh is None:
         return run(*arguments)
     *heads, rows, _ = map(_mesh_axes, jax.typeof(call.q).sharding.spec)
-    specs = jax.tree.map(lambda x: _spec(x, heads), arguments)
+    specs = jax.tree.map(lambda x: _spec(x, heads), (as_shared(call), *rest))
 
     def place(x: Array, spec: PartitionSpec) -> Array:
         return jax.sharding.reshard(x, NamedSharding(mesh, spec))

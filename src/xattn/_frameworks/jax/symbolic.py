@@ -42,6 +42,8 @@ class SymbolicOps(LoopOps):
     differentiable = False
 
     def __init__(self, call: Call) -> None:
+        if call.block_table is not None:
+            raise ValueError("paged_attention cannot be exported with symbolic sizes: fix them")
         super().__init__(call.q)
         self.call = call
 

@@ -63,6 +63,7 @@ class _Pass:
 
     def run(self, tensors: Tensors) -> Tensors:
         call = Call(self.spec, *tensors[: len(ARRAYS)])
+        call.check_differentiable()
         on_cpu = tensors[0].is_cpu
         scores = 2**20 if on_cpu else 2**24
         rows = min(max(scores // max(call.key_count(), 1), 16), 256 if on_cpu else 1024)

@@ -38,17 +38,18 @@ class _Shards:
             for a in self.axes
         ]
 
-    def local(self, x: Tensor) -> Tensor:
+    def local(self, x: Tensor, is_pool: bool = False) -> Tensor:
         """Ranks that share an array each find one term of its gradient."""
         if x is None:
             return None
-        x = _distributed(x, self.mesh).redistribute(
-            self.mesh, self.placements(x.shape, Replicate())
-        )
-        return x.to_local(grad_placements=self.placements(x.shape, Partial()))
+        # A pool's pages stand where G does, and every head of a group needs them all.
+        shape = (*x.shape[:-3], 1) if is_pool else x.shape
+        x = _distributed(x, self.mesh).redistribute(self.mesh, self.placements(shape, Replicate()))
+        return x.to_local(grad_placements=self.placements(shape, Partial()))
 
     def call(self, call: Call) -> Call:
-        return Call(call.spec, *map(self.local, call[1:]))
+        arrays, pools = call.arrays().items(), call.pools()
+        return call.with_arrays({name: self.local(x, name in pools) for name, x in arrays})
 
     def joined(self, x: Tensor, shape: Shape) -> Tensor:
         placements, strides = self.placements(shape, Partial()), result_strides(shape, "bhsd")

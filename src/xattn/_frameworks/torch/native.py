@@ -18,7 +18,8 @@ from xattn._frameworks.torch.modes import is_wrapper, traced
 from xattn._kernels.memory import result_strides
 from xattn._text import describe
 
-_NAMES = "float64", "float32", "float16", "bfloat16", "int64", "int32", "bool"
+_NAMES: tuple[str, ...] = "float64", "float32", "float16", "bfloat16", "int64", "int32", "bool"
+_NAMES += "int8", "float8_e4m3fn"  # of pages
 _DTYPES = {name: getattr(torch, name) for name in _NAMES}
 _NAME_OF = {dtype: name for name, dtype in _DTYPES.items()}
 _BINDING = {"OMP_PROC_BIND", "OMP_PLACES", "GOMP_CPU_AFFINITY"}

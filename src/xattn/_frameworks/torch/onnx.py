@@ -20,7 +20,7 @@ from xattn._kernels import library
 from xattn._kernels.base import Request
 
 # The rules become the operator's mask.
-_RULES = "lengths", "origin", "q_ids", "k_ids", "mask", "bias"
+_RULES = "lengths", "origin", "cu_seqlens", "q_ids", "k_ids", "mask", "bias"
 _MASK_MOD = "mask_mod", "sizes", "floats", "ints", "items", "heads"
 _ACCEPTED = *library.PLAIN, *_RULES, *_MASK_MOD
 
@@ -28,6 +28,8 @@ _ACCEPTED = *library.PLAIN, *_RULES, *_MASK_MOD
 def attend(call: Call, request: Request) -> Result:
     if torch.jit.is_tracing():
         raise RuntimeError("xattn exports to ONNX only by way of torch.export: pass dynamo=True")
+    if call.block_table is not None:
+        raise ValueError("paged_attention cannot be exported to ONNX, which has no paged cache")
     if request.implementation not in ("auto", "fused", "sdpa", "dense"):
         raise ValueError(
             f'implementation="{request.implementation}" cannot be exported to ONNX. Use "auto"'

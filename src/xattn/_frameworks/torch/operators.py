@@ -39,10 +39,12 @@ def check_sizes(call: Call) -> None:
         DEPTH: depth,
         WIDTH: call.v.shape[-1],
     }
-    check_lengths(rows, sizes[KEYS])
+    check_lengths(rows, call.capacity())
     for name, x in call.arrays().items():
         axes = FIELDS[name].axes
         whole = *heads, *[sizes.get(axis, n) for axis, n in zip(axes, x.shape[-2:], strict=True)]
+        if name in call.pools():
+            whole = *whole[:-3], call.k.shape[-3], *whole[-2:]
         broadcasts = all(n in (1, m) for n, m in zip(x.shape, whole, strict=True))
         if not broadcasts or (name in ("k", "v") and x.shape[-2:] != whole[-2:]):
             raise ValueError(
