@@ -249,6 +249,13 @@ BAD_CONFIGS = {
     "over 10 MB": b"{}" + b" " * 10_000_000,
     "not an object": [LLAMA],
     "not valid JSON.*line 1 column 1": b"",
+    "It is empty": b" \r\n",
+    "line 2 .*Remove the comment": b'{\n// mine\n"n_head": 2}',
+    "Markdown fence": b"```json\n{}\n```",
+    "(?i:remove the comma|trailing comma)": b'{"n_head": 2,\n}',
+    "web page": b"<!doctype html>",
+    "Python dict": b"{'n_head': 2}",
+    "did you mean 'llama'": {**LLAMA, "model_type": "Llama "},
     "not valid JSON.*decode": b'{"a": "\xff"}',
 }
 

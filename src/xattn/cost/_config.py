@@ -121,6 +121,8 @@ def _misfit(reason: str) -> MisfitError:
 def _check_unknown(sizes: _Sizes, model_type: str | None, gated: bool | None) -> None:
     """Refuse a model of no known family, unless the flags describe its feed-forward."""
     name = f"model_type {brief(model_type)} is unknown" if model_type else "model_type is missing"
+    if (meant := (model_type or "").strip(" .").lower()) in FAMILIES:
+        name += f" (did you mean {meant!r}?)"
     experts = [key for key, value in sizes.config.items() if value and re.search("expert|moe", key)]
     if experts and not {"ffn_dim", "active_experts"} <= sizes.given.keys():
         raise ConfigError(

@@ -7,6 +7,12 @@ from pathlib import Path
 from typing import Any
 
 MAX_BYTES = 10_000_000
+_SLIPS = {
+    ("//", "/*", "#"): "Remove the comment",
+    ("```",): "Remove the Markdown fence",
+    ("<",): "It looks like a web page: save the raw file",
+    ("'", "True", "False", "None"): "It looks like a Python dict: save it with json.dump",
+}
 
 
 class ConfigError(ValueError):
@@ -26,11 +32,23 @@ def load(path: Path) -> dict[str, Any]:
         config = json.loads(data)  # Given bytes, it reads a BOM, UTF-16 and UTF-32.
     except RecursionError as error:
         raise ConfigError("the JSON is nested too deeply to be a config.json") from error
+    except json.JSONDecodeError as error:
+        raise ConfigError(f"the file is not valid JSON: {error}{_likely_cause(error)}") from error
     except ValueError as error:
         raise ConfigError(f"the file is not valid JSON: {error}") from error
     if not isinstance(config, dict):
         raise ConfigError("the JSON is not an object of sizes, as a config.json is")
     return config
+
+
+def _likely_cause(error: json.JSONDecodeError) -> str:
+    """What is usually behind the text at which the parser stopped."""
+    before, rest = error.doc[: error.pos].rstrip(), error.doc[error.pos :]
+    if not before and not rest:
+        return ". It is empty"
+    if before.endswith(",") and rest.startswith(("}", "]")):
+        return ". Remove the comma before the closing bracket"
+    return next((f". {advice}" for start, advice in _SLIPS.items() if rest.startswith(start)), "")
 
 
 def download(name: str) -> Path:
