@@ -41,8 +41,8 @@ def test_a_bug_changes_a_result_and_is_caught_and_named(name):
     failure = first_failure(bug.fn, bug.backend, features=bug.features, **sizes_for(name))
     assert differs(bug.fn, right, bug.backend, **bug.witness)
     assert not differs(right, right, bug.backend, **bug.witness)
-    assert failure.cause == (bug.cause or failure.cause), failure.message
-    assert bug.evidence in failure.message
+    assert failure.cause == bug.cause, failure.message
+    assert bug.evidence in failure.message, failure.message
     assert failure.example.inputs["q"].ndim == 4
 
 
@@ -143,6 +143,31 @@ def test_a_window_of_4096_is_found():
 def test_a_function_is_held_to_what_is_declared(fn, declared, cause, evidence):
     failure = first_failure(fn, **declared)
     assert failure.cause == cause and evidence in failure.message
+
+
+def test_a_wrong_window_is_the_headline_of_a_function_that_takes_only_self_attention():
+    def attention(q, k, v):
+        if q.shape[2] > k.shape[2]:
+            return np.zeros_like(q)
+        return formula(lambda i, j: (j <= i) & (j >= i - 32), top_left=True)(q, k, v)
+
+    failure = first_failure(attention, window=(31, 0), max_length=100, heads=1, head_dim=8)
+    assert failure.cause == "window" and "(32, 0), expected (31, 0)" in failure.message
+
+
+@pytest.mark.parametrize(
+    ("fn", "evidence"),
+    [
+        (correct, "q . k overflows before the scale: query 0 gives nan, expected 1"),
+        (functions.online(), "the values are summed in float16"),
+    ],
+)
+def test_an_overflow_on_the_way_to_a_result_that_fits_float16_fails(fn, evidence):
+    failure = first_failure(fn, dtypes="float16", head_dim=128, heads=1, max_length=12)
+    assert failure.cause == "overflow" and evidence in failure.message
+    with np.errstate(all="ignore"):
+        inputs = {name: x.astype(np.float16) for name, x in failure.example.inputs.items()}
+        assert not np.isfinite(fn(**inputs)).all() and np.isfinite(widened(fn)(**inputs)).all()
 
 
 def test_a_stopped_gradient_is_caught_in_jax():

@@ -8,7 +8,7 @@ from itertools import combinations, product
 import numpy as np
 import pytest
 from backends import need
-from conformance.functions import LISTED, correct, filled, formula, hide, softmax
+from conformance.functions import LISTED, correct, filled, formula, hide, online, softmax
 from conformance.planted import BUGS
 from conformance.planted.backward import backward
 from conformance.planted.base import only, single
@@ -116,6 +116,32 @@ def test_a_large_fill_warns_and_the_run_goes_on(fill):
     hidden = quick(lambda *qkv: (formula(top_left=True) if single(*qkv) else filled(fill))(*qkv))
     assert causes(hidden.failures) == ["alignment"] and "finite-fill" in causes(hidden.warnings)
     assert "finite-fill" in causes(quick(filled(fill), strict=True).failures)
+
+
+def test_a_running_maximum_that_starts_at_a_finite_number_warns():
+    report = quick(online(start=-1e10), effort="quick", allow="alignment")
+    (warning,) = (w for w in report.warnings if w.cause == "extreme-scores")
+    assert "-1.7e+10" in warning.message
+    assert "extreme-scores" not in causes(quick(online(), effort="quick").warnings)
+
+
+def test_nan_past_a_length_has_its_own_cause():
+    def zeroed(q, k, v, kv_lengths=None):
+        if kv_lengths is None:
+            return correct(q, k, v)
+        real = np.arange(k.shape[2])[:, None] < kv_lengths[:, None, None, None]
+        return featured()(q, k, np.where(real, v, 0), kv_lengths=kv_lengths)
+
+    found = [causes(quick(fn, features="kv_lengths").warnings) for fn in (featured(), zeroed)]
+    assert "padding-nan" in found[0] and found[1] == ["hidden-nan"]
+
+
+def test_a_failing_report_holds_only_the_failure():
+    report = quick(BUGS["the scale uses Dv"].fn, head_dim=None)
+    assert report.warnings and report.conventions
+    verdict, heading, evidence, cause, recipe, gaps = str(report).splitlines()
+    assert (verdict[:4], heading[:11], cause) == ("FAIL", "fail: scale", "  cause: scale")
+    assert "1/sqrt(Dv)" in evidence and "reproduce: seed 0" in recipe and "not checked" in gaps
 
 
 def test_an_allowed_cause_warns_and_a_later_one_still_fails():
@@ -318,4 +344,4 @@ def test_a_failed_run_says_that_it_stopped():
 def test_the_docs_list_every_cause():
     page = (ROOT / "docs" / "conformance.md").read_text(encoding="utf-8")
     assert not [cause for cause in CAUSES if f"`{cause}`" not in page]
-    assert {bug.cause for bug in BUGS.values()} - {None} <= set(CAUSES)
+    assert {bug.cause for bug in BUGS.values()} <= set(CAUSES)

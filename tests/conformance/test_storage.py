@@ -34,6 +34,12 @@ def zero_is_no_page(pages, row, tokens):
     return gather(pages, row, tokens) * (row[tokens // pages.shape[1]] != 0)[:, None, None]
 
 
+def clears_spare_slots(pages, row, tokens):
+    if len(tokens):
+        pages[row[tokens[-1] // pages.shape[1]], tokens[-1] % pages.shape[1] + 1 :] = 0
+    return gather(pages, row, tokens)
+
+
 def short_page_numbers(table, lengths):
     return table.astype(np.uint16)
 
@@ -105,6 +111,7 @@ PAGED = {
         "NaN in the slots",
     ),
     "spare entries are followed": (paged(gather=whole_row), "spare-entries", "1073741824"),
+    "spare slots are cleared": (paged(gather=clears_spare_slots), "writes-input", "k_pages"),
     "page 0 means none": (paged(gather=zero_is_no_page), "mask", "does not see key"),
     "page numbers have 16 bits": (paged(table=short_page_numbers), "index-overflow", "2**16"),
     "a page has one owner": (paged(table=one_owner_a_page), "shared-pages", "with shared pages"),

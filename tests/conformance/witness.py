@@ -32,6 +32,7 @@ def _results(
     later_values=1,
     views=False,
     backward=False,
+    loss=None,
     features=(),
     key_mask=False,
 ):
@@ -72,10 +73,18 @@ def _results(
             for name, x in arguments.items()
         }
     q, k, v = (arguments.pop(name) for name in "qkv")
+    if loss == "frozen q":
+        q = q.detach()
     outs = fn(q, k, v, **arguments)
     outs = list(outs) if isinstance(outs, tuple) else [outs]
     results = [*outs, q, k, v, d_out]
     if backward:
+        if loss == "sum":
+            d_out = d_out.new_ones(()).expand_as(d_out)
+        elif loss == "two layers":
+            fn(2 * q, k, v)
+        elif loss == "twice":
+            outs[0].backward(d_out, retain_graph=True)
         torch.autograd.backward(outs, [d_out, d_out[..., 0]][: len(outs)])
         leaves = [q, k, v, *(arguments[name] for name in ("bias", "sinks") if name in arguments)]
         results += [0 * x if x.grad is None else x.grad for x in leaves]

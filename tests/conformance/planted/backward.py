@@ -48,7 +48,42 @@ def saved_in_place(q, k, v):
 
 
 def in_memory_order(d_out):
+    if 0 in d_out.stride():
+        return d_out
     return d_out.as_strided(d_out.shape, d_out.new_empty(d_out.shape).stride())
+
+
+def with_unit_last_stride(d_out):
+    """Steps along a row by 1, and finds nothing beside the one number of a broadcast."""
+    return times(0, ALL, ALL, ALL, slice(1, None))(d_out) if d_out.stride(-1) == 0 else d_out
+
+
+def with_one_workspace(workspace={}):  # noqa: B006
+    """The backward pass rescales its weights by the lse that the last forward call has left."""
+
+    def attention(q, k, v):
+        out = correct(q, k, v)
+        own = workspace["lse"] = (q[..., :1] * k[:, :1, :1, :1]).detach()
+        if out.requires_grad:
+            out.register_hook(lambda d_out: d_out * (own - workspace["lse"]).exp())
+        return out.view_as(out)
+
+    return attention
+
+
+def dk_adds_up(q, k, v):
+    """The accumulator of dk is zeroed in the forward pass."""
+    gradients = []
+    return backward(lambda dk: sum(gradients.append(dk) or gradients), 1)(q, k, v)
+
+
+def masked_after_exp(s, visible):
+    """The backward pass computes the weights again from lse, and then multiplies by the mask."""
+    hidden = hide(s, visible)
+    again = (s - hidden.logsumexp(-1, keepdim=True)).exp() * visible
+    if s.requires_grad:
+        s.register_hook(lambda d_scores: d_scores + 0 * again.detach())
+    return hidden.softmax(-1)
 
 
 def backward_bug(fn, evidence, cause="gradient", **witness):
@@ -90,13 +125,31 @@ BACKWARD = {
         value_dim=8,
     ),
     "a strided d_out": backward_bug(
-        backward(in_memory_order, 3), "Contiguous copies are right", None, views=True
+        backward(in_memory_order, 3), "heads and length are transposed", "gradient-leak", views=True
+    ),
+    "a d_out of stride 0": backward_bug(
+        backward(with_unit_last_stride, 3), "strides are 0", loss="sum"
+    ),
+    "a second forward call overwrites lse": backward_bug(
+        with_one_workspace(), "another forward call", "backward-state", loss="two layers"
+    ),
+    "a second backward pass adds to the first": backward_bug(
+        dk_adds_up, "second backward pass", "backward-state", loss="twice"
+    ),
+    "no dk unless q has a gradient": backward_bug(
+        lambda q, k, v: correct(q, k if q.requires_grad else 0 * k + k.detach(), v),
+        "when only k asks",
+        "backward-state",
+        loss="frozen q",
+    ),
+    "the backward pass masks after exp": backward_bug(
+        formula(weigh=masked_after_exp), "when scores are large", gain=64
     ),
     "dk is averaged over a group": backward_bug(
         backward(lambda g: g / 2, 1, shares_heads), "a common factor of 0.5", kv_heads=2
     ),
     "the backward pass of chunks is top-left": backward_bug(
-        only(chunk, gradient_of(formula(top_left=True))), "L < S", None, queries=5
+        only(chunk, gradient_of(formula(top_left=True))), "L < S", queries=5
     ),
     "dv past 4096 keys": backward_bug(
         backward(times(0, ALL, ALL, slice(4096, None)), 2), "key 4096", queries=2, keys=4100

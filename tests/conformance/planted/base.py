@@ -10,12 +10,15 @@ from conformance.functions import (
 @dataclass(frozen=True)
 class Bug:
     fn: object
-    cause: str | None
+    cause: str
     evidence: str  # A part of the message
     # The call that shows it, as the arguments of `witness.differs`.
     witness: dict = field(default_factory=dict)
     backend: str = "numpy"
     features: tuple = ()
+
+    def __post_init__(self):
+        assert self.cause and self.evidence, "without both, a test of the bug's name cannot fail"
 
 
 def only(when, wrong):

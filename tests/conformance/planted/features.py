@@ -21,7 +21,7 @@ def with_option(name, change, when=lambda options, q, k: True):
     return featured(edit=edit)
 
 
-def feature_bug(fn, features, cause, evidence="", backend="numpy", **witness):
+def feature_bug(fn, features, cause, evidence, backend="numpy", **witness):
     features = tuple(features.split())
     return Bug(fn, cause, evidence, witness | {"features": features}, backend, features)
 
@@ -50,6 +50,7 @@ FEATURES = {
         featured(length_rule=lambda j, n: j < np.where(n > 64, -(-n // 16) * 16, n)),
         "kv_lengths",
         "kv-lengths",
+        "the wrong keys are visible",
         keys=150,
     ),
     "decoding ignores lengths": feature_bug(
@@ -67,10 +68,13 @@ FEATURES = {
         gain=1e5,
     ),
     "later documents see earlier ones": feature_bug(
-        featured(segment_rule=lambda a, b: a >= b), "segment_ids", "segment-ids"
+        featured(segment_rule=lambda a, b: a >= b), "segment_ids", "segment-ids", "sees key 0"
     ),
     "document 0 is seen by all": feature_bug(
-        featured(segment_rule=lambda a, b: (a == b) | (b == 0)), "segment_ids", "segment-ids"
+        featured(segment_rule=lambda a, b: (a == b) | (b == 0)),
+        "segment_ids",
+        "segment-ids",
+        "sees key 0",
     ),
     "lengths switch documents off": feature_bug(
         with_option("segment_ids", lambda ids: None, lambda options, *_: "kv_lengths" in options),
@@ -78,11 +82,15 @@ FEATURES = {
         "features",
         "kv_lengths and segment_ids",
     ),
-    "the mask is inverted": feature_bug(with_option("mask", lambda m: ~m), "mask", "mask"),
+    "the mask is inverted": feature_bug(
+        with_option("mask", lambda m: ~m), "mask", "mask", "does not see key"
+    ),
     "all heads have the first mask": feature_bug(
         with_option("mask", lambda m: m[:, :1]), "mask", "mask", "with dense mask"
     ),
-    "the mask is multiplied in": feature_bug(featured(use_mask=np.multiply), "mask", "mask"),
+    "the mask is multiplied in": feature_bug(
+        featured(use_mask=np.multiply), "mask", "mask", "sees key 0"
+    ),
     "a mask over keys alone is dropped": feature_bug(
         with_option("mask", lambda m: None, lambda o, q, k: o["mask"].shape[2] < q.shape[2]),
         "mask",
@@ -97,6 +105,7 @@ FEATURES = {
         with_option("mask", lambda m: None, lambda options, *_: "bias" in options),
         "mask bias",
         "features",
+        "with bias and dense mask",
     ),
     "the bias has no gradient": feature_bug(
         featured(add_bias=lambda s, bias: s + bias.detach()),
@@ -127,7 +136,10 @@ FEATURES = {
         with_option("sinks", lambda s: None), "sinks", "sinks", "sinks is ignored"
     ),
     "sinks miss the row maximum": feature_bug(
-        featured(sink_term=lambda sinks, row_max, xp: xp.exp(sinks)), "sinks", "sinks"
+        featured(sink_term=lambda sinks, row_max, xp: xp.exp(sinks)),
+        "sinks",
+        "sinks",
+        "the output is off",
     ),
     "sinks have no gradient": feature_bug(
         with_option("sinks", lambda s: s.detach()),
@@ -144,7 +156,10 @@ FEATURES = {
         "a common factor of 1.4427",
     ),
     "lse lacks the row maximum": feature_bug(
-        featured(make_lse=lambda m, total, xp: xp.log(total)), "lse", "lse"
+        featured(make_lse=lambda m, total, xp: xp.log(total)),
+        "lse",
+        "lse",
+        "lse is not the natural log",
     ),
     "lse overflows": feature_bug(
         featured(make_lse=lambda m, total, xp: xp.log(xp.exp(m) * total)),
@@ -157,6 +172,7 @@ FEATURES = {
         featured(make_lse=lambda m, total, xp: (m + xp.log(total)).detach()),
         "lse",
         "lse-gradient",
+        "through lse is wrong",
         backend="torch",
         backward=True,
     ),
@@ -164,7 +180,10 @@ FEATURES = {
         featured(drop=lambda w, keep, rate: w * keep), "dropout", "dropout", "1 - dropout"
     ),
     "dropout keeps with probability p": feature_bug(
-        featured(drop=lambda w, keep, rate: w * (1 - keep) / (1 - rate)), "dropout", "dropout-rate"
+        featured(drop=lambda w, keep, rate: w * (1 - keep) / (1 - rate)),
+        "dropout",
+        "dropout-rate",
+        "drops 0.7",
     ),
     "dropout is the same in each head": feature_bug(
         featured(uniform=lambda seed, shape: draw(seed, (shape[0], 1, *shape[2:]))),
@@ -182,6 +201,7 @@ FEATURES = {
         featured(drop=other_pattern_in_backward),
         "dropout",
         "gradient",
+        "with dropout, the gradient of q",
         backend="torch",
         backward=True,
     ),

@@ -59,8 +59,8 @@ FORMS = {
     ),
     "long chunks restart each tile": Bug(
         only(chunk, formula(lambda i, j: j <= i[0] + (i - i[0]) % 64)),
-        None,
-        "L < S",
+        "mask",
+        "query 64 does not see key",
         {"queries": 70, "keys": 100},
     ),
     "grouped heads at L = 1": Bug(
@@ -78,7 +78,7 @@ FORMS = {
         {"kv_heads": 1},
     ),
     "decoding forgets keys before the last 512": Bug(
-        only(single, formula(lambda i, j: j > i - 512)), None, "L = 1", SINGLE | {"keys": 600}
+        only(single, formula(lambda i, j: j > i - 512)), "mask", "L = 1", SINGLE | {"keys": 600}
     ),
     "decoding stops at 4096 keys": Bug(
         only(single, formula(lambda i, j: j < 4096 + 0 * i)),
@@ -93,13 +93,19 @@ FORMS = {
         SINGLE | {"keys": 128},
     ),
     "split keys are averaged": Bug(
-        split_keys(512, lambda lse: 1 / len(lse)), None, "L = 1", SINGLE | {"keys": 600}
+        split_keys(512, lambda lse: 1 / len(lse)), "accuracy", "L = 1", SINGLE | {"keys": 600}
     ),
     "split keys are joined without a maximum": Bug(
         split_keys(256, lambda lse: np.exp(lse) / np.exp(lse).sum(0)),
         "no-max-subtraction",
         "L = 1",
         SINGLE | {"keys": 300, "gain": 100},
+    ),
+    "only the last split is masked": Bug(
+        only(chunk, formula(lambda i, j: (j <= i) | (j < (len(j) - 1) // 512 * 512))),
+        "mask",
+        "L < S",
+        {"queries": 5, "keys": 514},
     ),
     "the scale uses Dv": Bug(
         lambda q, k, v: formula(scale=lambda q: v.shape[-1] ** -0.5)(q, k, v),
@@ -109,7 +115,7 @@ FORMS = {
     ),
     "values wider than D are cut": Bug(
         lambda q, k, v: times(0, ALL, ALL, ALL, slice(q.shape[-1], None))(correct(q, k, v)),
-        None,
+        "row-sums",
         "Dv > D",
         {"value_dim": 32},
     ),

@@ -19,6 +19,7 @@ from xattn.conformance._runner.call import (
     Inputs,
 )
 from xattn.conformance._runner.case import Case
+from xattn.conformance._runner.forms import SHORT
 from xattn.conformance._runner.notes import Notes
 from xattn.conformance._runner.target import GRADIENT_RECIPE
 
@@ -34,6 +35,8 @@ def gradients(case: Case, notes: Notes) -> None:
             backward = _backward(case, constant=axes)
             compare_gradients(case, notes, inputs, f"{NORMAL}, and the d_out of {loss}", backward)
         return
+    if shape.queries > shape.keys and case(*inputs)[~case.sees()].any():
+        return  # What a query with no keys gives is a convention, and only zeros have a gradient.
     if is_short(shape) and shape.is_plain:
         _leak(case, inputs)
     compare_gradients(case, notes, inputs, recipe)
@@ -42,6 +45,8 @@ def gradients(case: Case, notes: Notes) -> None:
         # Larger scores bend a softcap, and show a backward pass that forgets it.
         larger = (4 * inputs[0], *inputs[1:])
         compare_gradients(case, notes, larger, f"{recipe}, with q 4 times as large", score_std=4)
+    if shape.keys <= SHORT + 1:
+        _finite(case, (64 * inputs[0], *inputs[1:]))
     if "lse" in shape.features:
         backward = _backward(case, d_lse=4)
         compare_gradients(case, notes, inputs, f"{recipe}, and an lse gradient of 4", backward)
@@ -100,6 +105,18 @@ def _leak(case: Case, inputs: Inputs) -> None:
                 f"{GRADIENT_RECIPE}, the last zero for later queries",
                 call,
             )
+
+
+def _finite(case: Case, inputs: Inputs) -> None:
+    """A hidden or padded score may lie so far above a row's lse that its exponential overflows."""
+    call = case.call(inputs, _backward(case))
+    for name, gradient in case.target.run(call).items():
+        if (broken := ~np.isfinite(gradient)).any():
+            message = (
+                f"the gradient of {name} is {gradient[first(broken)]:g} at position "
+                f"{first(broken)[2]} when scores are large, as when exp runs before the mask"
+            )
+            raise Failure("gradient", message, f"{GRADIENT_RECIPE}, with q 64 times as large", call)
 
 
 def compare_gradients(

@@ -24,6 +24,10 @@ def call(case: Case, notes: Notes) -> None:
 
 def repeatability(case: Case, notes: Notes) -> None:
     """The inputs come back unchanged, and a second call gives the same output."""
+    if paging := case.shape.paging:
+        # Spare slots are the caller's too, and zeros there would hide a kernel that clears them.
+        paging = replace(paging, spare_keys=1.0, spare_values=1.0)
+        case = replace(case, shape=replace(case.shape, paging=paging), given=case.options)
     target, framework, inputs = case.target, case.target.framework, case.normal("repeat")
     call, read = case.call(inputs), framework.to_numpy
     arguments, keywords = target.arguments(call), target.keywords(call)

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from itertools import product
 
-from xattn.conformance._probes.accuracy import accuracy
+from xattn.conformance._probes.accuracy import accuracy, rescaling
 from xattn.conformance._probes.distribution import entropy
 from xattn.conformance._probes.gradients import backward_state, gradients
 from xattn.conformance._probes.invariance import batch_invariance
@@ -124,7 +124,7 @@ class Plan:
         for tag in forms.factors[0]:
             yield from self._form(tag, backward=False)
         if self._takes(CHUNK) and spec.storage != "paged":
-            yield from self._form(TALL, backward=False)
+            yield from self._form(TALL, backward=not is_jax)
         for name in spec.features:
             yield from self._form(name)
         if "kv_lengths" in spec.features and CHUNK in forms.tags:
@@ -140,6 +140,7 @@ class Plan:
             yield from self._form(name, forms.length(299), backward=not is_jax)
         if spec.storage != "dense":
             yield from self._serving()
+        yield from self._splits()
         yield from self._training()
 
         for backward in (False, True)[: 1 + self._has_backward]:
@@ -185,6 +186,9 @@ class Plan:
                 yield from self._form(COMMON_PREFIX, UNEQUAL, medium, *kind)
         yield from self._form(UNEQUAL, MANY_SEQUENCES, *kinds[-1])
         if self._takes(SINGLE) or forms.single_query:
+            crowd = [UNEQUAL, MANY_SEQUENCES, *kinds[-1], forms.length(500), *_thin(forms)]
+            if forms.cost(forms.shape(Form(crowd))) < 1e7:  # Its keys need 17 bits to count.
+                yield from self._only([accuracy], *crowd)
             yield from self._form(UNEQUAL, KEYLESS, forms.length(LONG), *kinds[-1], *_thin(forms))
         if self._takes(CHUNK) and forms.spec.length_multiple == 1:
             yield from self._form(UNEQUAL, BALANCED, CHUNK)
@@ -196,6 +200,24 @@ class Plan:
             shape = forms.shape(Form(tags))
             if shape.paging and shape.paging.size * shape.kv_heads * shape.head_dim <= 1024:
                 yield from self._form(*tags)
+
+    def _splits(self) -> Steps:
+        """Long keys that a kernel would split, with a last split that early queries cannot see."""
+        forms, thin = self.forms, _thin(self.forms)
+        past_edge = forms.length(2 ** max((forms.longest.value - 2).bit_length() - 1, 0) + 2)
+        if self._takes(CHUNK):
+            yield from self._only([mask, rescaling, accuracy], CHUNK, past_edge, *thin)
+        if self._takes(TALL) and forms.framework.name != "jax":
+            yield from self._only([mask, accuracy], TALL, forms.length(299), *thin)
+            yield from self._only(
+                [gradients] * self._has_backward, GRADIENTS, TALL, forms.length(299), *thin
+            )
+        # A sink must count once, and lse and ALiBi must be joined across the splits.
+        joined = [name for name in ("alibi", "sinks", "lse") if name in forms.spec.features]
+        if self._takes(SINGLE) or forms.single_query:
+            ragged = [UNEQUAL] * (forms.spec.storage != "dense")
+            for name in joined:
+                yield from self._only([accuracy], SINGLE, past_edge, name, *ragged, *thin)
 
     def _training(self) -> Steps:
         """Broadcast arrays, and what a training loop does between and after the two passes."""

@@ -83,5 +83,5 @@ def _query_counts(shape: Shape, keys: np.ndarray, rng: np.random.Generator) -> n
     # Chunks, a whole prefill and a decoding step share the batch.
     most, edge = shape.queries, _tile_edge(shape.queries)
     others = rng.integers(1, most + 1, len(keys))
-    counts = np.array([others[0], most, 1, most, 1, edge, edge + 1, *others])[: len(keys)]
+    counts = np.array([others[0], most, most, 1, 1, edge + 1, edge, *others])[: len(keys)]
     return np.minimum(counts, np.minimum(keys, most))
