@@ -4,6 +4,7 @@ from xattn import integrations, mods
 from xattn._api.attention import attention
 from xattn._api.explain import explain
 from xattn._api.paged import paged_attention
+from xattn._api.plot import plot_weights
 from xattn._api.results import merge, row_entropy
 from xattn._api.self_attention import self_attention
 from xattn._api.statistics import attention_stats
@@ -29,6 +30,7 @@ __all__ = [
     "merge",
     "mods",
     "paged_attention",
+    "plot_weights",
     "ring_attention",
     "ring_shard",
     "ring_unshard",

@@ -23,7 +23,7 @@ def test_it_gives_a_reason_for_each_earlier_kernel(backend):
 
 def test_it_prints_a_line_a_kernel():
     found = xattn.explain(X, X, X)
-    first, *others = str(found).splitlines()
+    first, *others, _ = str(found).splitlines()
     assert first == "kernel: llvm"
     assert others == [f"  not {name}: {reason}" for name, reason in found.skipped.items()]
 

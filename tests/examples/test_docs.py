@@ -22,9 +22,12 @@ def python_blocks(page):
             yield "\n" * text.count("\n", 0, block.start(2)) + block[2]
 
 
-@pytest.mark.parametrize(
-    "page", [page for page in PAGES if any(python_blocks(page))], ids=lambda page: page.name
-)
+def as_case(page):
+    downloads = any(".from_pretrained(" in code for code in python_blocks(page))
+    return pytest.param(page, id=page.name, marks=[pytest.mark.network] if downloads else [])
+
+
+@pytest.mark.parametrize("page", [as_case(page) for page in PAGES if any(python_blocks(page))])
 @pytest.mark.slow
 def test_python_blocks_run(page, tmp_path, monkeypatch):
     module = types.ModuleType(f"docs_{page.stem}")

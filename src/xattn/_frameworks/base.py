@@ -78,6 +78,10 @@ class Framework:
         """The values, if it has any."""
         return np.from_dlpack(x) if self.platform(x) == "cpu" else np.from_dlpack(x, device="cpu")
 
+    def fetch(self, x: Array) -> np.ndarray | None:
+        """The values, however long they take to compute. None under a compiler or a transform."""
+        return None if self.execution.is_transforming() else self.to_host(x)
+
     def peek(self, x: Array) -> np.ndarray | None:
         """The values, if they can be read without waiting for a device or losing a derivative."""
         if isinstance(x, np.ndarray):

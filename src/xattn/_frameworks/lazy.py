@@ -82,3 +82,6 @@ class LazyFramework(Framework):
 
     def to_host(self, x: Array) -> None:
         return None
+
+    def fetch(self, x: Array) -> np.ndarray:
+        return np.asarray(x)

@@ -40,6 +40,10 @@ class Plan(NamedTuple):
     reads_shapes: bool = True
 
 
+# It stands for tiles whose shape follows the card or the lengths.
+TYPICAL_TILE = 128, 128
+
+
 class Kernel:
     """`unsupported_reason` and `prepare` are asked once for each kind of call.
 
@@ -66,6 +70,10 @@ class Kernel:
 
     def unit(self, call: Call, request: Request) -> str | None:
         """The part of the CPU that would multiply, if the kernel chooses one."""
+        return None
+
+    def tile_shape(self, call: Call, request: Request) -> tuple[int, int] | None:
+        """The queries and keys of the tiles that `explain` counts, if the core's loops run."""
         return None
 
     def prepare(self, pass_: Pass, call: Call, given: Arrays, request: Request) -> Runner:

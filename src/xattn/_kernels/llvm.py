@@ -2,7 +2,8 @@
 
 from xattn._compile.llvm import jit, target, units
 from xattn._compile.llvm.jit import host_problem
-from xattn._compile.llvm.launch import Launch, Output
+from xattn._compile.llvm.launch import Launch, Output, choose_tiling
+from xattn._compile.llvm.target import Unit
 from xattn._compile.trace import SEGMENT_BOUNDS, Signature
 from xattn._core.array import Array, Arrays
 from xattn._core.call import ARRAYS, Call, Result
@@ -19,6 +20,12 @@ _ALWAYS = "offsets", "lengths", "origin"
 
 def _lacks_float16() -> bool:
     return target.host().is_x86 and not target.host().has("f16c")
+
+
+def _unit(call: Call, request: Request) -> Unit:
+    native = request.framework.native
+    assert native is not None
+    return units.target_for_call(native.dtype_name(call.q), call.spec.precision).unit
 
 
 class Llvm(Kernel):
@@ -42,9 +49,11 @@ class Llvm(Kernel):
         return framework.native.unsupported_reason(call)
 
     def unit(self, call: Call, request: Request) -> str:
-        native = request.framework.native
-        assert native is not None
-        return units.target_for_call(native.dtype_name(call.q), call.spec.precision).unit.name
+        return _unit(call, request).name
+
+    def tile_shape(self, call: Call, request: Request) -> tuple[int, int]:
+        tiling = choose_tiling(_unit(call, request), Schedule.MERGE)
+        return max(1, tiling.rows // max(1, call.q.shape[-3])), tiling.keys  # a group shares rows
 
     def prepare(self, pass_: Pass, call: Call, given: Arrays, request: Request) -> Runner:
         return heads_apart_if_needed(pass_, _Runner(pass_, call, given, request))

@@ -4,7 +4,7 @@ from xattn._core.array import Arrays
 from xattn._core.call import Call
 from xattn._core.ops import Ops
 from xattn._core.passes import Pass
-from xattn._kernels.base import Kernel, Request, Runner
+from xattn._kernels.base import TYPICAL_TILE, Kernel, Request, Runner
 
 
 class Tiled(Kernel):
@@ -12,6 +12,9 @@ class Tiled(Kernel):
 
     def ops(self, call: Call, request: Request) -> Ops:
         return request.framework.execution.tiled_ops(call, request.platform)
+
+    def tile_shape(self, call: Call, request: Request) -> tuple[int, int] | None:
+        return TYPICAL_TILE
 
     def prepare(self, pass_: Pass, call: Call, given: Arrays, request: Request) -> Runner:
         def run(call: Call, given: Arrays) -> Arrays:
@@ -32,3 +35,6 @@ class Dense(Tiled):
 
     def ops(self, call: Call, request: Request) -> Ops:
         return request.framework.execution.dense_ops(call.q)
+
+    def tile_shape(self, call: Call, request: Request) -> None:
+        return None

@@ -10,7 +10,7 @@ from pathlib import Path
 from xattn._core.array import Arrays
 from xattn._core.call import Call
 from xattn._core.passes import Pass
-from xattn._kernels.base import Kernel, Request, Runner
+from xattn._kernels.base import TYPICAL_TILE, Kernel, Request, Runner
 from xattn._kernels.heads import heads_apart_if_needed
 from xattn._kernels.portable import Tiled
 
@@ -93,6 +93,9 @@ class Triton(Kernel):
                 "it sums the gradient of a broadcast bias or a function's array in no fixed order"
             )
         return None
+
+    def tile_shape(self, call: Call, request: Request) -> tuple[int, int] | None:
+        return TYPICAL_TILE
 
     def prepare(self, pass_: Pass, call: Call, given: Arrays, request: Request) -> Runner:
         from xattn._kernels import triton_calls

@@ -81,6 +81,9 @@ class JaxFramework(Framework):
     def to_host(self, x: jax.Array) -> np.ndarray | None:
         return np.asarray(x) if x.is_fully_addressable else None
 
+    def fetch(self, x: jax.Array) -> np.ndarray | None:
+        return None if isinstance(x, jax.core.Tracer) else self.to_host(x)
+
     def fresh_seed(self, like: jax.Array) -> Any:
         raise ValueError(
             "dropout on JAX needs a seed, since JAX has no global generator: pass seed=0, "

@@ -25,6 +25,7 @@ try:
     from xattn.integrations.transformers._attention import attention_forward
     from xattn.integrations.transformers._closures import open_closures_to_compiler
     from xattn.integrations.transformers._mask import make_mask
+    from xattn.integrations.transformers._stats import record_stats
 except (AttributeError, ImportError) as error:
     # Masks are read through internals of transformers, which a later release may change.
     raise ImportError(
@@ -33,7 +34,7 @@ except (AttributeError, ImportError) as error:
         name="transformers",
     ) from error
 
-__all__ = ["register"]
+__all__ = ["record_stats", "register"]
 
 
 def register() -> None:

@@ -9,6 +9,7 @@ from xattn._api.weights import attention_weights
 from xattn.integrations.transformers._keywords import refuse_unsupported
 from xattn.integrations.transformers._mask import LazyMask, Options
 from xattn.integrations.transformers._packing import keep_sequences_apart
+from xattn.integrations.transformers._stats import record
 
 
 def attention_forward(
@@ -53,6 +54,7 @@ def attention_forward(
         options = keep_sequences_apart(options, cu_seq_lens_q, cu_seq_lens_k, q, k)
     options.update(scale=scaling, softcap=softcap, sinks=None if s_aux is None else s_aux.flatten())
     rate = dropout if getattr(module, "training", True) else 0.0
+    record(module, q, k, sinks, options)
 
     if not (output_attentions or _recording_weights()):
         if sinks is None:
