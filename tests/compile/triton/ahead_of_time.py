@@ -2,6 +2,8 @@
 
     python tests/compile/triton/ahead_of_time.py 90 bfloat16 128 causal
 
+The dtype `float32-high` stands for float32 with `precision="high"`.
+
 It is a process of its own, since Triton either interprets or compiles from its import on.
 Only the driver is replaced: the arguments are bound and specialised as in a real launch.
 """
@@ -67,10 +69,12 @@ def launches(capability, dtype, depth, case, length=LENGTH, backward=True):
     launch.plan = lambda signature, spec, arrays, _: found.extend(
         PLAN(signature, spec, arrays, card)
     )
+    dtype, _, precision = dtype.partition("-")
+    options = options_of(case, length) | {"precision": precision or "highest"}
     q = meta(2, HEADS, 1 if case == "decode" else length, depth, dtype=getattr(torch, dtype))
     k = meta(2, 2, length, depth, dtype=q.dtype)
     with torch.set_grad_enabled(backward and case != "decode"):
-        out = xattn.attention(q, k, k, implementation="triton", **options_of(case, length))
+        out = xattn.attention(q, k, k, implementation="triton", **options)
     if out.requires_grad:
         out.backward(torch.empty_like(out))
     return found

@@ -70,10 +70,12 @@ SAMPLE = [
     (80, "bfloat16", 40, "functions"),
     (90, "float32", 256, "softcap"),
     (89, "bfloat16", 128, "decode"),
+    (90, "float32-high", 128, "causal"),
+    (89, "float32-high", 128, "everything"),
 ]
 CASES = ["causal", "decode", "softcap", "scored", "functions", "padded", "bias", "documents"]
 CASES += ["lookup", "everything"]
-GRID = list(product(SHARED_KIB, ("bfloat16", "float32"), (64, 128, 256), CASES))
+GRID = list(product(SHARED_KIB, ("bfloat16", "float32", "float32-high"), (64, 128, 256), CASES))
 
 
 @pytest.mark.parametrize(("capability", "dtype", "depth", "case"), GRID if EFFORT > 1 else SAMPLE)

@@ -3,6 +3,7 @@
 import math
 
 LOG2_E = math.log2(math.e)
+_MOST_BFLOAT16 = float.fromhex("0x1.fep127")
 
 FUNCTIONS = {
     "add": "{} + {}",
@@ -68,6 +69,8 @@ def constant(value: float, dtype: str, shape: list[int]) -> str:
 # Near 0, tanh's formula loses its relative accuracy, so a series takes over. Triton's own integer
 # division rounds towards zero. Its float8 needs sm_89, so that is read as bytes: their bits are
 # those of a float16 that is 256 times as small, but for NaN.
+# `split` gives two bfloat16s whose sum is x to 16 bits. The high term is always finite, since it
+# meets the other factor's low term, which may be 0 or of either sign. So inf is 1 + inf.
 _ROUTINES = f"""
 def tanh(x):
     t = x * x
@@ -81,6 +84,10 @@ def from_float8(x):
     bits = (x.to(tl.int32) << 7) & ~0x4000
     bits |= (bits + 0x80) & 0x4000
     return bits.to(tl.int16).to(tl.float16, bitcast=True).to(tl.float32) * 256
+def split(x):
+    most = tl.where(tl.abs(x) == float("inf"), 1.0, {_MOST_BFLOAT16})
+    high = to_bfloat16(tl.minimum(tl.maximum(x, -most), most))
+    return high, to_bfloat16(x - high.to(tl.float32))
 """
 
 # `pin` changes no bit. Without it Triton moves the work on a loaded factor into the layout of the

@@ -31,6 +31,10 @@ class Variant(NamedTuple):
     page_size: int | None = None
     unaligned: frozenset[str] = frozenset()  # the pools whose heads' vectors may start anywhere
 
+    def splits_factors(self) -> bool:
+        """Whether a float32 product is three products of bfloat16s."""
+        return self.signature.precision == "high"
+
     def head_size(self, axis: str | None) -> int:
         return {DEPTH: self.depth, WIDTH: self.width}.get(axis or "", 1)
 

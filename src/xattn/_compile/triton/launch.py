@@ -61,6 +61,7 @@ def run(pass_: Pass, call: Call, inputs: Tensors, outputs: Tensors) -> None:
         packed=call.is_packed(),
         operand_dtype=_dtype_name(call.q),
         padded=True,
+        precision=call.spec.precision,
     )
     device, spec = call.q.device, call.spec._replace(length=call.key_limit())
     launches = plan(signature, spec, inputs | outputs, card_of(device))
@@ -168,7 +169,7 @@ class _Planner:
 
     def _configure(self, loop: tiles.Loop) -> Config:
         head_size = max(self.variant.depth, self.variant.width)
-        dtype = _dtype_name(self.arrays["q"])
+        dtype = tiles.SPLIT if self.variant.splits_factors() else _dtype_name(self.arrays["q"])
         config = tiles.choose_config(loop, self.card.capability, dtype, head_size, self.work)
         self.numbers["row_tiles"] = ceil(self.rows / config.rows)
         if self.rows:  # see `go_to_sequence`

@@ -9,6 +9,10 @@ from xattn._compile.ir import KEYS, ROWS, Node, Ref, Write
 from xattn._compile.triton.elementwise import FUNCTIONS, LOG2_E, REDUCTIONS, constant, convert
 from xattn._compile.triton.function import Function, Place, TileAxes
 
+# Low by low is below the error of the split itself. The small products are added first.
+_HIGH, _LOW = 0, 1
+_SPLIT_PRODUCTS = [(_LOW, _HIGH), (_HIGH, _LOW), (_HIGH, _HIGH)]
+
 
 class Source(Function):
     probes: dict[str, str]  # the keys that `Walk.bounds` is being asked about
@@ -77,17 +81,33 @@ class Source(Function):
 
     def _dot(self, total: str, node: Node) -> str:
         rows = self.ordered(node.axes)[0]
-        x, y = node.args if rows in node.args[0].axes else node.args[::-1]
-        return f"dot({self._factor(x, rows)}, {self._factor(y, node.detail)}, {total})"
+        is_swapped = rows not in node.args[0].axes
+        x, y = node.args[::-1] if is_swapped else node.args
+        left, right = self._factor(x, rows), self._factor(y, node.detail)
+        for terms in _SPLIT_PRODUCTS if self.variant.splits_factors() else [(0, 0)]:
+            # Every kernel adds the products in one order, whichever way round its tiles lie.
+            i, j = terms[::-1] if is_swapped else terms
+            total = f"dot({left[i]}, {right[j]}, {total})"
+        return total
 
-    def _factor(self, node: Node, first_axis: str) -> str:
-        if node not in self.factors:
-            dtype = self.variant.signature.operand_dtype or node.dtype
-            x = convert(self.value(node), node.dtype, dtype)
-            is_reworked = node.op != "load" and node.axes != (ROWS, KEYS)
-            self.factors[node] = [self.let(f"pin({x})" if is_reworked else x, "factor")]
+    def _factor(self, node: Node, first_axis: str) -> list[str]:
         is_transposed = self.ordered(node.axes)[0] != first_axis
-        return ", ".join(f"tl.trans({x})" if is_transposed else x for x in self.factors[node])
+        return [f"tl.trans({x})" if is_transposed else x for x in self.terms_of(node)]
+
+    def terms_of(self, node: Node) -> list[str]:
+        """A value as a product takes it: whole, or as a high and a low bfloat16."""
+        if node not in self.factors:
+            if self.variant.splits_factors():
+                terms = [self.fresh("high"), self.fresh("low")]
+                self.line(f"{', '.join(terms)} = split({self.value(node)})")
+            else:
+                dtype = self.variant.signature.operand_dtype or node.dtype
+                terms = [convert(self.value(node), node.dtype, dtype)]
+            is_reworked = (node.op != "load" or len(terms) > 1) and node.axes != (ROWS, KEYS)
+            self.factors[node] = [
+                self.let(f"pin({x})" if is_reworked else x, "factor") for x in terms
+            ]
+        return self.factors[node]
 
     def _in_table(self, ref: Ref, index: Node, axes: TileAxes) -> str:
         return f"{self.address(ref)} + {self.spread(index, axes)} * {self.stride(ref, -1)}"

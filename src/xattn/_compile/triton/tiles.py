@@ -66,6 +66,19 @@ _FLOAT32 = {
     "add by rows": [Config(32, 32, 8, 2), Config(32, 32, 8, 2), Config(32, 32, 8, 2)],
     "add by keys": [Config(16, 16, 8, 1), Config(16, 16, 8, 1), Config(16, 16, 8, 1)],
 }
+# With `precision="high"` a factor is in shared memory as it was loaded, and again as two bfloat16s.
+SPLIT = "2 x bfloat16"
+_SPLIT_OTHERS = {
+    "merge": [Config(128, 32, 8, 2), Config(128, 16, 8, 2), Config(32, 16, 8, 1)],
+    "split": [Config(16, 64, 4, 2), Config(16, 32, 4, 2), Config(16, 16, 8, 2)],
+    "add by rows": [Config(128, 16, 8, 2), Config(32, 32, 8, 2), Config(32, 32, 8, 1, part=64)],
+    "add by keys": [Config(16, 128, 8, 2), Config(16, 32, 8, 2), Config(16, 32, 8, 1, part=64)],
+}
+_SPLIT_HOPPER = _SPLIT_OTHERS | {
+    "merge": [Config(128, 64, 8, 2), Config(128, 32, 8, 2), Config(32, 16, 8, 1)],
+    "add by rows": [Config(128, 32, 8, 2), Config(128, 16, 8, 1), Config(32, 32, 8, 1, part=64)],
+    "add by keys": [Config(32, 128, 8, 2), Config(16, 32, 8, 2), Config(16, 32, 8, 1, part=64)],
+}
 _SMALLEST = 16
 _PLAIN_STEPS = 9  # the elementwise steps for each pair that fit beside a backward pass's sums
 
@@ -110,8 +123,10 @@ def _inputs_of(nodes: list[Node]) -> set[Node]:
 
 def choose_config(loop: Loop, capability: int, dtype: str, head_size: int, work: Work) -> Config:
     is_hopper, is_wide, is_by_keys = capability == 90, head_size > 128, loop == "add by keys"
+    if dtype == SPLIT:
+        return _split_config(loop, is_hopper, head_size, work)
     table = _FLOAT32 if dtype == "float32" else _HOPPER if is_hopper else _OTHERS
-    config = table[loop][2 if is_wide else 1 if head_size > 64 else 0]
+    config = table[loop][_column(head_size)]
     # The side that the loop moves along shrinks first, since the other decides what is read twice.
     outer, inner = (config.keys, config.rows) if is_by_keys else (config.rows, config.keys)
     inner = max(inner >> work, _SMALLEST)
@@ -132,6 +147,22 @@ def choose_config(loop: Loop, capability: int, dtype: str, head_size: int, work:
         config = config._replace(part=64)
     rows, keys = (inner, outer) if is_by_keys else (outer, inner)
     return config._replace(rows=rows, keys=keys)
+
+
+def _column(head_size: int) -> int:
+    return 2 if head_size > 128 else 1 if head_size > 64 else 0
+
+
+def _split_config(loop: Loop, is_hopper: bool, head_size: int, work: Work) -> Config:
+    """The terms of the factors leave few registers, so more work soon needs the smallest tiles."""
+    table = _SPLIT_HOPPER if is_hopper else _SPLIT_OTHERS
+    config = table[loop][_column(head_size)]._replace(registers=255)
+    if work == Work.PLAIN:
+        return config
+    if work == Work.MORE and loop in ("merge", "split"):
+        return config._replace(keys=max(config.keys // 2, _SMALLEST))
+    rows, keys = (_SMALLEST, 32) if loop == "add by keys" else (min(config.rows, 32), _SMALLEST)
+    return config._replace(rows=rows, keys=keys, warps=8, stages=1, part=64)
 
 
 def count_splits(card: Card, blocks: int, key_tiles: int) -> int:

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 from functools import cache
 from typing import Protocol
 
-from xattn._compile.ir import KEYS, ROWS, Node, Program, Step, Walk
+from xattn._compile.ir import DEPTH, KEYS, ROWS, WIDTH, Node, Program, Step, Walk
 from xattn._compile.triton.reach import Reach, in_any_row
 from xattn._compile.triton.source import Source
 
@@ -148,6 +148,14 @@ def _keys_stop(s: Source) -> str:
 def _hoist(s: Source, results: Iterable[Node]) -> None:
     for node in invariants(results, s.inner):
         s.value(node)
+        if s.variant.splits_factors() and _is_whole_factor(s, node):
+            s.terms_of(node)
+
+
+def _is_whole_factor(s: Source, node: Node) -> bool:
+    """Whether it is a tile of head vectors that products take at once, not a part at a time."""
+    heads = [axis for axis in node.axes if axis in (DEPTH, WIDTH)]
+    return bool(heads) and s.variant.head_size(heads[0]) <= s.config.part
 
 
 def invariants(results: Iterable[Node], axis: str) -> Iterator[Node]:
