@@ -106,7 +106,7 @@ def dense_numpy(work: Work) -> Run:
 # PyTorch
 
 
-def _on_torch(work: Work, attend: Callable[..., Any]) -> Run:
+def on_torch(work: Work, attend: Callable[..., Any]) -> Run:
     import torch
 
     dtype = getattr(torch, work.dtype)
@@ -139,7 +139,7 @@ def xattn_torch(work: Work, implementation: str = "auto") -> Run:
         options |= {name: torch.from_numpy(x).to(work.device) for name, x in arrays.items()}
     if work.padded:
         options["mask"] = torch.from_numpy(work.padding_mask()).to(work.device)
-    return _on_torch(work, partial(xattn.attention, implementation=implementation, **options))
+    return on_torch(work, partial(xattn.attention, implementation=implementation, **options))
 
 
 def _rule(work: Work) -> Callable[[Any, Any], Any]:
@@ -168,7 +168,7 @@ def sdpa(work: Work, kernel: str | None = None) -> Run:
         index = torch.arange(work.shape[2], device=work.device)
         options = {"attn_mask": _rule(work)(index[:, None], index)}
     attend = partial(torch.nn.functional.scaled_dot_product_attention, **options)
-    return _on_torch(work, sdpa_kernel(getattr(SDPBackend, kernel))(attend) if kernel else attend)
+    return on_torch(work, sdpa_kernel(getattr(SDPBackend, kernel))(attend) if kernel else attend)
 
 
 def flex(work: Work) -> Run:
@@ -181,7 +181,7 @@ def flex(work: Work) -> Run:
     slopes = torch.from_numpy(work.slopes()).to(work.device)
     modify = (lambda s, b, h, i, j: s - slopes[h] * (i - j)) if work.alibi else squash
     compiled = torch.compile(flex_attention, dynamic=False)
-    return _on_torch(work, partial(compiled, score_mod=modify, block_mask=mask))
+    return on_torch(work, partial(compiled, score_mod=modify, block_mask=mask))
 
 
 # onnxruntime
