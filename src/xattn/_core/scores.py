@@ -37,9 +37,7 @@ class KeyValues(NamedTuple):
 
 class Scores(NamedTuple):
     values: Array  # (..., Hkv, G, rows, keys)
-    hidden: (
-        Array | None
-    )  # the pairs that the rules or the score function hide; None if there are none
+    hidden: Array | None  # the pairs that the rules or the score function hide, if there are any
 
     def masked(self, ops: Ops, flags: Array | None = None) -> Array:
         """-inf where hidden. ``flags`` is NaN for each key that must spoil the rows that see it."""

@@ -88,6 +88,11 @@ class Framework:
             return x
         return self.to_host(x) if self._is_readable(x) else None
 
+    def peek_list(self, x: Array) -> list[int] | None:
+        """`peek` at a few integers, as a flat list."""
+        known = self.peek(x)
+        return None if known is None else known.ravel().tolist()
+
     def _is_readable(self, x: Array) -> bool:
         return self.platform(x) == "cpu"
 

@@ -49,11 +49,10 @@ class ArrayOptions:
             raise ValueError(
                 f"{name} must be an int or have the batch shape {batch}; got shape {tuple(x.shape)}"
             )
-        known = framework.peek(x)
-        if known is None:
+        numbers = framework.peek_list(x)
+        if numbers is None:
             x = framework.clamp(x, low, high)
-        elif known.size:
-            numbers = known.ravel().tolist()
+        elif numbers:
             least, most = min(numbers), max(numbers)
             _check_range(name, least, low, high)
             _check_range(name, most, low, high)

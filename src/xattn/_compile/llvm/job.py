@@ -6,7 +6,7 @@ it reads as ``fill`` everywhere, and is not written.
 `JobReader` is the generated code's view of the same words.
 """
 
-from typing import Any, NamedTuple
+from typing import Generic, NamedTuple, TypeVar
 
 from xattn._compile.ir import Node, Program, Ref
 from xattn._compile.llvm.builder import Function, Value, Variable
@@ -15,29 +15,31 @@ from xattn._compile.llvm.elementwise import convert
 # The room in scratch memory is rounded up to this many numbers, the most in any vector.
 MOST_LANES = 16
 
+N = TypeVar("N")  # an int where Python writes a job, and a `Value` where the kernel reads it
 
-class Header(NamedTuple):
-    next_task: Any  # the threads share the first three
-    tasks_done: Any
-    cancelled: Any
-    workspace: Any  # an address: zeroed memory, through which split tasks are merged
-    workspace_bytes: Any
-    threads: Any
-    tasks: Any
-    rank: Any  # of every array
-    shared_axes: Any  # a bit for each leading axis along which items add to the same numbers
-    item_sets: Any  # the sets of items that add to the same numbers. Each is worked on apart
-    set_size: Any  # the items in each set
-    splits: Any  # the tasks that share a block's keys (forward), or a set's work (backward)
-    block_rows: Any
-    panel_rows: Any  # of the blocks that share each tile: see `walk`
-    tile_keys: Any
-    chunk_tiles: Any  # the tiles that are folded before a merge
-    groups: Any
-    queries: Any
-    keys: Any
-    depth: Any
-    width: Any
+
+class Header(NamedTuple, Generic[N]):
+    next_task: N  # the threads share the first three
+    tasks_done: N
+    cancelled: N
+    workspace: N  # an address: zeroed memory, through which split tasks are merged
+    workspace_bytes: N
+    threads: N
+    tasks: N
+    rank: N  # of every array
+    shared_axes: N  # a bit for each leading axis along which items add to the same numbers
+    item_sets: N  # the sets of items that add to the same numbers. Each is worked on apart
+    set_size: N  # the items in each set
+    splits: N  # the tasks that share a block's keys (forward), or a set's work (backward)
+    block_rows: N
+    panel_rows: N  # of the blocks that share each tile: see `walk`
+    tile_keys: N
+    chunk_tiles: N  # the tiles that are folded before a merge
+    groups: N
+    queries: N
+    keys: N
+    depth: N
+    width: N
 
 
 def header_field(job: Value, name: str) -> Value:
@@ -94,19 +96,22 @@ class JobReader:
     def _place(self, n: Value) -> Value:
         return self.places.at(n * (8 * len(Place._fields)))
 
-    def go_to(self, team: Value, member: Value) -> None:
-        """Make `place` point to one item and key head."""
+    def go_to(self, item_set: Value, member: Value) -> None:
+        """Make `place` point to one item and key head.
+
+        ``member`` counts along the shared axes, and ``item_set`` along the others.
+        """
         f, count, leading = self.f, len(self.program.refs), self.header.rank - 3
         with f.loop(0, count) as n:
             address = self.addresses.at(n * 8).load("ptr")
             self._place(n).store(address.equals(0).select(self._description(n), address))
-        rests = Variable(team), Variable(member)
+        set_rest, member_rest = Variable(item_set), Variable(member)
         with f.loop(0, leading) as step:
             axis = leading - 1 - step
             size, shared = self._size(f.word(0), axis), ((self.header.shared_axes >> axis) & 1) > 0
-            rest = shared.select(rests[1].get(), rests[0].get())
-            rests[0].set(shared.select(rests[0].get(), rest // size))
-            rests[1].set(shared.select(rest // size, rests[1].get()))
+            rest = shared.select(member_rest.get(), set_rest.get())
+            set_rest.set(shared.select(set_rest.get(), rest // size))
+            member_rest.set(shared.select(rest // size, member_rest.get()))
             with f.loop(0, count) as n:
                 moved = self._place(n).load("ptr").at(rest % size * self._stride(n, axis))
                 self._place(n).store(moved)

@@ -79,7 +79,7 @@ class Launch(NamedTuple):
 class Job(NamedTuple):
     """A job but for its addresses, offset and length. The ints say at which words those go."""
 
-    header: Header
+    header: Header[int]
     cost: int  # at most so many multiply-adds
     template: array
     addresses_at: int
@@ -167,7 +167,7 @@ class _Tasks:
         if spec.left is not None and spec.right is not None:
             self.reach = min(self.reach, spec.left + spec.right + self.block_rows)
 
-    def divide(self, threads: int, grain: int) -> tuple[Header, int]:
+    def divide(self, threads: int, grain: int) -> tuple[Header[int], int]:
         """The header, and the cost in multiply-adds."""
         adds = self.program.schedule is Schedule.ADD
         # Roughly: no block is cheaper than 8 rows, and a row's set-up costs 8 keys.

@@ -67,7 +67,11 @@ class View(NamedTuple):
 
 class Scratch:
     def __init__(
-        self, header: Header, cursor: Cursor, buffers: Sequence[Buffer], microkernel: Microkernel
+        self,
+        header: Header[Value],
+        cursor: Cursor,
+        buffers: Sequence[Buffer],
+        microkernel: Microkernel,
     ) -> None:
         f, self.cursor, self.microkernel = cursor.block.function, cursor, microkernel
         most = {ROWS: header.block_rows, KEYS: header.tile_keys}

@@ -114,6 +114,11 @@ class TorchFramework(Framework):
     def to_host(self, x: Tensor) -> np.ndarray | None:
         return to_host(x)
 
+    def peek_list(self, x: Tensor) -> list[int] | None:
+        if type(x) is Tensor and x.ndim == 1 and self._is_readable(x):
+            return x.tolist()  # several times as fast as by way of NumPy
+        return super().peek_list(x)
+
     def _is_readable(self, x: Tensor) -> bool:
         return x.is_cpu and not (traced() or transformed() or x.requires_grad)
 
