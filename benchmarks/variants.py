@@ -2,27 +2,33 @@
 
     python benchmarks/variants.py [--length N] [--only TEXT] [--seconds N]
 
-It checks that the two agree, then times them in turn, and prints a Markdown table. A ratio is the
-peer's time over xattn's, so above 1 xattn is faster. FlexAttention's block mask is built untimed.
+It checks that the results agree, then times them in turn, and prints two Markdown tables: xattn's
+own functions, and attention-gym's through the drop-in `flex_attention`. A ratio is the peer's time
+over xattn's, so above 1 xattn is faster. FlexAttention's block mask is built untimed.
 """
 
 import argparse
 import math
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import harness
 import torch
+from attn_gym import masks as gym_masks
+from attn_gym import mods as gym_mods
 from harness import Run, duration, mebibytes
 from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 
 import xattn
 from xattn import mods
+from xattn._api.checks.call import prepare
+from xattn.integrations.torch import _flex
+from xattn.integrations.torch import flex_attention as drop_in
 
 HEADS, DEPTH = 12, 64
 RADIUS, BLOCK, DENSITY, WINDOW = 3, 128, 0.12, 256
-BUCKETS, MAX_DISTANCE = 32, 128
+BUCKETS, MAX_DISTANCE, DOCUMENTS = 32, 128, 8
 
 Inputs = list[torch.Tensor]
 
@@ -103,6 +109,94 @@ CASES: dict[str, tuple[Callable[[Inputs], tuple[Run, Run]], str, float]] = {
 }
 
 
+class Ported(NamedTuple):
+    """A variant as attention-gym writes it, and as options of `xattn.attention`."""
+
+    score_mod: Any
+    mask_mod: Any
+    options: dict[str, Any]
+
+
+def gym_window(length: int) -> Ported:
+    own = {"mask_mod": lambda b, h, i, j: (j <= i) & (i - j <= WINDOW)}
+    return Ported(None, gym_masks.generate_sliding_window(WINDOW), own)
+
+
+def gym_documents(length: int) -> Ported:
+    def causal_within(b: Any, h: Any, i: Any, j: Any, *, ids: Any) -> Any:
+        return (ids[i] == ids[j]) & (j <= i)
+
+    cuts = (torch.randperm(length - 1)[: DOCUMENTS - 1] + 1).sort().values
+    offsets = torch.cat([torch.tensor([0]), cuts, torch.tensor([length])])
+    ids = torch.repeat_interleave(offsets.diff())
+    mask_mod = gym_masks.generate_doc_mask_mod(gym_masks.causal_mask, offsets)
+    return Ported(None, mask_mod, {"mask_mod": partial(causal_within, ids=ids)})
+
+
+def gym_natten(length: int) -> Ported:
+    """Unlike `mods.neighborhood`, it moves the neighbourhood inwards at the border."""
+    side, size = math.isqrt(length), 2 * RADIUS + 1
+
+    def near(b: Any, h: Any, i: Any, j: Any) -> Any:
+        xp = i.__array_namespace__()
+        row, column = (xp.clip(x, RADIUS, side - 1 - RADIUS) for x in (i // side, i % side))
+        return (abs(row - j // side) <= RADIUS) & (abs(column - j % side) <= RADIUS)
+
+    return Ported(None, gym_masks.generate_natten(side, side, size, size), {"mask_mod": near})
+
+
+def gym_alibi(length: int) -> Ported:
+    """Causal, as ALiBi is used: attention-gym's bias grows without bound over later keys."""
+
+    def sloped(score: Any, b: Any, h: Any, i: Any, j: Any, *, slopes: Any) -> Any:
+        return score + (j - i) * slopes[h]
+
+    slopes = torch.exp2(-8 * torch.arange(1, HEADS + 1) / HEADS)
+    own = {"score_mod": partial(sloped, slopes=slopes), "causal": True}
+    return Ported(gym_mods.generate_alibi_bias(HEADS), gym_masks.causal_mask, own)
+
+
+PORTED: dict[str, Callable[[int], Ported]] = {
+    f"gym: sliding window of {WINDOW}": gym_window,
+    f"gym: {DOCUMENTS} causal documents": gym_documents,
+    f"gym: NATTEN, {2 * RADIUS + 1} x {2 * RADIUS + 1}": gym_natten,
+    "gym: causal ALiBi": gym_alibi,
+}
+
+
+def time_ported(title: str, variant: Ported, qkv: Inputs, seconds: float) -> None:
+    length, (q, k, v) = qkv[0].shape[-2], qkv
+    blocks = create_block_mask(variant.mask_mod, None, None, length, length, "cpu")
+    functions = {"score_mod": variant.score_mod, "block_mask": blocks}
+    leaves, d_out = [x.clone().requires_grad_() for x in qkv], torch.randn_like(q)
+
+    def train(attend: Callable[..., torch.Tensor], **options: Any) -> Inputs:
+        return list(torch.autograd.grad(attend(*leaves, **options), leaves, d_out))
+
+    def trace() -> None:
+        """All that a call does before it picks a kernel."""
+        prepare({"q": q, "k": k, "v": v}, **_flex.as_options(q, k, scale=None, **functions))
+
+    runs: dict[str, Run] = {
+        "ported": partial(drop_in, *qkv, **functions),
+        "own": partial(xattn.attention, *qkv, **variant.options),
+        "theirs": partial(torch.compile(flex_attention, dynamic=False), *qkv, **functions),
+    }
+    training: dict[str, Run] = {
+        "ported": partial(train, drop_in, **functions),
+        "own": partial(train, xattn.attention, **variant.options),
+    }
+    check_agreement(runs["ported"](), runs["theirs"]())
+    check_agreement(runs["own"](), runs["theirs"]())
+    check_agreement(training["ported"](), training["own"]())
+    ported, own, theirs = (x.median for x in harness.interleave(runs, seconds).values())
+    trained, trained_own = (x.median for x in harness.interleave(training, seconds).values())
+    tracing = harness.interleave({"trace": trace}, seconds / 10)["trace"].median
+    forward = duration(ported), duration(theirs), f"{theirs / ported:.2f}x", f"{own / ported:.2f}x"
+    both_passes = duration(trained), f"{trained_own / trained:.2f}x"
+    harness.print_row(title, *forward, *both_passes, duration(tracing))
+
+
 def check_agreement(*results: Any) -> None:
     for ours, theirs in zip(*(x if isinstance(x, list) else [x] for x in results), strict=True):
         # The table's gradient sums millions of terms, which the peer adds one by one in float32.
@@ -134,6 +228,17 @@ def main() -> None:
         harness.print_row(
             title, times[0], own_size, peer, times[1], other_size, f"{ratio:.2f}x", f"{aim}x"
         )
+
+    print()
+    harness.print_header(
+        "Variant", "Drop-in", "Compiled FlexAttention", "Ratio", "Against xattn's spelling",
+        "Forward and backward", "Against xattn's spelling", "Tracing",
+    )  # fmt: skip
+    for title, port in PORTED.items():
+        if args.only in title:
+            torch.manual_seed(0)
+            qkv = [torch.randn(1, HEADS, args.length, DEPTH) for _ in "qkv"]
+            time_ported(title, port(args.length), qkv, args.seconds)
 
 
 if __name__ == "__main__":

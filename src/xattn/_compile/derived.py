@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from typing import Any
 
 from xattn._core.array import Array, Namespace, Operand
 
@@ -81,7 +82,7 @@ def _remainder(xp: Namespace, a: Array, b: Array) -> Array:
     return xp.where((rest != 0.0) & ((rest < 0.0) ^ (b < 0.0)), rest + b, rest)
 
 
-DERIVED: dict[str, Callable[..., Array]] = {
+DERIVED: dict[str, Callable[..., Any]] = {
     "expm1": _expm1,
     "log1p": _log1p,
     "tan": lambda xp, x: xp.sin(x) / xp.cos(x),

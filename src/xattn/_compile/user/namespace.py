@@ -24,15 +24,18 @@ _MOST_FLOAT32 = 3.4028235e38
 
 
 class Functions:
-    """``name`` is "score_mod" or "mask_mod". A method that gives `Any` gives a `Traced`."""
+    """``name`` is "score_mod" or "mask_mod". For ``is_flex``, see `trace.AsInFlexAttention`.
+
+    A method that gives `Any` gives a `Symbol` for symbols, and otherwise a `Table`.
+    """
 
     e, inf, nan, pi = math.e, math.inf, math.nan, math.pi
 
-    def __init__(self, name: str, host: Host, has_int64_indices: builtins.bool = False) -> None:
-        self.name, self.host, self.has_int64_indices = name, host, has_int64_indices
+    def __init__(self, name: str, host: Host, is_flex: builtins.bool = False) -> None:
+        self.name, self.host, self.is_flex = name, host, is_flex
         self.__name__ = __name__  # array_api_compat takes a namespace for a module
         # torch.compile takes `kv_idx == n` for False, without asking the symbol, if n varies.
-        self.distrusts_bools = host.in_dynamo
+        self.distrusts_bools = host.in_dynamo and not is_flex
         self.had_gradients = host.torch is not None and host.torch.is_grad_enabled()
         self._is_inside = False  # one of our own functions, whose numbers never change
         self._arrays: list[tuple[object, Traced]] = []
@@ -144,7 +147,7 @@ class Functions:
     # Dtypes
 
     def dtype_of(self, kind: Kind) -> DType:
-        integer = "int64" if self.has_int64_indices else "int32"
+        integer = "int64" if self.is_flex else "int32"
         return getattr(self, {"float": self.host.precision, "int": integer, "bool": "bool"}[kind])
 
     def finfo(self, dtype: DType) -> np.finfo[Any]:
@@ -212,7 +215,7 @@ class Functions:
     def call_torch(
         self, function: Callable[..., object], args: tuple[object, ...], kwargs: dict[str, object]
     ) -> object:
-        return pytorch.call(self, function, args, kwargs)
+        return pytorch.call(self, function, pytorch.name_of(function), args, kwargs)
 
 
 def _to_int32(xp: Functions, x: Symbol) -> Symbol:

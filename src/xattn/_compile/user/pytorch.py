@@ -192,7 +192,7 @@ _OTHERS: dict[str, Callable[..., Any]] = {
     "amin": partial(_reduce, "min"),
     "max": partial(_extreme, "max"),
     "min": partial(_extreme, "min"),
-    **{name: lambda xp, x, other: x @ other for name in ("dot", "inner", "matmul")},
+    **{name: lambda xp, x, other: xp.matmul(x, other) for name in ("dot", "inner", "matmul")},
     "isin": _isin,
 }
 
@@ -215,8 +215,24 @@ def _where_method(xp: "Functions", x: object, condition: object, other: object) 
     return xp.where(condition, x, other)
 
 
+def name_of(function: Callable[..., object]) -> str:
+    """What the tables call it. A function from elsewhere keeps its module, so it is in none."""
+    name, module = function.__name__, getattr(function, "__module__", None) or "torch"
+    if module.startswith("torch._ops."):
+        library, name = module.removeprefix("torch._ops."), name.removesuffix(".default")
+        return name if library == "aten" else f"{library}.{name}"
+    if module.partition(".")[0] != "torch":
+        return f"{module}.{name}"
+    is_method = function.__qualname__.startswith(("Tensor.", "TensorBase."))
+    return "Tensor.where" if is_method and name == "where" else name.removeprefix("special_")
+
+
 def call(
-    xp: "Functions", function: Callable[..., Any], args: tuple[Any, ...], kwargs: Keywords
+    xp: "Functions",
+    function: Callable[..., Any],
+    name: str,
+    args: tuple[Any, ...],
+    kwargs: Keywords,
 ) -> object:
     """``function(*args, **kwargs)``, where an argument is traced."""
     torch, traced = xp.host.torch, traced_among([*args, *kwargs.values()])
@@ -224,16 +240,11 @@ def call(
         xp.refuse(f"calls PyTorch, and q is not a tensor. {USE_XP}")
     if all(isinstance(x, Table) and isinstance(x.given, torch.Tensor) for x in traced):
         return function(*_given(args), **{key: _given(x) for key, x in kwargs.items()})
-
-    name, module = function.__name__, getattr(function, "__module__", None) or "torch"
-    if module == "torch._ops.approx" and name == "tanh":
+    if name == "approx.tanh":
         return xp.apply(_approximate_tanh, *args)
-    is_custom = module.startswith("torch._ops.") and module != "torch._ops.aten"
-    if is_custom or module.split(".")[0] != "torch":
-        _refuse(xp, f"{module.removeprefix('torch._ops.')}.{name}")
-    if name == "where" and function is torch.Tensor.where:
+    if name == "Tensor.where":
         return _where_method(xp, *args, **kwargs)
-    return _call_by_name(xp, name.removesuffix(".default").removeprefix("special_"), args, kwargs)
+    return _call_by_name(xp, name, args, kwargs)
 
 
 def _given(x: Any) -> Any:

@@ -52,7 +52,7 @@ def from_source(xp: "Functions", source: Source, given: object) -> Traced:
         x = step("gather", "float" if source.kind == "float" else "int", flat)
         if source.kind == "bool":
             return step("not_equal", "bool", x, xp.leaf("constant", 0))
-        x.range, x.is_int64 = source.range, xp.has_int64_indices and source.kind == "int"
+        x.range, x.is_int64 = source.range, xp.is_flex and source.kind == "int"
         return x
 
     return Table(xp, source.kind, source.shape, element, given) if source.shape else element([])

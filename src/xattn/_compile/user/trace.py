@@ -21,7 +21,10 @@ _MOST_NUMBERS = 128  # each is an argument of a GPU's kernel; any more are compi
 
 
 class AsInFlexAttention(NamedTuple):
-    """A function whose indices are int64, and whose result may be of any real dtype."""
+    """A function whose integers are int64, and whose scores may be of any real dtype.
+
+    Under ``torch.compile`` it must call the user's own through `dynamo.call_on_tensors`.
+    """
 
     function: Callable[..., object]
 
@@ -50,22 +53,27 @@ class Recording:
                 "result up in an array"
             )
         steps: dict[str, int] = {}
-        self._write(result, steps)
+        # No recursion, since under torch.compile each call takes dozens of Python's frames.
+        pending = [result]
+        while pending:
+            waiting = [x for x in pending[-1].operands if x.place < 0]
+            if waiting:
+                pending.append(waiting[0])
+            else:
+                symbol = pending.pop()
+                symbol.place = self._write(symbol, steps)
         return ";".join(steps)
 
     def _write(self, symbol: Symbol, steps: dict[str, int]) -> int:
-        """The place of the symbol's step. Equal steps are one, and unused ones are left out."""
-        if symbol.place >= 0:
-            return symbol.place
-        places = [self._write(x, steps) for x in symbol.operands]
+        """The place of the step of a symbol whose operands have theirs. Equal steps are one."""
+        places = [x.place for x in symbol.operands]
         if symbol.op == "same":
             return places[0]
         op, words = (symbol.op, places) if places else self._leaf(symbol)
         step = " ".join([op, symbol.kind, *[f"{word}" for word in words]])
         if step not in steps:
             steps[step] = len(steps)
-        symbol.place = steps[step]
-        return symbol.place
+        return steps[step]
 
     def _leaf(self, symbol: Symbol) -> tuple[str, list[Any]]:
         op, value = symbol.op, symbol.value
@@ -113,11 +121,16 @@ class Recording:
 def _run(xp: Functions, function: Callable[..., object]) -> object:
     inputs = [Symbol(xp, "input", "int", value=x, range=xp.host.index_range(x)) for x in _INDICES]
     for index in inputs:
-        index.is_int64 = xp.has_int64_indices
+        index.is_int64 = xp.is_flex
     if xp.name == "score_mod":
         inputs.insert(0, Symbol(xp, "input", "float", value="score"))
     try:
-        return _with_tables(function, xp)(*inputs)
+        function = _with_tables(function, xp)
+        if xp.host.in_dynamo and not xp.is_flex:
+            from xattn._compile.user.dynamo import call_on_symbols
+
+            return call_on_symbols(function, *inputs)
+        return function(*inputs)
     except RecursionError:
         raise ValueError(
             f"{xp.name} nests its functions deeper than Python's recursion limit allows. Join "
@@ -142,7 +155,7 @@ def _result(xp: Functions, returned: object) -> Symbol:
     result = xp.lift(returned)
     if any(size != 1 for size in result.sizes):
         xp.refuse(f"gives a whole array of shape {result.shape}. Give an index for each axis")
-    if is_score and xp.has_int64_indices:
+    if is_score and xp.is_flex:
         result = xp.astype(result, "float")
     if result.kind != expected:
         fix = "Use xp.astype" if is_score else "Compare, as in kv_idx <= q_idx"

@@ -7,6 +7,7 @@ from xattn.integrations._extras import require
 
 require("torch", "torch")
 
+from xattn.integrations.torch._flex import flex_attention  # noqa: E402
 from xattn.integrations.torch._sdpa import scaled_dot_product_attention  # noqa: E402
 
-__all__ = ["scaled_dot_product_attention"]
+__all__ = ["flex_attention", "scaled_dot_product_attention"]

@@ -8,8 +8,8 @@ from torch import Tensor
 
 from xattn._api.attention import attention
 from xattn._api.checks.shapes import broadcast_shapes
-from xattn._frameworks.torch.modes import autocasting
 from xattn._text import describe
+from xattn.integrations.torch._conventions import autocast, heads_first, in_memory_order
 
 
 def scaled_dot_product_attention(
@@ -36,21 +36,11 @@ def scaled_dot_product_attention(
         return torch._C._nn.scaled_dot_product_attention(
             query, key, value, attn_mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa
         )
-    if autocasting(query):
-        dtype = torch.get_autocast_dtype(query.device.type)
-        query, key, value = (
-            x if x.dtype == torch.float64 else x.to(dtype) for x in (query, key, value)
-        )
-    q, k, v = _match_heads(query, key, value, enable_gqa)
+    q, k, v = _match_heads(*autocast(query, key, value), enable_gqa)
     options = _mask_options(attn_mask, is_causal, q.shape[-2], k.shape[-2])
     options.update(scale=scale, dropout=0.0 if dropout_p == 1 else dropout_p)
-
-    # The result follows the query's order in memory, since callers view it with its heads joined.
-    if q.ndim == k.ndim == v.ndim == 4 and not q.is_contiguous() and q.stride(1) < q.stride(2):
-        q, k, v = (x.transpose(1, 2) for x in (q, k, v))
-        out = attention(q, k, v, layout="bshd", **options).transpose(1, 2)
-    else:
-        out = attention(q, k, v, **options)
+    q, k, v, layout = in_memory_order(q, k, v)
+    out = heads_first(attention(q, k, v, layout=layout, **options), layout)
     return out * 0 if dropout_p == 1 else out
 
 
