@@ -117,11 +117,12 @@ def by_tiles(g: Function, p: Operands[Value], microkernel: Microkernel, stored: 
 
 
 def _rescale(g: Function, p: Operands[Value]) -> None:
-    with g.loop(0, p.length * 4, _LINE_BYTES) as at:
-        factors = p.factors.at(at).load(_FLOATS)
+    """Late in a long row the factors are mostly 1, which changes nothing."""
+    with g.loop(0, p.length * 4, 2 * _LINE_BYTES) as at:
+        factors = p.factors.at(at).load(vector("float", 2 * SIDE))
         with g.when(factors.differs(1.0).intrinsic("vector.reduce.or")), g.loop(0, p.columns) as j:
             sums = p.c.at(j * p.c_pitch + at)
-            sums.store(sums.load(_FLOATS) * factors)
+            sums.store(sums.load(factors.type) * factors)
 
 
 def _tile_block(

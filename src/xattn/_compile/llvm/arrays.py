@@ -16,7 +16,7 @@ from xattn._compile.llvm.routines import (
     scratch_type,
     write_scratch,
 )
-from xattn._compile.llvm.scratch import Cursor, View
+from xattn._compile.llvm.scratch import Cursor, Keys, View
 from xattn._compile.llvm.tables import Flat
 
 Direction = Literal["read", "write", "add"]
@@ -77,6 +77,17 @@ class Arrays:
                 list_strided_keys(self.f, address.at(stride * shift), stride, count, result)
         return found
 
+    def prefetch(self, keys: Keys) -> None:
+        """These rows of k, v and their gradients. Pages are fetched as they are read."""
+        for ref in self.job.program.refs:
+            if ref.axes[0] == KEYS and (columns := ref.axes[1]) and not ref.paged:
+                place, size = self.job.place(ref), SIZES[STORED_AS[ref.dtype]]
+                first = place.address.at(keys.start * place.row_stride)
+                shape = keys.stop - keys.start, self.cursor.count[columns] * size
+                call_routine(
+                    self.f, "prefetch_rows", _prefetch_rows, first, place.row_stride, *shape
+                )
+
     def copy(self, direction: Direction, ref: Ref, view: View, dtype: str) -> None:
         """Read, write or add to the block or tile of ``ref``. ``view`` holds it as ``dtype``."""
         (rows, columns), place = ref.axes, self.job.place(ref)
@@ -105,6 +116,11 @@ class Arrays:
 
         name = f"{direction}_{'pages_' if ref.paged else ''}{ref.dtype}_{dtype}"
         call_routine(self.f, name, define, *arguments, *key_list)
+
+
+def _prefetch_rows(g: Function, first: Value, stride: Value, rows: Value, size: Value) -> None:
+    with g.loop(0, rows) as row, g.loop(0, size, CACHE_LINE) as at:
+        prefetch(first.at(row * stride + at))
 
 
 class _Copy(NamedTuple, Generic[W]):

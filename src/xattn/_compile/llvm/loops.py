@@ -35,13 +35,6 @@ _FOLDS = {
 }
 
 
-def _patch(body: Body) -> tuple[int, int]:
-    """The lines and the vectors that a loop takes at a time: two where an output pairs them."""
-    packed = [buffer.layout for _, buffer in body.outputs if buffer.layout.paired]
-    pairs_lines = [layout.pairs_lines for layout in packed]
-    return 2 if True in pairs_lines else 1, 2 if False in pairs_lines else 1
-
-
 class Loops:
     def __init__(self, arrays: Arrays, scratch: Scratch, rough_exps: Container[Node]) -> None:
         self.arrays, self.scratch, self.rough_exps = arrays, scratch, rough_exps
@@ -49,12 +42,14 @@ class Loops:
         self.microkernel = scratch.microkernel
 
     def map(self, body: Body) -> None:
-        lines, vectors = _patch(body)
+        # Two lines or two vectors go at a time, if an output pairs them.
+        pairs_lines = [x.layout.pairs_lines for _, x in body.outputs if x.layout.paired]
+        lines, vectors = 2 if True in pairs_lines else 1, 2 if False in pairs_lines else 1
         with (
             self.f.loop(0, self._lines(body), lines) as line,
             self.f.loop(0, self.count[body.layout.lane], vectors * self.lanes) as at,
         ):
-            self._run(body, line, at)
+            self._run(body, line, at, lines, vectors)
 
     def reduce(self, reduction: Reduce) -> None:
         body, result = reduction.body, self.scratch[reduction.result]
@@ -101,19 +96,27 @@ class Loops:
         return Variable(self.f.constant(vector(TYPES[dtype], self.lanes), _FOLDS[op].first))
 
     def _fold_lines(self, reduction: Reduce, first: Value, vectors: int) -> None:
-        """Each lane has a total. Several vectors go at once, since each waits for its last step."""
+        """Each lane has a total. Several vectors go at once, since each waits for its last step.
+
+        A matrix unit has narrow blocks and pairs lines, so even and odd lines are folded apart.
+        """
         body, value, op, result = reduction
-        fold, (lines, _), count = _FOLDS[op], _patch(body), self._lines(body)
-        totals = {first + n * self.lanes: self._total(op, value.dtype) for n in range(vectors)}
+        step, count, lines = _FOLDS[op].step, self._lines(body), 2 if self.microkernel.packed else 1
+        starts = [first + n * self.lanes for n in range(vectors)]
+        totals = {at: [self._total(op, value.dtype) for _ in range(lines)] for at in starts}
+        before_last = {at: self._total(op, value.dtype) for at in starts}
         with self.f.loop(0, count, lines) as line:
-            for at, total in totals.items():
-                this, *after = self._run(body, line, at)
-                total.set(fold.step(total.get(), this[value]))
-                for values in after:
-                    is_inside = (line + 1 < count).splat(self.lanes)
-                    total.set(is_inside.select(fold.step(total.get(), values[value]), total.get()))
-        for at, total in totals.items():
-            write_scratch(self.scratch[result].at({body.layout.lane: at}), total.get())
+            for at in starts:
+                before_last[at].set(totals[at][-1].get())
+                for total, values in zip(totals[at], self._run(body, line, at, lines), strict=True):
+                    total.set(step(total.get(), values[value]))
+        for at in starts:
+            x = totals[at][0].get()
+            if lines == 2:  # the last odd line may be past the end
+                x = step(
+                    x, (count & 1).equals(0).select(totals[at][1].get(), before_last[at].get())
+                )
+            write_scratch(self.scratch[result].at({body.layout.lane: at}), x)
 
     def _fold_line(self, body: Body, value: Node, line: Value, totals: dict[str, Variable]) -> None:
         """Fold a line's vectors into each total, without the spare lanes of the last."""
@@ -125,9 +128,11 @@ class Loops:
             for op, total in totals.items():
                 total.set(_FOLDS[op].step(total.get(), inside.select(x, _FOLDS[op].first)))
 
-    def _run(self, body: Body, line: Value, at: Value) -> list[dict[Node, Value]]:
-        """Do the body's patch. Give the values of the first vector of each line."""
-        (lane, other, _), (lines, vectors) = body.layout, _patch(body)
+    def _run(
+        self, body: Body, line: Value, at: Value, lines: int = 1, vectors: int = 1
+    ) -> list[dict[Node, Value]]:
+        """Do a patch of vectors. Give the values of the first of each line."""
+        lane, other, _ = body.layout
         places: dict[tuple[int, int], Index] = {
             (m, n): {other: line + m, lane: at + n * self.lanes}
             for m in range(lines)

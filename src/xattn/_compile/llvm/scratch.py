@@ -47,6 +47,7 @@ class View(NamedTuple):
 
     address: Value
     pitch: Value  # between lines, or between pairs of them
+    line_stride: Value  # half of that, if lines are paired
     term_size: Value  # between the terms of a factor that is split
     layout: Layout
     itemsize: int
@@ -57,7 +58,7 @@ class View(NamedTuple):
     def stride(self, axis: str | None) -> Value:
         if axis == self.layout.lane:
             return self.address.function.word(self.itemsize)
-        return self.pitch >> 1 if self.layout.pairs_lines else self.pitch
+        return self.line_stride
 
     def at(self, index: Index) -> Value:
         lane, other, _ = self.layout
@@ -105,7 +106,9 @@ class Scratch:
             pitch += is_long.select(CACHE_LINE, f.word(0))
             size = pitch * ((self._room[layout.other] >> int(layout.pairs_lines)) + SPARE_LINES)
         # Or LLVM would spend most of its time on the sums behind each loop's addresses.
-        return View(offset.frozen(), pitch.frozen(), size.frozen(), layout, itemsize)
+        distances = offset, pitch, pitch >> int(layout.pairs_lines), size
+        offset, pitch, line_stride, size = (x.frozen() for x in distances)
+        return View(offset, pitch, line_stride, size, layout, itemsize)
 
     def terms(self, buffer: Buffer) -> range:
         return range(self.microkernel.unit.terms if buffer.layout.paired else 1)

@@ -139,6 +139,7 @@ class Walker:
             self.emitter.go_to_tile(tile)
             is_seen = Variable(f.constant("i1", 0))
             with self._each_block():
+                self._prefetch_share_of(n + every)
                 words = self.emitter.scratch.block_words()
                 own = Reach(*(words.at(8 * n).load("i64") for n in range(len(Reach._fields))))
                 with f.when(tile.start.max(own.start) < tile.stop.min(own.stop)):
@@ -146,6 +147,16 @@ class Walker:
             with f.when(is_seen.get()):
                 self.cursor.go_to_keys(tile)
                 self.emitter.run(self.plan.end_tile)
+
+    def _prefetch_share_of(self, tile: Value) -> None:
+        """Packing does too little to hide the wait for memory, so each block fetches some ahead."""
+        header = self.header
+        blocks = header.panel_rows // header.block_rows
+        if self.emitter.scratch.microkernel.packed:
+            with self.f.when(blocks > 1):
+                share = header.tile_keys.divide_up(blocks)
+                start = self.grid_start + tile * header.tile_keys + self.cursor.block * share
+                self.emitter.arrays.prefetch(Keys(start, start + share))
 
     def _trimmed(self, tile: Keys, reach: Keys) -> Keys:
         """A matrix unit sums keys in groups, which must not move: it loses only whole ones."""
