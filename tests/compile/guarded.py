@@ -13,10 +13,11 @@ from random import Random
 import llvmlite.binding as llvm
 import numpy as np
 import pytest
-from backends import assert_close, normal, numpy_dtype, tiles
+from backends import assert_close, forget_answers, normal, numpy_dtype, tiles
 from compile.jobs import assert_same_bits, both_passes, watch_jobs
 
 import xattn
+from xattn._compile.llvm import jit, units
 from xattn._frameworks.numpy import NumpyNative
 
 PAGE = mmap.PAGESIZE
@@ -62,6 +63,8 @@ def fence_everything(random, hostile=False):
     """Return the sizes of the scratch memory that kernels ask for from now on."""
     patch, run, allocate = pytest.MonkeyPatch(), NumpyNative.run, NumpyNative.allocate
     held, sizes = {}, []
+    jit._compiled.clear()  # a kernel finds malloc when it is loaded
+    forget_answers()
 
     def fenced_run(native, launch):
         names = (ref.name for ref in launch.kernel.program.refs)
@@ -149,22 +152,28 @@ def draw_call(random, dtype, arrays):
     return [x.swapaxes(1, 2) if "layout" in options else x for x in inputs], options
 
 
-def random_calls(dtype, arrays, count, hostile):
+def random_calls(dtype, arrays, count, hostile, precision="highest"):
     """With `hostile`, lengths and offsets are spoilt after the checks, so any result will do."""
     random = Random(f"{dtype} {arrays} {hostile}")
     scratch, splits = fence_everything(random, hostile), set()
+    on_vectors = units.target_for_call(dtype, precision).unit == units.VECTOR
     for n in range(count):
         inputs, options = draw_call(random, dtype, arrays)
         print(n, [x.shape for x in inputs], file=sys.stderr)
         tile = random.choice([(64, 128), (64, 16), (4, 8), (20, 33)])
         with tiles(*tile), watch_jobs(random.choice([1, 1, 2, 5])) as jobs:
-            found = both_passes(*inputs, **options)
+            found = both_passes(*inputs, precision=precision, **options)
         splits |= {index for index, job in enumerate(jobs) if job.splits > 1}
         if not hostile:
             wide = [x.astype(np.float64) for x in inputs]
             for name, x in both_passes(*wide, "dense", **options).items():
                 size = np.abs(x).max(initial=1) * (30 if name == "alibi" else 1)  # times distances
-                assert_close(found[name] / size, x / size, found[name].dtype.name)
+                if on_vectors:
+                    assert_close(found[name] / size, x / size, found[name].dtype.name)
+                else:  # the factors are rounded, to one bfloat16 or two
+                    assert_close(
+                        found[name] / size, x / size, dtype, 10 if dtype == "float32" else 1
+                    )
     assert scratch and splits == {0, 1}
 
 
@@ -184,13 +193,14 @@ def scratch_sizes():
         print(max(sizes))
 
 
-def hidden_keys_are_unreadable():
+def hidden_keys_are_unreadable(dtype="float32", precision="highest"):
     """Decode with a window of 128 over items of 200 to 8,000 tokens."""
     lengths, keys_a_page = np.linspace(200, 8000, 16).astype(int), PAGE // 256
     memory = fenced(16 * 8192 * 256, at_end=False).reshape(16, 8192 * 256)
-    k = memory.view(np.float32).reshape(16, 1, 8192, 64)
+    k = memory.view(numpy_dtype(dtype)).reshape(16, 1, 8192, -1)
     k[...] = np.random.default_rng(0).standard_normal(k.shape, np.float32)
     options = {"window": (127, 0), "kv_lengths": lengths, "q_offset": lengths - 1}
+    options["precision"] = precision
     q = k[:, :, :1].repeat(4, axis=1)
     expected = both_passes(q, k, k, q, **options)
     for item, length in zip(memory, lengths, strict=True):
@@ -198,6 +208,20 @@ def hidden_keys_are_unreadable():
         protect(item[-(-length // keys_a_page) * PAGE :])
     for name, x in both_passes(q, k, k, q, **options).items():
         assert_same_bits(x, expected[name])
+
+
+def on_a_matrix_unit(dtype):
+    """All of the above in one process. It prints the scratch memory of two lengths."""
+    hidden_keys_are_unreadable(dtype, "high")
+    sizes = fence_everything(Random(0))
+    for length in 1024, 2100:
+        x = np.ones((length, 16), numpy_dtype(dtype))
+        sizes.clear()
+        with watch_jobs(1):
+            both_passes(x, x, x, x, window=(99, 0), precision="high")
+        print(max(sizes))
+    random_calls(dtype, (), 100, False, "high")
+    random_calls(dtype, (), 60, True, "high")
 
 
 def far_apart():

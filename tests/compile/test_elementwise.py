@@ -11,20 +11,20 @@ from xattn._compile.llvm import elementwise, jit, target
 from xattn._compile.llvm.builder import Module, vector
 from xattn._compile.llvm.system import own_float_mode
 
-LANES, INF, NAN = 8, np.inf, np.nan
+INF, NAN = np.inf, np.nan
 each_precision = pytest.mark.parametrize("precision", ["float32", "float64"])
 each_half = pytest.mark.parametrize("half", ["float16", "bfloat16"])
 
 
-def apply(function, x, result=None):
+def apply(function, x, result=None, lanes=8):
     """Compile a loop of `function` over vectors, and run it as a kernel would."""
-    padded = np.resize(x, -(-x.size // LANES) * LANES)
+    padded = np.resize(x, -(-x.size // lanes) * lanes)
     y = np.empty(padded.size, result or x.dtype)
     module = Module()
     f = module.function("void", "apply", ["ptr", "ptr"], exported=True)
-    with own_float_mode(f, target.host()), f.loop(0, y.size, LANES) as n:
+    with own_float_mode(f, target.host()), f.loop(0, y.size, lanes) as n:
         given = (
-            f.args[0].at(n * x.itemsize).load(vector(elementwise.STORED_AS[x.dtype.name], LANES))
+            f.args[0].at(n * x.itemsize).load(vector(elementwise.STORED_AS[x.dtype.name], lanes))
         )
         f.args[1].at(n * y.itemsize).store(function(given))
     f.finish()
@@ -57,6 +57,16 @@ def test_exp(precision):
     # Rounding x costs |x| / 2 ulps, so far from 0 there is no use in being as exact.
     far = np.linspace(-1, 1, 100_000, dtype=precision) * (np.finfo(precision).maxexp * 0.69 - 2)
     assert ulps("exp", far).max() <= 8
+
+
+@pytest.mark.skipif(not target.host().has("avx512dq"), reason="it is made of AVX-512 instructions")
+def test_the_rough_exp_of_matrix_units():
+    x = -magnitudes("float32", 16)
+    found = apply(elementwise.rough_exp, x, lanes=16)
+    np.testing.assert_allclose(found, np.exp(x.astype(np.float64)), rtol=4e-6)
+    special = np.float32([0, -0.0, -INF, -1e4, -3e38, 1e4, INF, NAN])
+    found = apply(elementwise.rough_exp, special, lanes=16)
+    np.testing.assert_array_equal(found, [1, 1, 0, 0, 0, INF, INF, NAN])
 
 
 @each_precision

@@ -55,7 +55,10 @@ def pack(x: Value, y: Value, unit: Unit, *, pairs_lines: bool) -> list[Value]:
         high_x, high_y = halves(high)
     else:
         high_x, high_y = (from_stored(half, "bfloat16", "float32") for half in high.split())
-    return [high, term(x - high_x, y - high_y)]
+    low = _low_term(x - high_x).join(_low_term(y - high_y))
+    upper_halves = low.bitcast(vector("i16", 2 * low.lanes))
+    low = upper_halves.shuffle(upper_halves, list(range(1, upper_halves.lanes, 2)))
+    return [high, _woven(low, low, x.lanes) if pairs_lines else low]
 
 
 def terms(x: Value, unit: Unit) -> list[Value]:
@@ -73,6 +76,15 @@ def _bounded(x: Value) -> Value:
     """
     is_infinite = x.intrinsic("fabs").equals(math.inf)
     return is_infinite.select(x.like(1.0).intrinsic("copysign", x), x.max(-_LARGEST).min(_LARGEST))
+
+
+def _low_term(rest: Value) -> Value:
+    """In the upper half of each word. It is rounded, but never up to a power of two.
+
+    So the two terms add up to no more than a float32 holds, and that sum splits the same way.
+    """
+    bits = rest.cast("bitcast", "i32")
+    return bits.intrinsic("umin", (bits & -(2**23)) | 0x7F7FFF) + 0x8000
 
 
 def interleave(f: Function, lanes: int, source: Lines, result: Lines, *shape: Value) -> None:
