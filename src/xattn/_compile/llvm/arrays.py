@@ -62,9 +62,9 @@ class Arrays:
         strides = {KEYS: place.row_stride, ref.axes[1]: place.column_stride}
         return Strided(address, strides, ref.dtype)
 
-    def list_keys(self, matrix: Ref | Strided) -> KeyList:
-        """Where each key of the tile lies. The list holds until the next is made."""
-        first, count, found = self.cursor.first[KEYS], self.cursor.count[KEYS], self._key_list
+    def list_keys(self, matrix: Ref | Strided, count: Value) -> KeyList:
+        """Where each key, or pair of keys, lies. The list holds until the next is made."""
+        first, found = self.cursor.first[KEYS], self._key_list
         for shift, result in (0, found.keys), (KEYS_AHEAD, found.ahead):
             if isinstance(matrix, Ref) and matrix.paged:
                 assert self.cursor.sequence is not None
@@ -106,7 +106,7 @@ class Arrays:
             pitch=view.pitch if columns else view.itemsize,
         )
 
-        key_list = self.list_keys(ref) if ref.paged else ()
+        key_list = self.list_keys(ref, count[KEYS]) if ref.paged else ()
 
         def define(g: Function, *values: Value) -> None:
             p, listed = _Copy(*values[: len(arguments)]), values[len(arguments) :]

@@ -114,12 +114,16 @@ class Emitter:
                 operands, stored = self._operands(product)
                 fits = products.fits(f, product.microkernel, operands, stored)
                 with f.when(fits):
-                    b = product.b if isinstance(product.b, Ref) else self._matrix_b(product)
-                    keys, ahead = self.arrays.list_keys(b)
+                    keys, ahead = self._list_keys(product)
                     listed = operands._replace(b=keys, ahead=ahead)
                     products.multiply(f, product.microkernel, listed, stored)
                 with f.when(~fits):
                     self.run(otherwise)
+
+    def _list_keys(self, product: Product) -> KeyList:
+        if isinstance(product.b, Ref):
+            return self.arrays.list_keys(product.b, self.cursor.count[KEYS])
+        return self.arrays.list_keys(self._matrix_b(product), self._extent(product.b, KEYS))
 
     def _shape(self, buffer: Buffer) -> tuple[Value, Value]:
         """Its lines, and their length."""
