@@ -111,6 +111,14 @@ def test_the_siblings_check_options_too(qkv, case):
     options, *words = BAD_OPTIONS[case]
     assert_says(message_of(xattn.attention_vjp, *qkv, **options), *words)
     assert_says(message_of(xattn.attention_weights, *qkv[:2], **options), *words)
+    if not {"dropout", "seed"} & options.keys():
+        assert_says(message_of(xattn.attention_stats, *qkv[:2], **options), *words)
+
+
+@pytest.mark.only(backend="numpy")
+def test_statistics_take_no_dropout_and_a_flag_for_key_mass(qkv):
+    assert_says(message_of(xattn.attention_stats, *qkv[:2], dropout=0.1), "unexpected", "dropout")
+    assert_says(message_of(xattn.attention_stats, *qkv[:2], key_mass=1), "key_mass", "True")
 
 
 def test_an_unknown_implementation(backend, qkv):

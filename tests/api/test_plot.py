@@ -130,6 +130,13 @@ def test_tensors_may_be_bfloat16_and_need_a_gradient(backend):
 
 
 @pytest.mark.slow
+def test_lazy_arrays_are_computed():
+    q, k = normal((5, 8), (5, 8))
+    found = pixels(*map(need("dask.array").from_array, (q, k)))
+    np.testing.assert_allclose(found, xattn.attention_weights(q, k))
+
+
+@pytest.mark.slow
 @pytest.mark.only(backend=("torch", "jax"))
 def test_it_needs_values(backend):
     x = backend.array(np.ones((2, 3, 4)))

@@ -76,6 +76,22 @@ def test_numpy_does_not_copy_keys_for_each_reader(backend, q_shape):
         assert numpy_peak(lambda: xattn.attention(q, k, k)) < 8 * k.nbytes
 
 
+@pytest.mark.only(backend="numpy")
+@pytest.mark.parametrize("kernel", ["llvm", "tiled"])
+def test_numpy_statistics_take_under_a_byte_a_score(backend, kernel):
+    (x,), options = backend.arrays(normal((LENGTH, 8))), {"causal": True, "implementation": kernel}
+    with tiles(*TILES), threadpoolctl.threadpool_limits(1):
+        peak = numpy_peak(lambda: xattn.attention_stats(x, x, key_mass=True, **options))
+    assert peak < LENGTH**2
+
+
+@pytest.mark.only(backend="numpy", dtype=("float32", "float16"))
+def test_numpy_weights_take_little_more_than_the_result(backend, dtype):
+    (x,) = backend.arrays(normal((LENGTH, 8)), dtype)
+    peak = numpy_peak(lambda: xattn.attention_weights(x, x, causal=True))
+    assert peak < 1.05 * LENGTH**2 * x.itemsize
+
+
 def torch_peak(backend, case, implementation, mode, length=LENGTH):
     """The profiler sees each allocation, those inside kernels and those kept for backward too."""
     torch, (x,) = backend.module, backend.arrays(normal((1, 1, length, 8)))

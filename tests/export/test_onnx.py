@@ -63,8 +63,14 @@ def not_fitting(q, k, lengths):
     return xattn.attention(q, k, k, causal=True, return_lse=True, **extras, **by_item)
 
 
+def statistics(q, k, lengths):
+    stats = xattn.attention_stats(q, k, key_mass=True, kv_lengths=lengths)
+    return *stats, xattn.attention_weights(q, k, kv_lengths=lengths)
+
+
 @pytest.mark.parametrize(
-    ("function", "opset", "count"), [(fitting, 23, 4), (fitting, 20, 0), (not_fitting, 23, 0)]
+    ("function", "opset", "count"),
+    [(fitting, 23, 4), (fitting, 20, 0), (not_fitting, 23, 0), (statistics, 23, 0)],
 )
 def test_dynamic_batch_and_lengths(function, opset, count):
     operators, run = export(function, inputs(2, 5, 9), [(0, 2), (0, 2), (0,)], opset)

@@ -56,3 +56,21 @@ def compare(name, q_axes, kv_axes, kv_heads=4, batch=4, **options):
     assert 2 in q_axes or found[0].placements == placed[0].placements
     torch.testing.assert_close([x.full_tensor() for x in found], results(whole))
     return traffic.get_total_counts()
+
+
+def compare_statistics(axes):
+    """Check them and the weights against one process. Return the count of collectives."""
+    torch.manual_seed(0)
+    whole = torch.randn(4, 8, 12, 8), torch.randn(4, 4, 12, 8)
+
+    def results(q, k):
+        options = {"causal": True, "alibi": torch.linspace(0, 0.3, 8)}
+        stats = xattn.attention_stats(q, k, key_mass=True, **options)
+        return [*stats, xattn.attention_weights(q, k, **options)]
+
+    placed = [_place(x, axes) for x in whole]
+    with CommDebugMode() as traffic:
+        found = results(*placed)
+    assert all(x.placements == placed[0].placements for x in found)
+    torch.testing.assert_close([x.full_tensor() for x in found], results(*whole))
+    return traffic.get_total_counts()

@@ -7,7 +7,7 @@ from scripts import implementations
 
 need("torch")
 
-from frameworks.dtensor_ranks import compare  # noqa: E402
+from frameworks.dtensor_ranks import compare, compare_statistics  # noqa: E402
 
 pytestmark = pytest.mark.slow
 
@@ -51,3 +51,7 @@ def test_shards_of_unequal_size(world):
 
 def test_a_sharded_length_is_gathered(world):
     assert min(world.run(compare, "plain", (0, 2), (0, 2))) > 0
+
+
+def test_statistics_and_weights(world):
+    assert world.run(compare_statistics, (0, 1)) == [0] * 4

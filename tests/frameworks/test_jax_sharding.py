@@ -178,3 +178,27 @@ def test_through_flax(kind):
     mesh = mesh_of(kind)
     mask = place(mesh, normal((B, 1, L, L))[0] > 0, "x")
     assert run_sharded(layer, inputs(mesh, ["x", None, "y"]), {"mask": mask}) == set()
+
+
+def statistics_and_weights(q, k):
+    stats = xattn.attention_stats(q, k, key_mass=True, causal=True, layout="bshd")
+    return *stats, xattn.attention_weights(q, k, causal=True, layout="bshd")
+
+
+@both_kinds
+@pytest.mark.parametrize("spec", [["x", None, "y"], ["x", "y"]], ids=["heads", "length"])
+def test_statistics_and_weights(kind, spec):
+    q, k, _ = inputs(mesh_of(kind), spec, kv_heads=4)
+    program = jax.jit(statistics_and_weights).lower(q, k).compile(QUICK)
+    for x, y in zip(program(q, k), statistics_and_weights(*jax.device_get((q, k))), strict=True):
+        assert_close(x, y, "float32")
+    assert ("all-" in program.as_text()) == (spec[1] is not None)
+
+
+def test_statistics_and_weights_inside_shard_map():
+    mesh = mesh_of("Auto")
+    q, k, _ = inputs(mesh, ["x", None, "y"], kv_heads=4)
+    specs = {"in_specs": P("x", None, "y"), "out_specs": P("x", "y")}
+    found = jax.jit(jax.shard_map(statistics_and_weights, mesh=mesh, **specs))(q, k)
+    for x, y in zip(found, statistics_and_weights(*jax.device_get((q, k))), strict=True):
+        assert_close(x, y, "float32")

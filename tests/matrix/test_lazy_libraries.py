@@ -118,6 +118,18 @@ def test_every_option_and_the_pullback(column, four_tiles):
         column.assert_close(x, y)
 
 
+def test_statistics_and_weights(column, four_tiles):
+    def both(q, k, **options):
+        stats = xattn.attention_stats(q, k, key_mass=True, **options)
+        return *stats, xattn.attention_weights(q, k, **options)
+
+    options = {"causal": True, "sinks": np.ones(4)}
+    q, k = column.normal((2, 4, 11, 8), (2, 2, 11, 8))
+    expected = both(q, k, implementation="dense", **options)
+    for x, y in zip(column.call(both, q, k, **options), expected, strict=True):
+        column.assert_close(x, y)
+
+
 @pytest.mark.parametrize("kernel", implementations("Dask, ndonnx and MLX"))
 def test_a_mask_function(column, kernel):
     column.implementation = kernel

@@ -87,6 +87,14 @@ def test_decoding_and_empty_lengths(cell, small_tiles, queries, keys):
 
 
 @pytest.mark.only(backend=("numpy", *TORCH), dtype="float32")
+def test_key_mass_is_none_unless_asked_for(cell):
+    q, k = cell.normal((3, 8), (5, 8))
+    *rows, mass = cell.call(xattn.attention_stats, q, k)
+    assert mass is None
+    assert_stats(map(cell.backend.numpy, rows), expected_stats(q, k)[:3], cell.dtype)
+
+
+@pytest.mark.only(backend=("numpy", *TORCH), dtype="float32")
 def test_rows_that_see_no_key(cell):
     q, k = cell.normal((2, 3, 8), (2, 5, 8))
     sinks = np.array([0.5, -np.inf])

@@ -47,6 +47,7 @@ def options_of(case, length):
     pairs = {"mask": meta(length, length, dtype=torch.bool), "bias": meta(HEADS, length, length)}
     return {
         "causal": {"causal": True},
+        "statistics": {"causal": True},
         "decode": {"kv_lengths": meta(2, dtype=torch.int32)},
         "scored": scored,
         "functions": {
@@ -73,6 +74,11 @@ def launches(capability, dtype, depth, case, length=LENGTH, backward=True):
     options = options_of(case, length) | {"precision": precision or "highest"}
     q = meta(2, HEADS, 1 if case == "decode" else length, depth, dtype=getattr(torch, dtype))
     k = meta(2, 2, length, depth, dtype=q.dtype)
+    if case == "statistics":
+        with torch.no_grad():
+            xattn.attention_stats(q, k, key_mass=True, implementation="triton", **options)
+            xattn.attention_weights(q, k, implementation="triton", **options)
+        return found
     with torch.set_grad_enabled(backward and case != "decode"):
         out = xattn.attention(q, k, k, implementation="triton", **options)
     if out.requires_grad:

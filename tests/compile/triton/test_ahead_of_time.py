@@ -61,6 +61,15 @@ def test_plain_causal_attention_is_as_lean_as_a_kernel_by_hand(
     assert ours <= 1.1 * theirs
 
 
+@pytest.mark.parametrize(("capability", "dtype"), [(90, "bfloat16"), (89, "float32")])
+def test_statistics_and_weights_need_no_atomics(compile_for, capability, dtype):
+    (kernels,) = compile_for(capability, dtype, 128, "statistics")
+    names = ["by_rows", "prepare_rows", "by_keys", "by_rows", "by_rows"]
+    assert [kernel["name"] for kernel in kernels] == names
+    assert_sound(kernels, capability, dtype)
+    assert not any(kernel["atomics"] for kernel in kernels)
+
+
 SAMPLE = [
     (90, "bfloat16", 128, "scored"),
     (90, "float16", 80, "lookup"),
