@@ -12,6 +12,7 @@ from core import test_gradients as gradients
 from matrix import test_isolation as isolation
 from mixes import every_option
 
+import xattn
 from xattn._compile.triton import tiles as triton_tiles
 from xattn.conformance._reference import reference_weights
 
@@ -53,6 +54,19 @@ def test_decoding(cell):
     lengths = np.array([135, 20])
     out, *_ = check_high(cell, arrays, kv_lengths=lengths)
     assert abs(out - cell.attention(*arrays[:3], kv_lengths=lengths)).max() > 5e-7
+
+
+def test_pages_and_statistics(cell):
+    q, k, v = cell.normal((1, 1, 32), *[(3, 8, 1, 32)] * 2)
+    table, lengths = np.array([[2, 0, 1]]), np.array([20])
+
+    def results(**options):
+        out = cell.call(xattn.paged_attention, q, k, v, table, lengths, **options)
+        stats = cell.call(xattn.attention_stats, k[0, :, 0], v[0, :, 0], key_mass=True, **options)
+        return [cell.backend.numpy(x) for x in (out, *stats)]
+
+    for x, y in zip(results(**HIGH), results(), strict=True):
+        assert 0 < abs(x - y).max() < 1e-4
 
 
 @pytest.mark.parametrize(("depth", "width"), [(40, 64), (128, 96), (136, 70)])
