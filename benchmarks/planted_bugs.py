@@ -1,6 +1,7 @@
 """How many planted bugs the checker catches, and how often it fails code that is right.
 
     python benchmarks/planted_bugs.py bugs
+    python benchmarks/planted_bugs.py serving
     python benchmarks/planted_bugs.py libraries --seeds 5 --dtypes float32 bfloat16
 
 The bugs and the wrapped libraries are those of tests/conformance. It needs the `dev` extra.
@@ -32,6 +33,20 @@ def bugs(args):
     return bool(missed)
 
 
+def serving(args):
+    from conformance.planted.serving_bugs import BUGS, CORRECT
+
+    def run(name, fn, twin):
+        report = check(fn, backend=twin.backend, storage=twin.storage, dtypes="float32")
+        print(f"{name}: {'passes' if report.passed else report.failures[0].cause}", flush=True)
+        return report.passed
+
+    missed = sum(run(name, bug.function, CORRECT[bug.twin]) for name, bug in BUGS.items())
+    alarms = sum(not run(f"right {name}", twin.function, twin) for name, twin in CORRECT.items())
+    print(f"caught {len(BUGS) - missed} of {len(BUGS)}; {alarms} alarms in {len(CORRECT)} runs")
+    return bool(missed or alarms)
+
+
 def libraries(args):
     from conformance.libraries import LIBRARIES
 
@@ -61,6 +76,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     commands = parser.add_subparsers(required=True)
     commands.add_parser("bugs").set_defaults(run=bugs)
+    commands.add_parser("serving").set_defaults(run=serving)
     right = commands.add_parser("libraries")
     right.set_defaults(run=libraries)
     right.add_argument("--seeds", type=int, default=5)

@@ -128,6 +128,7 @@ def test_each_kernel_runs_once_with_every_feature(command):
         "tiled",
         "dense",
         "llvm packed",
+        "llvm paged",
     ]
     features = {
         "dense mask",

@@ -21,6 +21,7 @@ from xattn.conformance import check
 from xattn.conformance._report import CAUSES
 from xattn.conformance._runner.forms import HEAD_DIM, Forms, Size
 from xattn.conformance._runner.plan import Plan
+from xattn.conformance._runner.scheduler import Scheduler
 from xattn.conformance._runner.spec import FEATURES, Spec
 from xattn.conformance._runner.target import Target
 
@@ -63,7 +64,7 @@ def test_every_pair_of_forms_meets_in_both_passes(framework, features, refused):
     spec = Spec(features=features)
     target = Target(correct, load(framework), "float32", spec)
     forms, met = Forms(target), {"accuracy": set(), "gradients": set()}
-    for step in Plan(forms, "float32", prepare=lambda step: framework == "jax"):
+    for step in Plan(Scheduler(forms, "float32", prepare=lambda step: framework == "jax")):
         if refused and refused <= step.form:
             forms.refused.add(frozenset(refused))
             continue

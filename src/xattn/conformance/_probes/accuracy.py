@@ -13,6 +13,7 @@ from xattn.conformance._probes.locate import ROW_AXES, only_at, worst
 from xattn.conformance._probes.weights import (
     NORMAL,
     is_short,
+    power_of_two,
     with_dropout_pattern,
     with_products,
 )
@@ -74,6 +75,14 @@ def accuracy(case: Case, notes: Notes) -> None:
         compare_output(case, notes, (case.round(q / 64), 64 * k, case.round(v / 64)), recipe)
         recipe = "normal q, k and v, with q 64 times larger, k 64 times smaller and v shifted by 3"
         compare_output(case, notes, (64 * q, case.round(k / 64), case.round(v + 3)), recipe)
+
+
+def low_scores(case: Case, notes: Notes) -> None:
+    """With every score near -8, a stray score or lse of 0 outweighs thousands of real keys."""
+    q, k, v = case.normal("low")
+    root = power_of_two(np.sqrt(8 / case.scale))
+    q[..., 0], k[..., 0] = root, case.round(-8 / case.scale / root)
+    compare_output(case, notes, (q, k, v), f"{NORMAL}, with 8 taken from every score", slack=4)
 
 
 def stale_state(case: Case, notes: Notes) -> None:

@@ -17,7 +17,6 @@ from xattn.conformance._runner.call import (
 )
 from xattn.conformance._runner.case import Case
 from xattn.conformance._runner.notes import Notes
-from xattn.conformance._runner.shape import KEYLESS
 
 _MOST_CALLS = 20
 
@@ -65,8 +64,8 @@ def empty_rows(case: Case, notes: Notes) -> None:
         and (lse := found["lse"][empty].max()) != -np.inf
     ):
         message = f"a query that sees no key has an lse of {lse:g}, not minus infinity"
-    if message and KEYLESS in shape.sequences:
-        # Servers pad a batch with such sequences, and join partial results by their lse.
+    if message and shape.sequences:
+        # `varlen_attention` promises zeros: servers pad batches, and join results by their lse.
         raise case.failure("empty-rows", message, NORMAL, inputs)
     if message:
         notes.warn("empty rows", case.failure("empty-rows", message, recipe, inputs))

@@ -220,6 +220,11 @@ class Forms:
             kept += [] if self.is_refused(Form({*kept, tag})) else [tag]
         return kept
 
+    @property
+    def thin(self) -> list[Tag]:
+        """A small D if the function takes one, since that makes long calls cheaper."""
+        return [] if self.spec.head_dim else self.taken(Size(HEAD_DIM, 16))
+
     def may_refuse(self, form: Form) -> bool:
         """Whether raising on exactly this form leaves it unsupported, and is no failure."""
         spec = self.spec

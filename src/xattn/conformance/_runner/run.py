@@ -19,6 +19,7 @@ from xattn.conformance._runner.case import Case
 from xattn.conformance._runner.forms import Form, Forms
 from xattn.conformance._runner.gaps import gaps
 from xattn.conformance._runner.plan import Plan
+from xattn.conformance._runner.scheduler import Scheduler
 from xattn.conformance._runner.session import FIXED_SIZES, Session
 from xattn.conformance._runner.spec import Spec
 from xattn.conformance._runner.steps import Step, attempt
@@ -93,9 +94,8 @@ def _run_dtype(
         if isinstance(forms, Result):
             return forms
         session = Session(target, settings.seed, forms, small=small)
-        session.run(
-            Plan(forms, target.dtype, effort, is_first, settings.entropies, session.prepare)
-        )
+        steps = Scheduler(forms, target.dtype, session.prepare)
+        session.run(Plan(steps, effort, is_first, settings.entropies))
     return session
 
 

@@ -72,7 +72,7 @@ def _key_counts(shape: Shape, count: int, rng: np.random.Generator) -> np.ndarra
     others = rng.integers(1, shape.keys + 1, count)
     counts = np.array([shape.keys, few, edge + 1, whole_pages, 1, edge, *others])[:count]
     has_prefix = shape.paging and shape.paging.placement == COMMON_PREFIX
-    return np.clip(counts, max(shape.keys // 2, 1) if has_prefix else 1, shape.keys)
+    return np.clip(counts, max(shape.keys * 3 // 4, 1) if has_prefix else 1, shape.keys)
 
 
 def _query_counts(shape: Shape, keys: np.ndarray, rng: np.random.Generator) -> np.ndarray:

@@ -117,7 +117,8 @@ class Paged(Packed):
         if self.paging.placement == SHARED:
             borrowed = rng.random(self.needed.shape) < 0.6
         elif self.paging.placement == COMMON_PREFIX:
-            prefixes = rng.integers(counts // 2, counts + 1)
+            # Equal sequences share all but a page, so that the prefix holds queries too.
+            prefixes = rng.integers(counts // 2, counts + 1) if self.shape.sequences else counts - 1
             borrowed = np.arange(len(owner)) < np.maximum(prefixes, 1)[:, None]
         else:
             return

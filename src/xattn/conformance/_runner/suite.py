@@ -13,7 +13,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from xattn import attention, varlen_attention
+from xattn import attention, paged_attention, varlen_attention
 from xattn._api.checks.options import IMPLEMENTATIONS
 from xattn._backends.loading import LoadedFramework, Native
 from xattn.conformance._probes.expected import cached
@@ -24,7 +24,7 @@ from xattn.conformance._runner.case import Case
 from xattn.conformance._runner.forms import Form, Forms
 from xattn.conformance._runner.plan import long_form
 from xattn.conformance._runner.run import Settings, run
-from xattn.conformance._runner.spec import FEATURES_OF, Spec
+from xattn.conformance._runner.spec import FEATURES_OF, STORAGES, Spec
 from xattn.conformance._runner.target import Function, Target
 
 # xattn's promise: the absolute and relative error on standard-normal inputs.
@@ -33,7 +33,6 @@ PROMISED = {"float64": 1e-12, "float32": 1e-5, "float16": 2e-3, "bfloat16": 2e-2
 _XATTN = Spec(alignment="bottom-right")
 _CHOOSERS = ("auto", "fused")  # These names pick among the kernels.
 _FOREIGN = ("sdpa", "cudnn")  # The frameworks' own kernels, which may let hidden NaN through.
-_STORAGES = ("dense", "packed")
 
 
 def check_xattn(
@@ -74,7 +73,7 @@ def check_xattn(
     def check_cells(framework: LoadedFramework) -> Iterator[Report]:
         kernels, absent = implementations or _kernels(framework), list[str]()
         is_thorough, entropies = effort != "quick" or framework.gpu, True
-        for kind in [storage] if storage else _STORAGES:
+        for kind in [storage] if storage else list(STORAGES):
             # The other storages add rules to the kernels that the dense cells check in every dtype.
             is_sample = kind != "dense" and not (storage or is_thorough)
             kept = [dtype for dtype in dtypes if dtype in framework.dtypes][
@@ -112,8 +111,17 @@ def check_xattn(
 
 
 def _function(storage: str) -> Function:
-    functions: dict[str, Function] = {"dense": attention, "packed": varlen_attention}
+    functions: dict[str, Function] = {
+        "dense": attention,
+        "packed": varlen_attention,
+        "paged": _paged,
+    }
     return functions[storage]
+
+
+def _paged(*arrays: Native, **options: Native) -> Native:
+    q, k_pages, v_pages, table, lengths, bounds = arrays
+    return paged_attention(q, k_pages, v_pages, table, lengths, cu_seqlens_q=bounds, **options)
 
 
 def _ran(report: Report) -> bool:
