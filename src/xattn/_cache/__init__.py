@@ -91,7 +91,7 @@ class KVCache:
 
     @property
     def lengths(self) -> Array:
-        """Each item's tokens, with those that a rolling cache has dropped: int32, batch shape."""
+        """int32 counts of each item's tokens, with those that a rolling cache has dropped."""
         return self._framework().storage.copy(self._state.lengths)
 
     @property
@@ -104,7 +104,7 @@ class KVCache:
 
     @property
     def values(self) -> Array:
-        """The buffer of values: see `keys`."""
+        """The buffer of values, laid out like `keys`."""
         return self._present(self._framework(), self._state.values)
 
     def append(self, k: ArrayT, v: ArrayT, *, counts: Integer | ArrayLike | None = None) -> Self:

@@ -164,12 +164,13 @@ class _TracedOps(Ops):
         def nodes(state: Any) -> tuple[Node, ...]:
             return tuple(x.node for x in state if isinstance(x, Tile))
 
-        def carried(name: str) -> Any:
+        def carried(owner: str) -> Any:
+            names = getattr(state, "_fields", [f"state_{n}" for n in range(len(state))])
             parts = [
-                self.xp.make("state", x.dtype, x.shape, detail=(name, n))
+                self.xp.make("state", x.dtype, x.shape, detail=(owner, name))
                 if isinstance(x, Tile)
                 else x
-                for n, x in enumerate(state)
+                for name, x in zip(names, state, strict=True)
             ]
             return state._make(parts) if hasattr(state, "_make") else tuple(parts)
 

@@ -7,9 +7,14 @@ from dataclasses import dataclass
 from functools import cache
 from typing import TYPE_CHECKING
 
+from xattn._compile.dump import dump
 from xattn._compile.ir import Program
+from xattn._compile.listing import Listing
 from xattn._compile.llvm import disk_cache, isolation
 from xattn._compile.llvm.kernel import generate
+from xattn._compile.llvm.listing import plan_text
+from xattn._compile.llvm.microkernels import microkernels
+from xattn._compile.llvm.planner import plan
 from xattn._compile.llvm.target import Target, host
 from xattn._compile.trace import Signature, trace
 
@@ -71,7 +76,7 @@ def compiled(signature: Signature, target: Target) -> Compiled:
 
     def compile_once() -> None:
         if key not in _compiled:  # another thread may have had the lock first
-            _compiled[key] = _load(trace(signature), target)
+            _compiled[key] = _load(signature, target)
 
     isolation.run_isolated(compile_once)
     return _compiled[key]
@@ -108,8 +113,22 @@ def _cache_key(assembly: str, target: Target) -> str:
     return hashlib.sha256(f"{compiler} {target} {assembly}".encode()).hexdigest()
 
 
-def _load(program: Program, target: Target) -> Compiled:
-    key, engine = load(generate(program, target), target)
+def _stages(program: Program, assembly: str, target: Target) -> dict[str, str]:
+    """What the kernel is at each stage, by the names of the files that show it."""
+    listing, machine = Listing(program), target_machine(target)
+    return {
+        "program.txt": listing.text,
+        "plan.txt": plan_text(plan(program, microkernels(target, program.dtype)), listing),
+        "kernel.ll": assembly,
+        "kernel.s": machine.emit_assembly(optimise(assembly, machine)),
+    }
+
+
+def _load(signature: Signature, target: Target) -> Compiled:
+    program = trace(signature)
+    assembly = generate(program, target)
+    key, engine = load(assembly, target)
+    dump(f"{signature.pass_.name}-llvm-{key[:8]}", lambda: _stages(program, assembly, target))
     work = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(engine.get_function_address("work"))
     return Compiled(key, program, target, work, engine.get_function_address("xla_handler"), engine)
 

@@ -16,7 +16,9 @@ import torch
 import triton
 from torch import Tensor
 
+from xattn._compile.dump import dump
 from xattn._compile.ir import DEPTH, KEYS, ROWS, WIDTH, Program, Ref
+from xattn._compile.listing import Listing
 from xattn._compile.trace import Signature, trace
 from xattn._compile.triton import elementwise, kernels, tiles
 from xattn._compile.triton.function import Argument, Variant
@@ -229,12 +231,18 @@ def _generate(
     emit: Emitter, variant: Variant, config: Config
 ) -> tuple[triton.JITFunction, list[Argument]]:
     source = Source(variant, config, outer=KEYS if emit is kernels.by_keys else ROWS)
-    emit(source, _traced(variant.signature))
+    program = _traced(variant.signature)
+    emit(source, program)
     name = f"xattn_{emit.__name__}"
     routines = elementwise.INTERPRETED if INTERPRETED else elementwise.ON_DEVICE
     text = f"import triton\nimport triton.language as tl\n{routines}\n{source.text(name)}"
+    key = hashlib.sha256(text.encode()).hexdigest()
+    dump(
+        f"{variant.signature.pass_.name}-triton-{emit.__name__}-{key[:8]}",
+        lambda: {"program.txt": Listing(program).text, "kernel.py": text},
+    )
     # Triton reads a function's source, and looks its module up by name.
-    module = types.ModuleType(f"xattn_kernel_{hashlib.sha256(text.encode()).hexdigest()[:16]}")
+    module = types.ModuleType(f"xattn_kernel_{key[:16]}")
     filename = f"<{module.__name__}>"
     linecache.cache[filename] = len(text), None, text.splitlines(keepends=True), filename
     exec(compile(text, filename, "exec"), module.__dict__)
