@@ -222,3 +222,18 @@ def test_between_guard_pages(monkeypatch, name, dtype):
     monkeypatch.setenv("XATTN_CPU_UNIT", name)
     short, long = map(int, in_new_process(guarded.on_a_matrix_unit, dtype).split())
     assert short == long < 2**21
+
+
+def test_statistics_and_weights(unit):
+    q, k, _, _ = unit.inputs(333, 1100)
+    k[..., :400, :] = np.nan  # behind every window
+
+    def results(q, k, **options):
+        stats = xattn.attention_stats(q, k, key_mass=True, **WINDOW, **options)
+        return *stats, xattn.attention_weights(q, k, **WINDOW, **options)
+
+    *stats, weights = results(q, k, precision="high")
+    *wide_stats, wide_weights = results(q.astype(float), k.astype(float), implementation="dense")
+    for x, y in zip(stats, wide_stats, strict=True):  # no weight is rounded on the way to these
+        np.testing.assert_allclose(x, y, 1e-4, 1e-4, equal_nan=False)
+    np.testing.assert_allclose(weights.astype(float), wide_weights, unit.tolerance, equal_nan=False)

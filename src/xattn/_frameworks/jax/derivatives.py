@@ -107,7 +107,7 @@ def _plain_jvp(
     return jax.jvp(lambda arrays: plain(call.with_arrays(arrays)), (arrays,), (moving,))
 
 
-def _moving(d_call: Call) -> Gradients:
+def _moving(d_call: Call) -> dict[str, Array]:
     """The tangents that are not known to be zero."""
     tangents = {name: getattr(d_call, name) for name in DIFFERENTIABLE}
     return {n: d for n, d in tangents.items() if d is not None and not isinstance(d, SymbolicZero)}

@@ -67,7 +67,8 @@ class TorchExecution(Execution):
             return dtensor.run_pass(self.run, pass_, call, given, request)
         traced, transformed = modes.traced(), modes.transformed()
         if traced or transformed or modes.recorded(call):
-            call = call.with_arrays({name: x.detach() for name, x in call.arrays().items()})
+            tensors: dict[str, Any] = call.arrays()
+            call = call.with_arrays({name: x.detach() for name, x in tensors.items()})
         request = request._replace(need_lse=True)
         if not (traced or transformed):
             return table.run(pass_, call, given, request)
