@@ -15,6 +15,7 @@ import numpy as np
 import pytest
 from backends import assert_close, forget_answers, normal, numpy_dtype, tiles
 from compile.jobs import assert_same_bits, both_passes, watch_jobs
+from paging import draw_step
 
 import xattn
 from xattn._compile.llvm import jit, units
@@ -22,7 +23,7 @@ from xattn._frameworks.numpy import NumpyNative
 
 PAGE = mmap.PAGESIZE
 EXTREMES = (-(2**31), -(2**31) + 1, -(2**30), -70, -1, 0, 1, 70, 2**30, 2**31 - 2, 2**31 - 1)
-UNTRUSTED = ("offsets", "lengths", "origin", "segment_")
+UNTRUSTED = ("offsets", "lengths", "origin", "segment_", "cu_seqlens", "block_table")
 
 
 def protect(pages, access=0):
@@ -175,6 +176,19 @@ def random_calls(dtype, arrays, count, hostile, precision="highest"):
                         found[name] / size, x / size, dtype, 10 if dtype == "float32" else 1
                     )
     assert scratch and splits == {0, 1}
+
+
+def paged_steps(dtype, stored, count, hostile):
+    """With `hostile`, the table and the bounds are spoilt after the checks too."""
+    random = Random(f"{dtype} {stored} {hostile}")
+    fence_everything(random, hostile)
+    for seed in range(count):
+        step, options = draw_step(seed, dtype, stored)
+        print(seed, step.q.shape, step.k_pages.shape, file=sys.stderr)
+        with tiles(*random.choice([(64, 128), (4, 32)])), watch_jobs(random.choice([1, 1, 5])):
+            out = step.call(implementation="llvm", **options)
+        if not hostile:
+            assert_close(out, step.expected(**options)[0], dtype)
 
 
 def read_past_the_end():

@@ -33,6 +33,14 @@ def test_hostile_lengths_offsets_and_segment_bounds(arrays):
     in_new_process(guarded.random_calls, "float32", arrays, 200, True)
 
 
+@pytest.mark.parametrize(
+    ("precision", "stored", "hostile"),
+    [("float32", None, False), ("bfloat16", "int8", False), ("bfloat16", "int8", True)],
+)
+def test_paged_steps_between_guard_pages(precision, stored, hostile):
+    in_new_process(guarded.paged_steps, precision, stored, 60, hostile)
+
+
 def test_the_guard_pages_catch_an_overrun():
     with pytest.raises(AssertionError, match="Segmentation fault"):
         in_new_process(guarded.read_past_the_end)

@@ -118,3 +118,23 @@ def test_decoding_one_long_head_uses_every_thread():
     with watch_jobs(8) as jobs:
         assert (xattn.attention(q, k, k, implementation="llvm") == 1).all()
     assert jobs[0].tasks >= jobs[0].threads == 8
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("precision", ["float32", "bfloat16"])
+@pytest.mark.parametrize("together", ["heads", "batch"])
+def test_items_that_take_turns_at_a_tile_keep_their_bits(precision, together):
+    """A token's heads lie together, or the keys are broadcast. Each item has its own reach."""
+    batch, heads = (3, 10) if together == "heads" else (19, 3)
+    shapes = (batch, 1, 2 * heads, 48), (batch if together == "heads" else 1, 1300, heads, 48)
+    q, k = (x.astype(numpy_dtype(precision)) for x in normal(*shapes))
+    rng = np.random.default_rng(0)
+    starts = np.repeat(rng.integers(0, 900, (batch, heads, 1, 1)), 2, axis=1)
+    options = {"mask": np.arange(1300) >= starts, "kv_lengths": rng.integers(900, 1300, batch)}
+    with watch_jobs(1) as jobs:
+        out = xattn.attention(q, k, k, layout="bshd", **options)
+        apart = np.broadcast_to(k, (batch, *k.shape[1:])).swapaxes(1, 2).copy()
+        assert_same_bits(
+            out.swapaxes(1, 2), xattn.attention(q.swapaxes(1, 2), apart, apart, **options)
+        )
+    assert [job.panel_items for job in jobs] == [10, 1]

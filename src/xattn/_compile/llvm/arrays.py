@@ -7,7 +7,7 @@ from xattn._compile.ir import KEYS, ROWS, Ref
 from xattn._compile.llvm.builder import Function, Value, Variable, W, Word, vector
 from xattn._compile.llvm.elementwise import PACKED, SIZES, STORED_AS, from_stored, to_stored
 from xattn._compile.llvm.job import JobReader
-from xattn._compile.llvm.pages import list_paged_keys, list_strided_keys
+from xattn._compile.llvm.pages import list_paged_keys, list_strided_keys, spread_over_items
 from xattn._compile.llvm.routines import (
     CACHE_LINE,
     call_routine,
@@ -64,17 +64,32 @@ class Arrays:
 
     def list_keys(self, matrix: Ref | Strided, count: Value) -> KeyList:
         """Where each key, or pair of keys, lies. The list holds until the next is made."""
-        first, found = self.cursor.first[KEYS], self._key_list
-        for shift, result in (0, found.keys), (KEYS_AHEAD, found.ahead):
-            if isinstance(matrix, Ref) and matrix.paged:
+        f, header, found = self.f, self.job.header, self._key_list
+        items = header.panel_items
+        if isinstance(matrix, Strided):  # it is in the cache already
+            list_strided_keys(f, matrix.address, matrix.strides[KEYS], count, found.keys)
+            return KeyList(found.keys, found.keys)
+
+        def list_from(skipped: Word, keys: Value, result: Value) -> None:
+            first, place = self.cursor.first[KEYS] + skipped, self.job.place(matrix)
+            if matrix.paged:
                 assert self.cursor.sequence is not None
-                list_paged_keys(
-                    self.job, matrix, self.cursor.sequence, first + shift, count, result
-                )
+                list_paged_keys(self.job, matrix, self.cursor.sequence, first, keys, result)
             else:
-                address, strides, _ = self.in_place(matrix) if isinstance(matrix, Ref) else matrix
-                stride = strides[KEYS]
-                list_strided_keys(self.f, address.at(stride * shift), stride, count, result)
+                start = place.address.at(first * place.row_stride)
+                list_strided_keys(f, start, place.row_stride, keys, result)
+
+        with f.when(items.equals(1)):
+            list_from(KEYS_AHEAD, count, found.ahead)
+        with f.when(items > 1):
+            # Each of a panel's items prefetches its share of the next tile for all of them, in the
+            # order of memory.
+            share, stride = count.divide_up(items), self.job.place(matrix).item_stride
+            list_from(self.job.item * share + header.tile_keys, share, found.keys)
+            spread_over_items(
+                f, found.keys, stride * self.job.item, stride, items, count, found.ahead
+            )
+        list_from(0, count, found.keys)
         return found
 
     def prefetch(self, keys: Keys) -> None:

@@ -5,7 +5,7 @@ Each gives the same bits in every lane and loop: only `fma` fuses a product with
 
 import math
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import cache
 from typing import NamedTuple
 
@@ -184,6 +184,15 @@ def from_stored(x: Value, stored: str, dtype: str) -> Value:
         half = (bits | ((bits + 0x80) & 0x4000)).cast("bitcast", "half")
         return convert(half, dtype) * 256.0
     return convert(x, dtype)
+
+
+def from_words(words: Value, stored: str) -> Iterator[Value]:
+    """As float32, each of the bfloat16s or int8s that an int32 holds, the lowest first."""
+    if stored == "bfloat16":
+        yield from (x.cast("bitcast", "float") for x in (words << 16, words & -(2**16)))
+        return
+    for shift in 24, 16, 8, 0:
+        yield convert((words << shift) >> 24, "float32")
 
 
 def to_stored(x: Value, stored: str) -> Value:

@@ -27,12 +27,15 @@ class Header(NamedTuple, Generic[N]):
     threads: N
     tasks: N
     rank: N  # of every array
-    shared_axes: N  # a bit for each leading axis along which items add to the same numbers
-    item_sets: N  # the sets of items that add to the same numbers. Each is worked on apart
+    # A set holds the items that add to the same numbers (backward), or that panels are cut from.
+    shared_axes: N  # a bit for each leading axis that lies within a set
+    item_sets: N
     set_size: N  # the items in each set
     splits: N  # the tasks that share a block's keys (forward), or a set's work (backward)
     block_rows: N
     panel_rows: N  # of the blocks that share each tile: see `walk`
+    panel_items: N  # or the items, of one block each, that take turns at each tile
+    item_axis: N  # along which those lie
     tile_keys: N
     chunk_tiles: N  # the tiles that are folded before a merge
     groups: N
@@ -56,6 +59,7 @@ class Place(NamedTuple):
     """Where the current item and key head of an array lie. Strides are in bytes."""
 
     address: Value
+    item_stride: Value  # along `Header.item_axis`
     group_stride: Value
     row_stride: Value
     column_stride: Value
@@ -71,9 +75,10 @@ class JobReader:
         self.addresses = job.at(8 * first_address(program))
         self.places = f.stack(f"[{len(Place._fields) * len(program.refs)} x i64]")
         with f.loop(0, len(program.refs)) as n:
-            for last in (1, 2, 3):
-                stride = self._stride(n, self.header.rank - last)
-                self._place(n).at(8 * (len(Place._fields) - last)).store(stride)
+            axes = self.header.item_axis, *[self.header.rank - last for last in (3, 2, 1)]
+            for word, axis in enumerate(axes, start=1):
+                self._place(n).at(8 * word).store(self._stride(n, axis))
+        self.item = f.word(0)  # within the panel, for the code that is being emitted
 
     def _parameter(self, n: int, node: Node) -> Value:
         word = self.job.at(8 * (len(Header._fields) + n))
@@ -129,4 +134,5 @@ class JobReader:
 
     def place(self, ref: Ref) -> Place:
         words = self._place(self.f.word(self.program.refs.index(ref)))
-        return Place(words.load("ptr"), *(words.at(8 * n).load("i64") for n in (1, 2, 3)))
+        strides = [words.at(8 * n).load("i64") for n in range(1, len(Place._fields))]
+        return Place(words.load("ptr").at(self.item * strides[0]), *strides)

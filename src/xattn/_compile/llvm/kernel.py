@@ -10,7 +10,7 @@ from functools import reduce
 
 from xattn._compile.ir import Program
 from xattn._compile.llvm import amx, xla
-from xattn._compile.llvm.builder import Function, Module, Value
+from xattn._compile.llvm.builder import Function, Module, Value, Word
 from xattn._compile.llvm.emitter import Emitter
 from xattn._compile.llvm.job import MOST_LANES, JobReader, header_field
 from xattn._compile.llvm.microkernels import microkernels
@@ -65,17 +65,22 @@ class _Kernel:
     def _shared(self, name: str) -> Value:
         return header_field(self.f.args[0], name)
 
-    def _go_to_panel(self, panel: Value) -> Keys:
+    def _go_to_panel(self, panel: Value, items: Word = 1) -> Keys:
         """``panel`` is its number in the item."""
-        return self.walker.go_to_panel(find_panel(self.job, panel))
+        return self.walker.go_to_panel(find_panel(self.job, panel), self.f.word(items))
 
     def _merging_task(self, task: Value) -> None:
         """One panel, or one split of its chunks. The last split to finish merges them all."""
         f, header, plan, run = self.f, self.header, self.plan, self.walker.for_each_block
         panel, split = task // header.splits, task % header.splits
-        self.job.go_to(panel // self.panels, f.word(0))
+        items, of_a_set = panel // self.panels, header.set_size.divide_up(header.panel_items)
+        member = items % of_a_set * header.panel_items
+        self.job.go_to(items // of_a_set, member)
         # Later rows see more keys, so they go first, and the threads end together.
-        reach = self._go_to_panel(self.panels - 1 - panel % self.panels)
+        reach = self._go_to_panel(
+            self.panels - 1 - panel % self.panels,
+            (header.set_size - member).min(header.panel_items),
+        )
         run(plan.begin_block)
 
         chunk_keys, is_split = header.tile_keys * header.chunk_tiles, header.splits > 1

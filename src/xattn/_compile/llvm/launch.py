@@ -42,6 +42,8 @@ def choose_tiling(unit: Unit, schedule: Schedule) -> Tiling:
 
 _MOST_WORKSPACE = 2**24  # bytes
 _TASKS_PER_THREAD = 4  # with this many, uneven tasks still keep the threads busy
+_MOST_ITEMS = 16  # in a panel
+_MOST_TOKEN_BYTES = 2048  # of k, for a panel of heads: two tiles of k and v must fit the L2 cache
 _LENGTH_STEP = 32  # lengths are rounded up to this, so that steps of decoding share a job
 # What these cost for one score, in the multiply-adds of a product. Other operations cost 1.
 _COSTS = dict.fromkeys(("exp", "log", "tanh", "divide", "sqrt"), 16)
@@ -109,8 +111,8 @@ def make_job(launch: Launch, layouts: Layouts, threads: int, grain: int, *, in_b
     if job := jobs.get(key):
         return job
     program = kernel.program
-    shapes = {ref.name: x[0] for ref, x in zip(program.refs, layouts, strict=True) if x}
-    header, cost = _Tasks(program, spec.at(0, length), shapes, tiling).divide(threads, grain)
+    present = {ref.name: x for ref, x in zip(program.refs, layouts, strict=True) if x}
+    header, cost = _Tasks(program, spec.at(0, length), present, tiling).divide(threads, grain)
 
     parameters = {x.detail: len(header) + n for n, x in enumerate(program.parameters)}
     length_at = [parameters["length"]] if "length" in parameters else []
@@ -141,15 +143,18 @@ class _Division(NamedTuple):
     item_sets: int
     shared_axes: int = 0
     workspace_bytes: int = 0
+    panel_items: int = 1
+    item_axis: int = 0
 
 
 class _Tasks:
     """The sizes of a call, and how its work is divided."""
 
     def __init__(
-        self, program: Program, spec: Spec, shapes: dict[str, Shape], tiling: Tiling
+        self, program: Program, spec: Spec, layouts: dict[str, Layout], tiling: Tiling
     ) -> None:
-        self.tiling = tiling
+        shapes = {name: shape for name, (shape, _) in layouts.items()}
+        self.tiling, self.layouts = tiling, layouts
         self.program, self.shapes = program, shapes
         *self.leading, self.groups, self.queries, self.depth = shapes["q"]
         self.keys, self.width = shapes["k"][-2], shapes["v"][-1]
@@ -206,6 +211,8 @@ class _Tasks:
 
     def _to_merge(self, panels: int, threads: int) -> _Division:
         """A task for each panel. Where they are few, several tasks share a panel's keys."""
+        if together := self._items_together(panels, threads):
+            return together
         program, panels = self.program, self.items * panels
         chunk_keys = self.tiling.keys * self.tiling.chunk_tiles
         splits = _splits(panels, threads, most=_pieces(self.reach, chunk_keys))
@@ -216,6 +223,39 @@ class _Tasks:
         if splits == 1 or workspace > _MOST_WORKSPACE:
             return _Division(panels, 1, self.items)
         return _Division(panels * splits, splits, self.items, workspace_bytes=workspace)
+
+    def _items_together(self, panels: int, threads: int) -> _Division | None:
+        """A step of decoding waits for memory, so items whose keys lie together share a task.
+
+        Those are the items that k and v are broadcast to, or else the heads of each token.
+        """
+        is_step = self.queries <= self.sequences or self.rows <= MOST_LANES
+        axis = self._axis_within_keys() if is_step and self.items else None
+        has_one_block = panels == self.blocks + self.sequences - 1
+        if axis is None or self.reach < self.tiling.keys or not has_one_block:
+            return None
+        size, sets = self.leading[axis], self.items // self.leading[axis]
+        # One sequence's tasks are alike. Those of several may differ, so a thread needs more.
+        least = threads if threads == 1 or sets * panels == 1 else _TASKS_PER_THREAD * threads
+        parts = _round_up(_pieces(size, _MOST_ITEMS), _pieces(least, sets * self.sequences))
+        items = _pieces(size, parts)
+        tasks = sets * _pieces(size, items) * panels
+        return _Division(tasks, 1, sets, 1 << axis, 0, items, axis) if items > 1 else None
+
+    def _axis_within_keys(self) -> int | None:
+        def step(name: str, axis: int) -> int:
+            shape, strides = self.layouts.get(name, ((1,) * (axis + 1), ()))
+            return abs(strides[axis]) if shape[axis] != 1 else 0
+
+        for axis, size in enumerate(self.leading):
+            # A panel's items must agree on where their sequences lie.
+            shared = all(step(name, axis) == 0 for name in ("k", "v", "cu_seqlens", "origin"))
+            if size > 1 and shared:
+                return axis
+        heads, k = len(self.leading) - 1, self.program.ref("k")
+        assert k
+        fits = self.leading[heads] * self.depth * SIZES[STORED_AS[k.dtype]] <= _MOST_TOKEN_BYTES
+        return heads if fits and 0 < step("k", heads) < step("k", heads + 2) else None
 
     def _to_add(self, panels: int, threads: int) -> _Division:
         """Items that add to the same numbers are one set. A set is split by rows and by keys."""

@@ -5,7 +5,7 @@ Those of one unit make each sum in one order, so a decoded row has the bits of i
 
 from functools import partial
 
-from xattn._compile.llvm import amx, avx512_bf16, vector_products
+from xattn._compile.llvm import amx, avx512_bf16, few_rows, vector_products
 from xattn._compile.llvm.products import Block, Microkernel
 from xattn._compile.llvm.target import Target
 
@@ -31,17 +31,17 @@ def microkernels(target: Target, dtype: str) -> list[Microkernel]:
         return [general._replace(define=amx.by_tiles, block=block, dot=amx.dot)]
     if unit.name == "avx512-bf16":
         general = general._replace(multiply_add=avx512_bf16.multiply_add, dot=avx512_bf16.dot)
-    few_rows = partial(general._replace, reads=_STORED, most_rows=_FEW)
+    for_few = partial(general._replace, reads=_STORED, most_rows=_FEW)
     return [
-        few_rows(
+        for_few(
             name="few_rows_by_squares",
-            define=vector_products.by_squares,
+            define=few_rows.by_squares,
             block=Block(lanes, vectors=1, lines=_FEW),
             b_lane="t",
         ),
-        few_rows(
+        for_few(
             name="few_rows_by_lines",
-            define=vector_products.by_lines,
+            define=few_rows.by_lines,
             block=Block(lanes, target.vectors, lines=_FEW),
             b_lane="j",
         ),

@@ -65,5 +65,23 @@ def _look_up(g: Function, p: _Lookup[Value], entry_type: str) -> None:
 
 
 def list_strided_keys(f: Function, first: Value, stride: Value, keys: Value, result: Value) -> None:
-    with f.loop(0, keys) as n:
-        result.at(n * 8).store(first.at(n * stride))
+    def define(g: Function, first: Value, stride: Value, keys: Value, result: Value) -> None:
+        with g.loop(0, keys) as n:
+            result.at(n * 8).store(first.at(n * stride))
+
+    call_routine(f, "list_strided_keys", define, first, stride, keys, result)
+
+
+def spread_over_items(
+    f: Function, keys: Value, back: Value, stride: Value, items: Value, count: Value, result: Value
+) -> None:
+    """List ``count`` addresses: for each of ``keys``, each item's, from ``back`` bytes back."""
+
+    def define(g: Function, *arguments: Value) -> None:
+        keys, back, stride, items, count, result = arguments
+        with g.loop(0, count.divide_up(items)) as key:
+            first, start = keys.at(key * 8).load("ptr").at(g.word(0) - back), key * items
+            with g.loop(0, items.min(count - start)) as item:
+                result.at((start + item) * 8).store(first.at(item * stride))
+
+    call_routine(f, "spread_over_items", define, keys, back, stride, items, count, result)

@@ -90,7 +90,7 @@ class Scratch:
                 self._views[buffer] = self._view(buffer, shared_size)
                 shared_size += self.size(buffer)
         self._block_size = self._block_size.frozen()
-        blocks = header.panel_rows.divide_up(header.block_rows)
+        blocks = header.panel_rows.divide_up(header.block_rows) * header.panel_items
         self.memory = f.call("ptr", "malloc", shared_size + blocks * self._block_size + CACHE_LINE)
         misalignment = self.memory.cast("ptrtoint", "i64") & (CACHE_LINE - 1)
         self._shared = self.memory.at(f.word(CACHE_LINE) - misalignment).frozen()

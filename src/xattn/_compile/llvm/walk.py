@@ -38,10 +38,10 @@ class Walker:
         flag = header_field(self.emitter.job.job, "cancelled").atomic_load()
         self.f.leave(flag.differs(0), self.cancelled)
 
-    def go_to_panel(self, panel: Panel) -> Keys:
+    def go_to_panel(self, panel: Panel, items: Value) -> Keys:
         """Give the keys that its blocks reach between them, counted from the grid's start."""
         self.rows, self.grid_start = (panel.first_row, panel.end_row), panel.first_key
-        self.cursor.sequence = panel.sequence
+        self.cursor.sequence, self.items = panel.sequence, items
         start, stop = Variable(self.header.keys), Variable(self.f.word(0))
         with self._each_block():
             self.stop_if_cancelled()
@@ -56,13 +56,15 @@ class Walker:
 
     @contextmanager
     def _each_block(self) -> Iterator[None]:
-        (first_row, end_row), size = self.rows, self.header.block_rows
-        with self.f.loop(0, (end_row - first_row).max(0).divide_up(size)) as block:
-            first = first_row + block * size
+        (first_row, end_row), size, job = self.rows, self.header.block_rows, self.emitter.job
+        blocks = (end_row - first_row).max(0).divide_up(size) * self.items
+        with self.f.loop(0, blocks) as block:
+            job.item = (self.items > 1).select(block, 0)
+            first = first_row + (block - job.item) * size
             self.cursor.block, self.cursor.first[ROWS] = block, first
             self.cursor.count[ROWS] = (end_row - first).min(size)
             yield
-        self.cursor.block = self.f.word(0)
+        self.cursor.block = job.item = self.f.word(0)
 
     def for_each_block(self, code: Code) -> None:
         with self._each_block():
@@ -140,6 +142,8 @@ class Walker:
             is_seen = Variable(f.constant("i1", 0))
             with self._each_block():
                 self._prefetch_share_of(n + every)
+                with f.when(self.items > 1):  # each item has keys of its own
+                    self.emitter.go_to_tile(tile)
                 words = self.emitter.scratch.block_words()
                 own = Reach(*(words.at(8 * n).load("i64") for n in range(len(Reach._fields))))
                 with f.when(tile.start.max(own.start) < tile.stop.min(own.stop)):
