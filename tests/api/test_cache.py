@@ -116,6 +116,7 @@ def test_a_padded_append_may_be_wider_than_the_capacity(backend):
     x = backend.array(k)
     cache = KVCache.empty(x, x, capacity=3).append(x, x, counts=[3, 1])
     expected, _ = reference_attention(q, k, k, causal=True, kv_lengths=[3, 1])
+    expected[0, :, 3:] = expected[1, :, 1:] = 0  # rows of padding see no key
     assert_close(backend.numpy(cache.attend(backend.array(q))), expected, "float32")
 
 

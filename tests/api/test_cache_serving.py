@@ -8,6 +8,7 @@ from backends import UNJITTED, assert_close, need, normal
 
 import xattn
 from xattn import KVCache
+from xattn._core import forward
 
 EDITS = {"truncate": 2, "select": [1, 0], "resize": 9}
 
@@ -230,3 +231,29 @@ def test_a_compiled_torch_rollback_works_in_place():
         cache, out = step(cache, x[:, :, t : t + 1], torch.tensor([t, t]))
         assert_close(out, expected[:, :, t : t + 1], "float32")
     assert cache.keys.data_ptr() == address
+
+
+@pytest.mark.slow
+@pytest.mark.only(backend="numpy", dtype="float32", implementation=("tiled", "llvm"))
+@pytest.mark.parametrize("counts", [[1, 0, 1], [9, 1, 0]])
+def test_rows_of_padding_visit_no_key(cell, small_tiles, monkeypatch, counts):
+    q, k, new = cell.normal((3, 1, max(counts), 4), (3, 1, 16, 4), (3, 1, max(counts), 4))
+    q, k, new = cell.backend.arrays((q, k, new))
+    cache = xattn.KVCache.empty(k, k, capacity=32).append(k, k).append(new, new, counts=counts)
+    pairs, original = [], forward.tile_scores
+
+    def counted(call, block, keys, *rest):
+        pairs.append(block.heads[0].size * block.rows.size * keys.size)
+        return original(call, block, keys, *rest)
+
+    if cell.implementation == "tiled":
+        monkeypatch.setattr(forward, "tile_scores", counted)
+        monkeypatch.setattr("xattn._kernels.tiling._fill", lambda axes, *_: (1,) * len(axes))
+    out = cache.attend(q, causal=False, implementation=cell.implementation)
+    assert sum(pairs) == sum(n * (16 + n) for n in counts) * (cell.implementation == "tiled")
+    monkeypatch.setattr(forward, "tile_scores", original)
+    for slot, n in enumerate(counts):
+        keys = cache.keys[slot, :, : 16 + n]
+        alone = xattn.attention(q[slot, :, :n], keys, keys, implementation="dense")
+        cell.assert_close(out[slot, :, :n], alone)
+        assert not out[slot, :, n:].any()

@@ -13,7 +13,8 @@ from xattn._api.keywords import DEFAULTS
 from xattn._cache import views
 from xattn._cache.edits import count_up
 from xattn._cache.state import MOST_TOKENS, Shared, State, read
-from xattn._core.call import Array
+from xattn._core.array import Array, Arrays
+from xattn._core.call import Call
 from xattn._frameworks.base import Framework
 from xattn._text import describe
 
@@ -58,11 +59,39 @@ def attend_to(
     if state.dropped is not None and (spec.dropout or spec.score_mod or spec.mask_mod):
         fields["origin"] = _by_item(framework, sizes, view.first, q)
 
+    if shared is None and checked.request.implementation not in ("sdpa", "cudnn"):
+        fields.update(_without_padding(framework, state, sizes, checked.call))
+
     result = attend(checked.with_arrays(fields) if fields else checked)
     out, lse = result if checked.request.need_lse else (result, None)
     if view.failed is None:
         return out, lse
     return framework.execution.jit(_nan_where, 1)(framework, view.failed, out, lse)
+
+
+def _without_padding(framework: Framework, state: State, sizes: Sizes, call: Call) -> Arrays:
+    """Rows of padding see no key, and are a sequence of their own, so they cost next to nothing."""
+    known = framework.peek(state.padding)
+    if sizes.queries == 0 or (known is not None and not np.any(known)):
+        return {}
+    lengths = call.lengths
+    if lengths is None:
+        lengths = _by_item(
+            framework, sizes, sizes.keys if call.spec.length is None else call.spec.length, call.q
+        )
+    padding = _by_item(framework, sizes, state.padding, call.q)
+    return framework.execution.jit(_cut_rows, 2)(framework, sizes.queries, lengths, padding)
+
+
+def _cut_rows(framework: Framework, queries: int, lengths: Array, padding: Array) -> Arrays:
+    xp = framework.xp
+    real = xp.where(padding < queries, queries - padding, 0)
+    rows = count_up(framework, real[..., 0, 0], queries)[..., None]
+    fields = {"lengths": xp.where(rows < real, lengths, 0)}
+    if queries != 1:
+        zero = xp.zeros_like(real)
+        fields["cu_seqlens"] = xp.concat([zero, real, zero + queries], axis=-1)
+    return fields
 
 
 def _reach(

@@ -190,7 +190,7 @@ class StagedOps(LoopOps):
         starts = jnp.asarray(bounds.start, jnp.int32) + width * lax.iota(jnp.int32, most)
         seen = starts < bounds.stop
         full = (bounds.full_start <= starts) & (starts + width <= bounds.full_stop)
-        if call.has_patterns() and call.is_packed():
+        if call.has_patterns() and call.is_packed() and call.origin is not None:
             full = jnp.zeros_like(full)  # asking about every key would cost all the sequences
         elif call.has_patterns():
             some, every = key_visibility(call, strip, Span(0, count), self)
