@@ -1,6 +1,8 @@
 """`paged_attention` equals one `attention` call for each sequence, on its gathered keys."""
 
 import dataclasses
+import mmap
+import sys
 import tracemalloc
 from functools import partial
 
@@ -219,6 +221,28 @@ def test_a_step_copies_no_more_than_a_tile(name):
         assert tracemalloc.get_traced_memory()[1] < 8 * 2**20
     finally:
         tracemalloc.stop()
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(sys.platform != "linux", reason="it maps 8 GiB, and touches little of it")
+@pytest.mark.only(backend="torch", dtype="float32")
+def test_a_pool_whose_offsets_pass_32_bits(cell):
+    torch, step, no_reserve = (
+        cell.backend.module,
+        make_step([(1, 9), (3, 6)], stored="int8"),
+        0x4000,
+    )
+    memory = mmap.mmap(-1, 2**33, flags=mmap.MAP_PRIVATE | no_reserve)
+    pool = torch.frombuffer(memory, dtype=torch.int8).view(-1, 2, *step.k_pages.shape[1:])
+    places = torch.linspace(0, len(pool) - 1, len(step.k_pages), dtype=torch.float64).long()
+    pool[places] = torch.tensor(np.stack([step.k_pages, step.v_pages], axis=1))
+    step.scales = dict.fromkeys(step.scales, np.float32(0.01))
+    table = places[torch.tensor(step.table).clamp(0, len(places) - 1)].int()
+    out = xattn.paged_attention(
+        torch.tensor(step.q), pool[:, 0], pool[:, 1], table, step.lengths, **step.scales,
+        cu_seqlens_q=step.bounds, implementation=cell.implementation,
+    )  # fmt: skip
+    cell.assert_close(out, step.expected()[0])
 
 
 @pytest.mark.only(backend=("numpy", "torch", "jax"))

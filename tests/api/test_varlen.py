@@ -4,7 +4,8 @@ from functools import partial
 
 import numpy as np
 import pytest
-from backends import assert_close, need, normal
+from backends import assert_close, need, normal, numpy_dtype
+from compile.jobs import assert_same_bits, watch_jobs
 
 import xattn
 from xattn._core import forward
@@ -109,6 +110,20 @@ def test_one_query_in_all_and_none(cell):
     out = cell.call(xattn.varlen_attention, q, k, k, [0, 0, 1, 1], [0, 3, 5, 7], causal=True)
     cell.assert_close(cell.backend.numpy(out), xattn.attention(q, k[3:5], k[3:5], layout="bshd"))
     assert cell.call(xattn.varlen_attention, q[:0], k[:0], k[:0], [0], [0]).shape == (0, 2, 4)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("precision", ["float32", "bfloat16"])
+def test_a_sequence_has_the_bits_that_it_has_alone(precision):
+    q_bounds, k_bounds = np.cumsum([[0, 1, 70, 1, 3], [0, 37, 300, 2100, 50]], axis=1)
+    q, k, v = (x.astype(numpy_dtype(precision)) for x in normal((75, 4, 32), *[(2487, 1, 32)] * 2))
+    for threads in 1, 9:
+        with watch_jobs(threads):
+            out = xattn.varlen_attention(q, k, v, q_bounds, k_bounds, causal=True)
+        for n in range(4):
+            rows, keys = slice(*q_bounds[n : n + 2]), slice(*k_bounds[n : n + 2])
+            alone = xattn.attention(q[rows], k[keys], v[keys], causal=True, layout="bshd")
+            assert_same_bits(out[rows], alone)
 
 
 def test_a_mask_spans_the_packed_axes():

@@ -2,10 +2,11 @@
 
 from typing import Any, Literal, Unpack, overload
 
-from xattn._api.attention import results
+import numpy as np
+
+from xattn._api.attention import attend
 from xattn._api.checks.arrays import check_arrays
 from xattn._api.checks.call import check_options
-from xattn._api.checks.limits import check_limits
 from xattn._api.checks.pages import (
     Pool,
     Table,
@@ -16,15 +17,13 @@ from xattn._api.checks.pages import (
 )
 from xattn._api.checks.recipe import Recipe
 from xattn._api.checks.settings import check_settings
-from xattn._api.checks.shapes import Sizes
 from xattn._api.keywords import ScoreOptions, check_keywords, with_keywords
-from xattn._api.layout import to_call
 from xattn._api.packing import as_int32, packed_fields, place, safe_bounds, with_packing
 from xattn._api.types import ArrayLike, ArrayT
 from xattn._core.array import Array, Arrays
-from xattn._core.call import Call, Spec
+from xattn._core.call import Spec
 from xattn._frameworks.base import Framework
-from xattn._kernels.base import Request
+from xattn._frameworks.numpy import NUMPY
 
 
 @overload
@@ -122,29 +121,33 @@ def paged_attention(
     framework, arrays = check_arrays({"q": q})
     queries = arrays["q"]
     request, spec, rest = check_settings(framework, queries, {**options, **settings})
-    given = {"k_pages": k_pages, "v_pages": v_pages}
+    given: dict[str, Any] = {"k_pages": k_pages, "v_pages": v_pages}
     pools = check_pools(framework, queries, given, {"k_scale": k_scale, "v_scale": v_scale})
     pool = Pool(*pools["k"].shape[:2])
     left = _left_side(framework, spec, options.get("window"))
-    table, is_checked = check_table(
-        framework, queries, pool, Table(block_table, kv_lengths, cu_seqlens_q, left)
-    )
-    sizes = paged_sizes(framework, queries, pools["k"], table)
+    integers: tuple[Any, ...] = block_table, kv_lengths, cu_seqlens_q, left
+    table, known = check_table(framework, queries, pool, Table(*integers))
+    sizes = paged_sizes(framework, queries, pools, table)
     checked = check_options(Recipe(framework, request, spec, sizes), arrays | pools, rest)
+    checked = checked.with_arrays(
+        pools | {"block_table": _as_index(framework, table.entries, queries)}
+    )
 
-    fields = place(_place_rows, framework, queries, (sizes.queries, *pool, is_checked), table)
-    is_valid = fields.pop("is_valid", None)
-    fields["block_table"] = _as_index(framework, table.entries, queries)[None, None]
-    call = with_packing(checked, fields).call.with_arrays(pools)
-    if is_checked and not framework.compiles_per_spec:
+    if known is None:
+        fields = place(_place_unchecked, framework, queries, (sizes.queries, *pool), table)
+        is_valid = framework.to_device(fields.pop("is_valid"), queries)
+        result = attend(with_packing(checked, fields))
+        or_nan = framework.execution.jit(_or_nan, 1)
+        if not return_lse:
+            return or_nan(framework, is_valid, result, None)[0]
+        return or_nan(framework, is_valid, *result)
+
+    bounds, lengths = (x.astype(np.int32, copy=False) for x in known)
+    if not framework.compiles_per_spec:
         # A table may be far wider than any sequence, and the work is divided by this length.
-        call = call._replace(
-            spec=call.spec.at(0, int(fields["lengths"].max()) if sizes.queries else 0)
-        )
-    check_limits(framework, checked.sizes, call)
-    if is_valid is not None:
-        is_valid = framework.to_device(is_valid, queries)
-    return framework.execution.jit(_attend, 3)(framework, request, sizes, call, is_valid)
+        spec = checked.call.spec.at(0, int(lengths.max(initial=0)))
+        checked = checked._replace(call=checked.call._replace(spec=spec))
+    return attend(with_packing(checked, _place_rows(NUMPY, sizes.queries, bounds, lengths)))
 
 
 def _left_side(framework: Framework, spec: Spec, window: Any) -> Array | None:
@@ -155,40 +158,37 @@ def _left_side(framework: Framework, spec: Spec, window: Any) -> Array | None:
 
 
 def _as_index(framework: Framework, entries: Array, q: Array) -> Array:
-    """The table beside q, in a dtype that kernels read."""
+    """The table beside q, with the axes of a `Call` and in a dtype that kernels read."""
     xp, entries = framework.xp, framework.to_device(entries, q)
-    return entries if entries.dtype in (xp.int32, xp.int64) else xp.astype(entries, xp.int32)
+    entries = entries if entries.dtype in (xp.int32, xp.int64) else xp.astype(entries, xp.int32)
+    return framework.reshape(entries, (1, 1, *entries.shape))
 
 
-def _place_rows(framework: Framework, facts: tuple[int, int, int, bool], table: Table) -> Arrays:
-    """The fields of a packed `Call`. Unless the table is checked, also the column "is_valid"."""
-    queries, pages, page_size, is_checked = facts
-    xp, pool = framework.xp, Pool(pages, page_size)
-    capacity = table.entries.shape[1] * pool.page_size
-    if is_checked:
-        bounds, lengths = (framework.cast(x, xp.int32) for x in (table.q_bounds, table.lengths))
-        by_sequence = {}
-    else:
-        bounds, is_valid = safe_bounds(framework, table.q_bounds, queries)
-        lengths = as_int32(framework, table.lengths, -1, capacity + 1)
-        is_valid = is_valid & (lengths >= 0) & (lengths <= capacity)
-        within = table._replace(lengths=xp.where(is_valid, lengths, 0))
-        is_bad = bad_entries(framework, within, bounds[1:] - bounds[:-1], pool)
-        is_valid = is_valid & ~xp.any(is_bad, axis=1)
-        lengths, by_sequence = xp.where(is_valid, lengths, 0), {"is_valid": is_valid}
-    by_sequence |= {"offsets": lengths - bounds[1:], "lengths": lengths}
+def _place_rows(
+    framework: Framework, queries: int, bounds: Array, lengths: Array, **others: Array
+) -> Arrays:
+    """The last query of each sequence stands at its last key."""
+    by_sequence = {"offsets": lengths - bounds[1:], "lengths": lengths, **others}
     return packed_fields(framework, bounds, queries, by_sequence)
 
 
-def _attend(
-    framework: Framework, request: Request, sizes: Sizes, given: Call, is_valid: Array | None
-) -> Any:
-    xp, arrays = framework.xp, given.arrays()
-    pools = {name: arrays[name] for name in given.pools() if name in arrays}
-    views = {name: xp.permute_dims(x, (2, 0, 1, 3)) for name, x in pools.items()}
-    call = given.with_arrays(views | {"q": to_call(given.q, sizes, sizes.groups, framework)})
-    result = framework.execution.attend(call, request)
-    if is_valid is not None:
-        is_valid = framework.execution.dense_ops(call.q).take(is_valid, ())
-        result = result._make([x if x is None else xp.where(is_valid, x, xp.nan) for x in result])
-    return results(framework, request, sizes, call, result)
+def _place_unchecked(framework: Framework, sizes: tuple[int, int, int], table: Table) -> Arrays:
+    """Also the column "is_valid". A sequence whose length or pages are bad sees no key."""
+    xp, queries, pool = framework.xp, sizes[0], Pool(*sizes[1:])
+    capacity = table.entries.shape[1] * pool.page_size
+    bounds, is_valid = safe_bounds(framework, table.q_bounds, queries)
+    lengths = as_int32(framework, table.lengths, -1, capacity + 1)
+    is_valid = is_valid & (lengths >= 0) & (lengths <= capacity)
+    within = table._replace(lengths=xp.where(is_valid, lengths, 0))
+    is_bad = bad_entries(framework, within, bounds[1:] - bounds[:-1], pool)
+    is_valid = is_valid & ~xp.any(is_bad, axis=1)
+    lengths = xp.where(is_valid, lengths, 0)
+    return _place_rows(framework, queries, bounds, lengths, is_valid=is_valid)
+
+
+def _or_nan(
+    framework: Framework, is_valid: Array, out: Array, lse: Array | None
+) -> tuple[Array, Array | None]:
+    xp, by_row = framework.xp, framework.execution.dense_ops(out).take(is_valid, ())[0, 0]
+    out = xp.where(by_row[..., None], out, xp.nan)
+    return out, None if lse is None else xp.where(by_row.mT, lse, xp.nan)

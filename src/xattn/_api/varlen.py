@@ -100,9 +100,9 @@ def varlen_attention(
         raise ValueError(
             f"q, k and v must have the axes (tokens, heads, D), with no batch axis; got {shapes}"
         )
-    given = Sequences(
-        cu_seqlens_q, cu_seqlens_k, options.pop("q_offset", None), options.pop("kv_lengths", None)
-    )
+    placed = options.pop("q_offset", None), options.pop("kv_lengths", None)
+    integers: tuple[Any, ...] = cu_seqlens_q, cu_seqlens_k, *placed
+    given = Sequences(*integers)
     options["q_offset"] = 0  # the columns below place each sequence
     checked = prepare(arrays, causal=causal, layout="bshd", return_lse=return_lse, **options)
     framework, _, sizes, call = checked

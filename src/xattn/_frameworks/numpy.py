@@ -111,7 +111,7 @@ class NumpyFramework(Framework):
     def reshape(self, x: Any, shape: Shape) -> Array:
         return x.reshape(shape)
 
-    def clamp(self, x: Array, low: int, high: int) -> Array:
+    def clamp(self, x: Any, low: int, high: int) -> Array:
         return np.minimum(np.maximum(x.astype(np.int64), low), high)  # `clip` takes microseconds
 
     def to_device(self, x: Array, like: Array) -> Array:

@@ -63,6 +63,20 @@ def options_of(case, length):
     }[case]
 
 
+def paged_step(dtype, depth, length, work, stored):
+    """Five sequences, which decode or hold `length` tokens of prompts between them."""
+    pool = meta(length, 16, 2, depth, dtype=getattr(torch, stored))
+    table, lengths, bounds = (meta(*n, dtype=torch.int32) for n in ((5, length), (5,), (6,)))
+    scales = (
+        dict.fromkeys(("k_scale", "v_scale"), meta(length, 16, 2)) if pool.itemsize == 1 else {}
+    )
+    q = meta(5 if work == "decode" else length + 100, HEADS, depth, dtype=dtype)
+    with torch.no_grad():
+        xattn.paged_attention(
+            q, pool, pool, table, lengths, cu_seqlens_q=bounds, **scales, implementation="triton"
+        )
+
+
 def launches(capability, dtype, depth, case, length=LENGTH, backward=True):
     """What `attention` and its backward pass would launch."""
     found, card = [], tiles.Card(capability, 108)
@@ -71,6 +85,9 @@ def launches(capability, dtype, depth, case, length=LENGTH, backward=True):
         PLAN(signature, spec, arrays, card)
     )
     dtype, _, precision = dtype.partition("-")
+    if case.startswith("paged"):
+        paged_step(getattr(torch, dtype), depth, length, *case.split("-")[1:])
+        return found
     options = options_of(case, length) | {"precision": precision or "highest"}
     q = meta(2, HEADS, 1 if case == "decode" else length, depth, dtype=getattr(torch, dtype))
     k = meta(2, 2, length, depth, dtype=q.dtype)

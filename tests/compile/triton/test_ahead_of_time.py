@@ -70,6 +70,19 @@ def test_statistics_and_weights_need_no_atomics(compile_for, capability, dtype):
     assert not any(kernel["atomics"] for kernel in kernels)
 
 
+@pytest.mark.parametrize(
+    ("capability", "dtype", "case", "names"),
+    [
+        (90, "bfloat16", "paged-decode-int8", ["split_keys", "merge_splits"]),
+        (80, "float16", "paged-prefill-float8_e4m3fn", ["by_rows"]),
+    ],
+)
+def test_paged_steps_fit_the_cards(compile_for, capability, dtype, case, names):
+    (kernels,) = compile_for(capability, dtype, 128, case)
+    assert [kernel["name"] for kernel in kernels] == names
+    assert_sound(kernels, capability, dtype)
+
+
 SAMPLE = [
     (90, "bfloat16", 128, "scored"),
     (90, "float16", 80, "lookup"),

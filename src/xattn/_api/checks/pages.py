@@ -30,6 +30,11 @@ class Table(NamedTuple):
     left: Array | None  # of the window
 
 
+class Known(NamedTuple):
+    q_bounds: np.ndarray
+    lengths: np.ndarray
+
+
 def check_pools(framework: Framework, q: Array, given: Arrays, scales: dict[str, Any]) -> Arrays:
     """k and v, and the scales that there are, each with the axes ``(pages, page_size, Hkv, n)``."""
     if framework.native is None:
@@ -98,8 +103,8 @@ def _check_scale(framework: Framework, name: str, value: Any, pool: Array) -> Ar
     return framework.reshape(framework.to_device(x, pool), (*[1] * (3 - len(shape)), *shape, 1))
 
 
-def paged_sizes(framework: Framework, q: Array, k: Array, table: Table) -> Sizes:
-    (queries, heads, _), (_, page_size, kv_heads, _) = q.shape, k.shape
+def paged_sizes(framework: Framework, q: Array, pools: Arrays, table: Table) -> Sizes:
+    (queries, heads, _), (_, page_size, kv_heads, _) = q.shape, pools["k"].shape
     keys = table.entries.shape[1] * page_size
     if not framework.execution.rewrites_python():  # there a limit would bound a dynamic size
         check_lengths(queries, keys)
@@ -112,11 +117,14 @@ def paged_sizes(framework: Framework, q: Array, k: Array, table: Table) -> Sizes
         layout="bshd",
         headless=False,
         broadcasts_q=False,
+        memory=framework.describe_memory([q, pools["k"], pools["v"]]),
     )
 
 
-def check_table(framework: Framework, q: Array, pool: Pool, given: Table) -> tuple[Table, bool]:
-    """The arguments as arrays, and whether they are known to be good."""
+def check_table(
+    framework: Framework, q: Array, pool: Pool, given: Table
+) -> tuple[Table, Known | None]:
+    """The arguments as arrays, and the values of some if all are known to be good."""
     entries = check_integers(framework, "block_table", given.entries)
     if entries.ndim != 2:
         raise ValueError(
@@ -153,15 +161,16 @@ def check_table(framework: Framework, q: Array, pool: Pool, given: Table) -> tup
 
     table = Table(entries, lengths, q_bounds, given.left)
     if known_lengths is None:
-        return table, False
+        return table, None
     _check_lengths(known_lengths, width, pool.page_size)
     left = None if given.left is None else framework.peek(given.left)
     if known_entries is None or counts is None or (left is None and given.left is not None):
-        return table, False
+        return table, None
     _check_entries(
         Table(known_entries, known_lengths.astype(np.int64), q_bounds, left), counts, pool
     )
-    return table, True
+    known_bounds = framework.peek(q_bounds)
+    return table, None if known_bounds is None else Known(known_bounds, known_lengths)
 
 
 def _check_lengths(lengths: np.ndarray, width: int, page_size: int) -> None:
@@ -175,11 +184,11 @@ def _check_lengths(lengths: np.ndarray, width: int, page_size: int) -> None:
 
 
 def _check_entries(table: Table, counts: Any, pool: Pool) -> None:
-    widest = -(-int(table.lengths.max(initial=0)) // pool.page_size)
-    entries = table.entries[:, :widest]
+    widest = -(-int(np.asarray(table.lengths).max(initial=0)) // pool.page_size)
+    entries = np.asarray(table.entries)[:, :widest]
     if entries.size == 0 or (entries.min() >= 0 and entries.max() < pool.pages):
         return
-    is_bad = bad_entries(NUMPY, table._replace(entries=entries), counts, pool)
+    is_bad = np.asarray(bad_entries(NUMPY, table._replace(entries=entries), counts, pool))
     if is_bad.any():
         sequence, column = map(int, np.argwhere(is_bad)[0])
         raise ValueError(

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
+from math import prod
 
 import jax.numpy as jnp
 
@@ -37,9 +38,12 @@ class SequenceOps(StagedOps):
 
     def map_rows(self, call: Call, body: Callable[[Block], Arrays], outputs: Shapes) -> Arrays:
         assert call.cu_seqlens is not None
-        sequences, in_one_item = call.cu_seqlens.shape[-1] - 1, call.cu_seqlens.size
+        sequences, in_one_item = (
+            call.cu_seqlens.shape[-1] - 1,
+            prod(call.cu_seqlens.shape[:-1]) == 1,
+        )
         # Sequences with less than a tile of keys each are better off sharing blocks.
-        are_long = call.capacity() >= sequences * self.tiles.keys and in_one_item == sequences + 1
+        are_long = call.capacity() >= sequences * self.tiles.keys and in_one_item
         self.by_sequence = are_long or call.block_table is not None
         return super().map_rows(call, body, outputs)
 
