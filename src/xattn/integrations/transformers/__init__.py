@@ -23,6 +23,7 @@ if Version(transformers.__version__).release < Version(_OLDEST).release:
 
 try:
     from xattn.integrations.transformers._attention import attention_forward
+    from xattn.integrations.transformers._batching import ContinuousBatching
     from xattn.integrations.transformers._closures import open_closures_to_compiler
     from xattn.integrations.transformers._mask import make_mask
     from xattn.integrations.transformers._stats import record_stats
@@ -37,8 +38,16 @@ except (AttributeError, ImportError) as error:
 __all__ = ["record_stats", "register"]
 
 
-def register() -> None:
-    """Make ``attn_implementation="xattn"`` available to every model. Repeating it is harmless."""
+def register(*, generate_batch: bool = False) -> None:
+    """Make ``attn_implementation="xattn"`` available to every model. Repeating it is harmless.
+
+    Continuous batching refuses that name. With ``generate_batch=True``, it runs on xattn for models
+    that are loaded with ``"sdpa"`` or ``"eager"``. Their other calls stay as they are.
+    """
+    for name in ("sdpa", "paged|eager") if generate_batch else ():
+        original = transformers.AttentionInterface()[name]
+        if not isinstance(original, ContinuousBatching):
+            transformers.AttentionInterface.register(name, ContinuousBatching(original))
     transformers.AttentionInterface.register("xattn", attention_forward)
     # Without a mask function of the same name, transformers passes no mask, and padding is lost.
     transformers.AttentionMaskInterface.register("xattn", make_mask)
