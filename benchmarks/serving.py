@@ -1,8 +1,6 @@
-"""Serving: a rolling cache against the length, and packed sequences beside a loop of SDPA calls.
+"""Serving on the CPU: steps from pages, batches of cache slots, rolling caches, packed prompts.
 
-    python benchmarks/serving.py [--only rolling | packed] [--quick]
-
-Everything is float32 and causal, on the CPU.
+python benchmarks/serving.py [--only paged | slots | rolling | packed] [--rows TEXT] [--quick]
 """
 
 import argparse
@@ -12,6 +10,7 @@ from itertools import pairwise
 import harness
 import jax
 import numpy as np
+import serving_steps
 import torch
 from harness import duration, mebibytes, print_header, print_row
 
@@ -93,16 +92,21 @@ def packed(count: int, heads: int, rounds: int) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
-    parser.add_argument("--only", choices=("rolling", "packed"))
+    parser.add_argument("--only", choices=("paged", "slots", "rolling", "packed"))
+    parser.add_argument("--rows", default="", help="of the first two tables, those with this text")
     parser.add_argument("--quick", action="store_true", help="small sizes, to see that it runs")
     args = parser.parse_args()
     rounds = 2 if args.quick else 7
 
     print(harness.hardware())
-    if args.only != "packed":
+    for name, races in serving_steps.TABLES.items():
+        if args.only in (None, name):
+            print()
+            serving_steps.report(races(8 if args.quick else 1), args.rows, rounds)
+    if args.only in (None, "rolling"):
         print()
         rolling([1000, 2000] if args.quick else [1000, 10_000, 100_000], rounds)
-    if args.only != "rolling":
+    if args.only in (None, "packed"):
         print()
         packed(*((8, 1) if args.quick else (64, 12)), rounds)
 

@@ -50,6 +50,19 @@ def forward(weights, tokens, caches):
     embeddings = weights["wte.weight"]
     xp = array_namespace(embeddings)
 
+    def attend(layer, q, k, v):
+        caches[layer] = caches[layer].append(k, v)
+        return caches[layer].attend(q)
+
+    tokens = xp.asarray(tokens, device=device(embeddings))
+    steps = xp.arange(tokens.shape[-1], device=device(embeddings))
+    return transform(weights, tokens, caches[0].lengths[..., None] + steps, attend)
+
+
+def transform(weights, tokens, positions, attend):
+    """The model. `attend(layer, q, k, v)` takes arrays (..., T, heads, 64), and keeps k and v."""
+    xp = array_namespace(tokens)
+
     def linear(x, name):
         return x @ weights[f"{name}.weight"] + weights[f"{name}.bias"]
 
@@ -61,15 +74,12 @@ def forward(weights, tokens, caches):
     def gelu(x):
         return 0.5 * x * (1 + xp.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x * x * x)))
 
-    tokens = xp.asarray(tokens, device=device(embeddings))
-    steps = xp.arange(tokens.shape[-1], device=device(embeddings))
-    x = embeddings[tokens] + weights["wpe.weight"][caches[0].lengths[..., None] + steps]
+    x = weights["wte.weight"][tokens] + weights["wpe.weight"][positions]
     for index in range(LAYERS):
         layer = f"h.{index}"
         qkv = linear(norm(x, f"{layer}.ln_1"), f"{layer}.attn.c_attn")
         q, k, v = xp.unstack(xp.reshape(qkv, (*x.shape[:-1], 3, HEADS, -1)), axis=-3)
-        caches[index] = caches[index].append(k, v)
-        heads = caches[index].attend(q)
+        heads = attend(index, q, k, v)
         x = x + linear(xp.reshape(heads, x.shape), f"{layer}.attn.c_proj")
         hidden = gelu(linear(norm(x, f"{layer}.ln_2"), f"{layer}.mlp.c_fc"))
         x = x + linear(hidden, f"{layer}.mlp.c_proj")
@@ -134,6 +144,11 @@ def beam_search(weights, prompt, count, width):
     return beams[0]
 
 
+def printable(text):
+    """The model can emit any byte, and a terminal would obey control characters."""
+    return "".join(c if c.isprintable() or c in "\n\t" else ascii(c)[1:-1] for c in text)
+
+
 def main(argv=None):
     parser = argparse.ArgumentParser(description="Continue a prompt with GPT-2.")
     parser.add_argument("prompt")
@@ -166,9 +181,7 @@ def main(argv=None):
     for token in tokens:
         new.append(token)
         times.append(time.perf_counter())
-    text = tokenizer.decode([*prompt, *new])
-    # The model can emit any byte, and a terminal would obey control characters.
-    print("".join(c if c.isprintable() or c in "\n\t" else ascii(c)[1:-1] for c in text))
+    print(printable(tokenizer.decode([*prompt, *new])))
     # The first token pays for the prompt, and on JAX the second pays for compiling a step.
     # The other two methods give their tokens in bursts.
     if len(new) > 2 and not (args.beams or args.draft):
