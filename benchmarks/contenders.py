@@ -130,10 +130,10 @@ def on_torch(work: Work, attend: Callable[..., Any]) -> Run:
     return run
 
 
-def xattn_torch(work: Work, implementation: str = "auto") -> Run:
+def xattn_torch(work: Work, implementation: str = "auto", precision: str = "highest") -> Run:
     import torch
 
-    options = work.options()
+    options = work.options() | {"precision": precision}
     if work.device != "cpu":
         arrays = {name: x for name, x in options.items() if isinstance(x, np.ndarray)}
         options |= {name: torch.from_numpy(x).to(work.device) for name, x in arrays.items()}

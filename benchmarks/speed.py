@@ -1,6 +1,7 @@
 """xattn beside its peers: checks that they agree, then times them in turn.
 
     python benchmarks/speed.py [--only TEXT] [--seconds N] [--profile]
+    python benchmarks/speed.py --model NAME [--only TEXT] [--tokens N] [--rounds N]
 
 It prints a Markdown table. A ratio is the peer's time over xattn's, so above 1 xattn is faster.
 """
@@ -27,6 +28,8 @@ from contenders import (
     xattn_torch,
 )
 from harness import Run, duration, mebibytes, print_header, print_row
+
+import xattn
 
 Contender = Callable[[Work], Run]
 COLUMNS = (
@@ -65,7 +68,6 @@ def cpu_cases() -> list[Case]:
         Case("JAX", "forward and backward", both, {"jax.nn": (jax_nn, 6)}),
         against_sdpa("no mask", Work(causal=False), 1.1),
         against_sdpa("D = 128", Work((1, 12, 4096, 128)), 1.2),
-        against_sdpa("bfloat16", Work(dtype="bfloat16"), 1.25),
         against_sdpa(
             "12 x 512 x 64, after a matmul", Work((1, 12, 512, 64), after_matmul=True), 1.5
         ),
@@ -94,6 +96,43 @@ def cpu_cases() -> list[Case]:
             {"SDPA": (sdpa, None)},
             partial(xattn_torch, implementation="tiled"),
         ),
+    ]
+
+
+def cpu_unit() -> str | None:
+    """What multiplies bfloat16 here."""
+    import torch
+
+    x = torch.ones(1, 1, dtype=torch.bfloat16)
+    return xattn.explain(x, x, x).unit
+
+
+def matrix_unit_cases(unit: str | None) -> list[Case]:
+    """A row has a target only on the unit that it is set for."""
+    half = Work(dtype="bfloat16")
+
+    def on_amx(title: str, work: Work, target: float, peer: Contender = sdpa) -> Case:
+        name = "SDPA" if peer is sdpa else "compiled FlexAttention"
+        return Case("PyTorch", title, work, {name: (peer, target if unit == "amx" else None)})
+
+    def in_float32(work: Work) -> Run:
+        return xattn_torch(replace(work, dtype="float32"))
+
+    forward = on_amx("bfloat16", half, 1.5)
+    both = on_amx("bfloat16, with backward", replace(half, backward=True), 2.2)
+    for case in forward, both:
+        case.peers["xattn in float32"] = in_float32, 1.4 if unit == "avx512-bf16" else None
+    decoding = replace(half, shape=(8, 32, 8192, 128), kv_heads=8, decode=True)
+    return [
+        forward,
+        on_amx("bfloat16, D = 128", replace(half, shape=(1, 6, 4096, 128)), 1.2),
+        both,
+        on_amx("bfloat16, window of 1,024", replace(half, window=1024), 1.8, flex),
+        on_amx("bfloat16, softcap", replace(half, softcap=50.0), 3.5, flex),
+        on_amx('precision="high"', Work(), 1.5)._replace(
+            ours=partial(xattn_torch, precision="high")
+        ),
+        Case("PyTorch", "bfloat16 decoding", decoding, {"SDPA": (sdpa, 2)}),
     ]
 
 
@@ -154,21 +193,32 @@ def main() -> None:
     parser.add_argument("--only", action="append", help='cases whose "backend title" has this text')
     parser.add_argument("--seconds", type=float, default=6, help="least time to spend on a case")
     parser.add_argument("--profile", action="store_true", help="profile xattn instead of timing")
+    parser.add_argument("--model", help="time this model of the Hugging Face Hub instead")
+    parser.add_argument("--tokens", type=int, default=4096, help="for the model")
+    parser.add_argument("--rounds", type=int, default=5, help="for the model, from 2")
     args = parser.parse_args()
 
-    cases = cpu_cases()
-    if args.only:
-        wanted = [text.lower() for text in args.only]
-        cases = [c for c in cases if any(t in f"{c.backend} {c.title}".lower() for t in wanted)]
-        if not cases:
-            parser.error(f"no case matches {args.only!r}")
+    def wanted(title: str) -> bool:
+        return any(text.lower() in title.lower() for text in args.only or [""])
+
+    unit = cpu_unit()
+    machine = f"{harness.hardware()}. Unit for bfloat16: {unit}."
+    if args.model:
+        import pretrained
+
+        print(f"{machine}\n")
+        pretrained.measure(args.model, args.tokens, wanted, max(args.rounds, 2))
+        return
+    cases = [c for c in cpu_cases() + matrix_unit_cases(unit) if wanted(f"{c.backend} {c.title}")]
+    if not cases:
+        parser.error(f"no case matches {args.only!r}")
 
     if args.profile:
         for case in cases:
             profile(case)
         return
     rate = matmul_rate("cpu")
-    print(f"{harness.hardware()}. Matmul rate: {rate / 1e9:.0f} GFLOP/s.\n")
+    print(f"{machine} Matmul rate: {rate / 1e9:.0f} GFLOP/s.\n")
     print_header(*COLUMNS)
     for case in cases:
         measure(case, args.seconds, rate)
