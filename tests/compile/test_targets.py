@@ -60,7 +60,9 @@ def product_loops(program, cpu):
     """The routine's name and the instructions of each innermost loop that multiplies vectors."""
     machine = jit.target_machine(cpu)
     assembly = machine.emit_assembly(jit.optimise(generate(program, cpu), machine))
-    routines = re.findall(r"^((?:product|few_rows)\w*):(.*?)^\.Lfunc_end", assembly, re.M | re.S)
+    routines = re.findall(
+        r"^((?:by_broadcasts|few_rows)\w*):(.*?)^\.Lfunc_end", assembly, re.M | re.S
+    )
     for name, code in routines:
         for label, block in re.findall(r"^(\.LBB\w+):(.*?)(?=^\.LBB|\Z)", code, re.M | re.S):
             loop, jumps_back, _ = block.partition(f"{label}\n")
@@ -91,7 +93,7 @@ CROSS = {
 @pytest.mark.parametrize("cpu", CROSS.values(), ids=CROSS)
 def test_the_products_do_not_spill(program, cpu):
     loops = list(product_loops(program, cpu))
-    sums = [len(re.findall("vfmadd|fmla", loop)) for name, loop in loops if "product" in name]
+    sums = [len(re.findall("vfmadd|fmla", loop)) for name, loop in loops if "few" not in name]
     assert cpu.vectors * cpu.columns in sums
     assert [(name, spills(loop)) for name, loop in loops if spills(loop)] == []
 

@@ -158,6 +158,32 @@ def test_a_decoded_row_equals_its_prefill_row(unit, heads, depth, options):
         assert_same_bits(decoded, prefill[:, :, row : row + 1])
 
 
+@pytest.mark.parametrize("page_size", [1, 48])
+def test_pages_give_the_bits_of_contiguous_keys(unit, page_size):
+    """Entries behind the window are out of range, though they share a group with needed keys."""
+    lengths, queries, width = [700, 333, 5], [1, 150, 5], -(-700 // page_size)
+    options = {"window": (100, 0), "precision": "high", "return_lse": True}
+    q, k, v = unit.normal((sum(queries), 2, 40), *[(3 * width, page_size, 1, 40)] * 2)
+    table = np.random.default_rng(0).permutation(3 * width).reshape(3, width)
+    ends, expected = np.cumsum([0, *queries]), []
+    for pages, length, start, stop in zip(table, lengths, ends, ends[1:], strict=False):
+        keys = (x[pages].reshape(1, -1, 1, 40)[:, :length] for x in (k, v))
+        expected.append(xattn.attention(q[None, start:stop], *keys, layout="bshd", **options)[0][0])
+        pages[: max(length - (stop - start) - 100, 0) // page_size] = 2**30
+    with watch_jobs(1):
+        out, _ = xattn.paged_attention(q, k, v, table, lengths, cu_seqlens_q=ends, **options)
+    assert_same_bits(out, np.concatenate(expected))
+
+
+def test_heads_that_take_turns_at_a_tile_pack_their_own_keys(unit):
+    q, k, v, _ = unit.inputs(1, 500, heads=(6, 3))
+    by_token = [x.swapaxes(1, 2).copy().swapaxes(1, 2) for x in (k, v)]
+    with watch_jobs(1) as jobs:
+        found = unit.attend(q, *by_token, **WINDOW)
+    assert jobs[0].panel_items == 3
+    assert_same_bits(found, unit.attend(q, k, v, **WINDOW))
+
+
 def test_gradients_repeat_when_threads_share_the_work(unit):
     arrays = unit.inputs(700, 700, heads=(1, 1))
     with watch_jobs(2) as jobs:

@@ -157,7 +157,7 @@ def loops_with(instruction, code):
 @pytest.mark.parametrize(("dtype", "products", "loads"), [("bfloat16", 4, 4), ("float32", 12, 8)])
 def test_the_code_for_sapphire_rapids(monkeypatch, dtype, products, loads):
     for code in routines("sapphirerapids", "amx", dtype, monkeypatch):
-        work, product = code.pop("work"), code.pop("product_float32")
+        work, product = code.pop("work"), code.pop("by_tiles_float32")
         assert work.count("ldtilecfg") == work.count("tilerelease") == 1
         assert not re.search("tmm|tile", "".join(code.values()))
         assert not re.search("software|call|vfmadd|ldtilecfg", product)
@@ -172,7 +172,7 @@ def test_the_code_for_sapphire_rapids(monkeypatch, dtype, products, loads):
 def test_the_code_for_zen_4(monkeypatch):
     for code in routines("znver4", "avx512-bf16", "bfloat16", monkeypatch):
         assert not re.search("tmm|tile", "".join(code.values()))
-        products = "".join(x for name, x in code.items() if name.startswith(("product", "few")))
+        products = "".join(x for name, x in code.items() if name.startswith(("by_", "few")))
         loops = list(loops_with("vdpbf16ps", products))
         assert 16 in [loop.count("vdpbf16ps") for loop in loops]
         assert "vfmadd" not in products and not any(map(spills, loops))

@@ -183,7 +183,7 @@ def test_new_tensors_and_numbers_are_seen_and_compile_nothing(monkeypatch):
         assert_close(out, dense(*qkv, score_mod, mask_mod)[0])
 
     check(gain=0.5, step=3, window=5, table=normal((20,))[0])
-    monkeypatch.setattr(jit, "_load", lambda *_: pytest.fail("a kernel was compiled"))
+    monkeypatch.setattr(jit, "_compile", lambda *_: pytest.fail("a kernel was compiled"))
     state["table"][2] = 3.0
     check()
     check(table=normal((31,), seed=1)[0].double())

@@ -159,7 +159,7 @@ def test_a_new_lambda_and_new_values_or_sizes_compile_nothing(cell, monkeypatch)
         return cell.backend.numpy(cell.call(attend, *cell.normal(*SHAPES), tables, **functions)[0])
 
     first = run(0)
-    monkeypatch.setattr(jit, "_load", lambda *_: pytest.fail("a kernel was compiled"))
+    monkeypatch.setattr(jit, "_compile", lambda *_: pytest.fail("a kernel was compiled"))
     assert not np.allclose(run(1), first)
 
 

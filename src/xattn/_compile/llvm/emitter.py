@@ -39,7 +39,7 @@ class Emitter:
     def __init__(
         self, job: JobReader, plan: Plan, target: Target, microkernel: products.Microkernel
     ) -> None:
-        """``microkernel`` is the unit's last, for which the buffers are laid out."""
+        """``microkernel`` is the unit's general one, for which the buffers are laid out."""
         self.f, self.job, self.lanes = job.f, job, target.lanes(job.program.dtype)
         zero, sizes = self.f.word(0), {DEPTH: job.header.depth, WIDTH: job.header.width}
         self.cursor = Cursor(sizes, block=zero, tile=Keys(zero, zero), first_needed_key=zero)

@@ -76,7 +76,7 @@ def compiled(signature: Signature, target: Target) -> Compiled:
 
     def compile_once() -> None:
         if key not in _compiled:  # another thread may have had the lock first
-            _compiled[key] = _load(signature, target)
+            _compiled[key] = _compile(signature, target)
 
     isolation.run_isolated(compile_once)
     return _compiled[key]
@@ -124,7 +124,7 @@ def _stages(program: Program, assembly: str, target: Target) -> dict[str, str]:
     }
 
 
-def _load(signature: Signature, target: Target) -> Compiled:
+def _compile(signature: Signature, target: Target) -> Compiled:
     program = trace(signature)
     assembly = generate(program, target)
     key, engine = load(assembly, target)

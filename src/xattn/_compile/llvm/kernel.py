@@ -3,6 +3,8 @@
 Tiles of keys lie on a fixed grid from a sequence's first key, and so do the chunks of tiles that
 are folded apart and merged. A row therefore meets the same sums in the same order whatever the
 other rows, the batch and the thread count are: a pair that it cannot see adds exactly zero.
+
+``with f.when`` and ``with f.loop`` emit a branch and a loop. A plain ``if`` picks what to emit.
 """
 
 from collections.abc import Iterator
@@ -41,7 +43,7 @@ class _Kernel:
         self.job = JobReader(f, f.args[0], program)
         self.header = self.job.header
         self.panels = count_panels(self.job)  # of an item
-        self.emitter = Emitter(self.job, self.plan, target, table[-1])
+        self.emitter = Emitter(self.job, self.plan, target, table.general)
         self.walker = Walker(self.emitter, self.plan, cancelled=f.label())
 
     def emit(self) -> None:
@@ -71,7 +73,8 @@ class _Kernel:
 
     def _merging_task(self, task: Value) -> None:
         """One panel, or one split of its chunks. The last split to finish merges them all."""
-        f, header, plan, run = self.f, self.header, self.plan, self.walker.for_each_block
+        f, header, plan = self.f, self.header, self.plan
+        for_each_block = self.walker.for_each_block
         panel, split = task // header.splits, task % header.splits
         items, of_a_set = panel // self.panels, header.set_size.divide_up(header.panel_items)
         member = items % of_a_set * header.panel_items
@@ -81,21 +84,21 @@ class _Kernel:
             self.panels - 1 - panel % self.panels,
             (header.set_size - member).min(header.panel_items),
         )
-        run(plan.begin_block)
+        for_each_block(plan.begin_block)
 
         chunk_keys, is_split = header.tile_keys * header.chunk_tiles, header.splits > 1
         first, last = reach.start // chunk_keys, reach.stop.divide_up(chunk_keys)
         share = (last - first).max(0).divide_up(header.splits)
         first_slot = panel * header.keys.divide_up(chunk_keys)
         with f.loop(first + split * share, (first + (split + 1) * share).min(last)) as chunk:
-            run(plan.begin_chunk)
+            for_each_block(plan.begin_chunk)
             first_tile = (chunk * header.chunk_tiles).max(reach.start // header.tile_keys)
             self.walker.fold_tiles(reach, first_tile, (chunk + 1) * header.chunk_tiles, f.word(1))
             with f.when(is_split):
                 for saved, line, size in self._chunk_lines(first_slot + chunk):
                     f.call("ptr", "memcpy", saved, line, size)
             with f.when(~is_split):
-                run(plan.merge)
+                for_each_block(plan.merge)
 
         done = f.label()
         with f.when(is_split):
@@ -104,8 +107,8 @@ class _Kernel:
             with f.loop(first, last) as chunk:
                 for saved, line, size in self._chunk_lines(first_slot + chunk):
                     f.call("ptr", "memcpy", line, saved, size)
-                run(plan.merge)
-        run(plan.write_sums + plan.write_rest)
+                for_each_block(plan.merge)
+        for_each_block(plan.write_sums + plan.write_rest)
         f.place(done)
 
     def _chunk_lines(self, slot: Value) -> Iterator[tuple[Value, Value, Value]]:
@@ -118,10 +121,8 @@ class _Kernel:
         states = [self.emitter.scratch[x] for x in self.plan.chunk_states]
         heights = [count[x.layout.other] if x.layout.other else f.word(1) for x in states]
         size = header.block_rows.round_up(MOST_LANES) * states[0].itemsize
-        counters, slot_bytes = (
-            header.tasks // header.splits * 8,
-            reduce(Value.__add__, heights) * size,
-        )
+        counters = header.tasks // header.splits * 8
+        slot_bytes = reduce(Value.__add__, heights) * size
         saved = self._shared("workspace").load("ptr").at(counters + slot * slot_bytes)
         for state, height in zip(states, heights, strict=True):
             with f.loop(0, height) as n:
@@ -140,7 +141,8 @@ class _Kernel:
         The tasks of a round share no row and no key, and a round waits for the one before. So no
         two threads add to one number at once, and the order of the sums is fixed.
         """
-        f, header, plan, run = self.f, self.header, self.plan, self.walker.for_each_block
+        f, header, plan = self.f, self.header, self.plan
+        for_each_block = self.walker.for_each_block
         splits, per_round = header.splits, header.item_sets * header.splits
         round_number, item_set, split = task // per_round, task % per_round // splits, task % splits
         with f.repeat() as ready:
@@ -155,8 +157,8 @@ class _Kernel:
             nearest = reach.start // header.tile_keys
             first_tile = nearest + (split + round_number + splits - nearest % splits) % splits
             with f.when(round_number.equals(0) | (first_tile * header.tile_keys < reach.stop)):
-                run(plan.begin_block)
+                for_each_block(plan.begin_block)
                 self.walker.fold_tiles(reach, first_tile, header.keys, splits)
-                run(plan.write_sums)
+                for_each_block(plan.write_sums)
                 with f.when(round_number.equals(0)):
-                    run(plan.write_rest)
+                    for_each_block(plan.write_rest)

@@ -78,5 +78,5 @@ def _emit(f: Function, target: Target, *arguments: Value) -> None:
         start=start,
     )
     # Lines beyond the last would be written, so the block's height must divide theirs.
-    microkernel = microkernels(target._replace(columns=4), "float32")[-1]
+    microkernel = microkernels(target._replace(columns=4), "float32").general
     products.multiply(f, microkernel, operands, "float32")

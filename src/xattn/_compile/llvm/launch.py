@@ -1,4 +1,4 @@
-"""Cuts a call into tasks, and writes the job that tells a kernel of them."""
+"""Cuts a call into tasks, and writes the words that tell a kernel of them: see `job`."""
 
 import struct
 from array import array

@@ -3,8 +3,6 @@
 A value is computed when something asks for it, and no more often than it changes.
 """
 
-from collections.abc import Sequence
-
 from xattn._compile.ir import ROWS, Node, Program, Ref, Step, Write
 from xattn._compile.llvm import fusion
 from xattn._compile.llvm.fusion import Level
@@ -20,22 +18,23 @@ from xattn._compile.llvm.instructions import (
     Store,
     WalkPlan,
 )
-from xattn._compile.llvm.products import Microkernel, Start
+from xattn._compile.llvm.products import Microkernels, Start
 from xattn._compile.llvm.scopes import Scopes, States
 from xattn._compile.llvm.values import Values
 from xattn._core.passes import Schedule
 
 
-def plan(program: Program, microkernels: Sequence[Microkernel]) -> Plan:
+def plan(program: Program, microkernels: Microkernels) -> Plan:
     # Only decoding has blocks of a few rows often enough to pay for their microkernels.
-    decodes = program.schedule is Schedule.MERGE
-    return _Planner(program, [x for x in microkernels if decodes or not x.most_rows]).plan()
+    if program.schedule is not Schedule.MERGE:
+        microkernels = microkernels._replace(for_few_rows=[])
+    return _Planner(program, microkernels).plan()
 
 
 class _Planner:
-    def __init__(self, program: Program, microkernels: Sequence[Microkernel]) -> None:
+    def __init__(self, program: Program, microkernels: Microkernels) -> None:
         self.program = program
-        self.scopes = Scopes(shares_tiles=microkernels[-1].packed)
+        self.scopes = Scopes(shares_tiles=microkernels.general.packed)
         self.values = Values(self.scopes, microkernels)
         self.panel_sums: dict[Ref, Buffer] = {}
         self.end_tile: Code = []
@@ -50,6 +49,7 @@ class _Planner:
         some_see_some = self._query(walk.bounds[1], "any") if walk.bounds else None
         before_queries = scopes.take_block_code()
 
+        # Where chunks are merged, tiles are folded into a chunk's states, and those into totals.
         totals = self._new_states()
         states = self._new_states() if program.merge else totals
         with scopes.branch():  # of one tile

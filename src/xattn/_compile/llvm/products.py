@@ -45,7 +45,7 @@ class Operands(NamedTuple, Generic[W]):
     start: W
 
 
-class Block(NamedTuple):
+class RegisterBlock(NamedTuple):
     """The sums that stay in registers: ``vectors`` of ``lanes`` each, for each of ``lines``."""
 
     lanes: int
@@ -61,7 +61,7 @@ class Microkernel(NamedTuple):
     define: Callable[[Function, Operands[Value], "Microkernel", str], None]  # given b's dtype
     unit: Unit
     dtype: str  # of the sums
-    block: Block
+    block: RegisterBlock
     b_lane: Literal["t", "j"]  # the axis along memory, where ``b`` is packed or read by vectors
     reads: Collection[str]  # the dtypes of an unpacked ``b`` that it reads from the caller's array
     multiply_add: Callable[[Value, Value, Value, Unit], Value]  # a step of a sum in a vector
@@ -74,12 +74,17 @@ class Microkernel(NamedTuple):
         return self.unit.name != "vector"
 
     def takes(self, lane: str, summed: str, start: Start) -> bool:
-        """Whether it is for this product. `fits` says if it is for a call's sizes."""
-        if self.most_rows is None:
-            return True
+        """Whether one for few rows is for this product. `fits` looks at a call's sizes."""
         if self.b_lane == "t":
             return lane == ROWS and summed != KEYS and start == Start.ZERO
         return lane == ROWS and summed == KEYS and start != Start.ZERO
+
+
+class Microkernels(NamedTuple):
+    """Those of one unit. A product takes the first that it fits."""
+
+    for_few_rows: list[Microkernel]
+    general: Microkernel  # it fits every product
 
 
 def fits(f: Function, microkernel: Microkernel, operands: Operands[Word], stored: str) -> Value:

@@ -1,7 +1,5 @@
 """Plans how each value gets into memory: by a fused loop, a product, a copy or packing."""
 
-from collections.abc import Sequence
-
 from xattn._compile.ir import KEYS, REDUCTIONS, ROWS, Node, Ref
 from xattn._compile.llvm import fusion
 from xattn._compile.llvm.elementwise import PACKED
@@ -21,16 +19,16 @@ from xattn._compile.llvm.instructions import (
     Reduce,
     Transpose,
 )
-from xattn._compile.llvm.products import Microkernel, Start
+from xattn._compile.llvm.products import Microkernel, Microkernels, Start
 from xattn._compile.llvm.scopes import Scopes
 
 Output = tuple[Node, Layout]
 
 
 class Values:
-    def __init__(self, scopes: Scopes, microkernels: Sequence[Microkernel]) -> None:
+    def __init__(self, scopes: Scopes, microkernels: Microkernels) -> None:
         self.scopes, self.microkernels = scopes, microkernels
-        self.packs = microkernels[-1].packed
+        self.packs = microkernels.general.packed
 
     def add(self, instruction: Instruction) -> None:
         self.scopes.current.code.append(instruction)
@@ -156,7 +154,7 @@ class Values:
     # Products
 
     def product(self, node: Node, c: Buffer, start: Start, factors: Buffer | None = None) -> None:
-        """With the first microkernel that the call fits. The last fits all."""
+        """With the first microkernel that the call fits."""
         (lane, other, _), summed = c.layout, node.detail
         in_lanes, broadcast = node.args if lane in node.args[0].axes else node.args[::-1]
 
@@ -169,7 +167,8 @@ class Values:
                 b = self._factor(broadcast, microkernel)
             return Product(microkernel, a, b, c, summed, start, factors)
 
-        *special, general = [x for x in self.microkernels if x.takes(lane, summed, start)]
+        for_few_rows, general = self.microkernels
+        special = [x for x in for_few_rows if x.takes(lane, summed, start)]
         if not special:
             self.add(product(general))
             return

@@ -4,10 +4,10 @@ from xattn._compile.llvm.builder import Function, Value, Variable, vector
 from xattn._compile.llvm.elementwise import SIZES, TYPES, fma
 from xattn._compile.llvm.products import (
     SPARE_LINES,
-    Block,
     Microkernel,
     Operands,
     ReadTerm,
+    RegisterBlock,
     Start,
     start_factor,
 )
@@ -41,15 +41,15 @@ def by_broadcasts(g: Function, p: Operands[Value], microkernel: Microkernel, sto
     # Some CPUs run half of a 64-byte vector twice as fast as a whole one.
     half = lanes // 2 if lanes * SIZES[element] == 64 else 0
     with g.loop(in_spans, p.length - half, lanes) as i:
-        _register_block(g, p, microkernel, i, Block(lanes, 1, SPARE_LINES))
+        _register_block(g, p, microkernel, i, RegisterBlock(lanes, 1, SPARE_LINES))
     if half:
         last = (p.length - 1) & -lanes
         with g.when((last >= in_spans) & (p.length - last <= half)):
-            _register_block(g, p, microkernel, last, Block(half, 1, SPARE_LINES))
+            _register_block(g, p, microkernel, last, RegisterBlock(half, 1, SPARE_LINES))
 
 
 def _register_block(
-    g: Function, p: Operands[Value], microkernel: Microkernel, i: Value, block: Block
+    g: Function, p: Operands[Value], microkernel: Microkernel, i: Value, block: RegisterBlock
 ) -> None:
     (lanes, vectors, lines), element = block, TYPES[microkernel.dtype]
     kind, size = vector(element, lanes), SIZES[element]
