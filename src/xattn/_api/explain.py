@@ -47,6 +47,16 @@ def explain(
     tiles of 64 x 128: 48.4% skipped, 48.4% full, 3.1% edge
 
     It raises what `attention` would for bad arguments, or for a named kernel that refuses.
+
+    Returns:
+        An object that prints as a short report, with these attributes.
+
+        - ``kernel``: the kernel's name, as ``implementation`` takes it.
+        - ``skipped``: a dict of the kernels that come before it, each with its reason.
+        - ``unit``: for ``"llvm"``, what multiplies: ``"amx"``, ``"avx512-bf16"`` or ``"vector"``.
+          None for another kernel.
+        - ``tiles``: the shares of tiles that are skipped, full and edges. None if that cannot be
+          known without a run.
     """
     check_keywords("explain", options)
     if options.get("seed") is None:
