@@ -1,6 +1,6 @@
 """Time and memory against length: 12 heads of 64, float32, causal, forward.
 
-    python benchmarks/scaling.py [--plot FILE]
+    python benchmarks/scaling.py [--only lengths | windows | compiling] [--plot FILE]
 
 It prints a sweep over even and odd lengths, the cost of a window at ten times the length, and the
 time that JAX takes to compile.
@@ -102,15 +102,19 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("--lengths", type=int, nargs="+", default=LENGTHS)
     parser.add_argument("--plot", type=Path, metavar="FILE", help="draw the sweep")
+    parser.add_argument("--only", choices=("lengths", "windows", "compiling"))
     args = parser.parse_args()
 
-    print(f"{harness.hardware()}\n")
-    curves = sweep(args.lengths)
-    if args.plot:
-        plot(curves, args.plot)
-    for table in (windows, compile_times):
-        print()
-        table()
+    def lengths() -> None:
+        curves = sweep(args.lengths)
+        if args.plot:
+            plot(curves, args.plot)
+
+    print(harness.hardware())
+    for name, table in {"lengths": lengths, "windows": windows, "compiling": compile_times}.items():
+        if args.only in (None, name):
+            print()
+            table()
 
 
 if __name__ == "__main__":

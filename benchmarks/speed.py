@@ -1,6 +1,6 @@
 """xattn beside its peers: checks that they agree, then times them in turn.
 
-    python benchmarks/speed.py [--only TEXT] [--seconds N] [--profile]
+    python benchmarks/speed.py [--only TEXT] [--seconds N] [--targets] [--profile]
     python benchmarks/speed.py --model NAME [--only TEXT] [--tokens N] [--rounds N]
 
 It prints a Markdown table. A ratio is the peer's time over xattn's, so above 1 xattn is faster.
@@ -33,8 +33,8 @@ import xattn
 
 Contender = Callable[[Work], Run]
 COLUMNS = (
-    *("Backend", "Work", "Peer", "xattn", "Peer's time", "Ratio", "Target"),
-    *("Peak MiB, xattn / peer", "Share of matmul rate"),
+    *("Backend", "Work", "Peer", "xattn", "Peer's time", "Ratio"),
+    *("Peak MiB, xattn / peer", "Share of matmul rate", "Target"),
 )
 
 
@@ -148,7 +148,7 @@ def matmul_rate(device: str) -> float:
     return 2 * size**3 / min(t.median for t in harness.interleave(runs, 0).values())
 
 
-def measure(case: Case, seconds: float, rate: float) -> None:
+def measure(case: Case, seconds: float, rate: float, *, targets: bool = True) -> None:
     work = case.work
     runs = {"xattn": (case.ours or XATTN[case.backend])(work)}
     runs |= {name: make(work) for name, (make, _) in case.peers.items()}
@@ -170,10 +170,9 @@ def measure(case: Case, seconds: float, rate: float) -> None:
         ratio = times[name].median / times["xattn"].median
         verdict = "" if target is None else f"{target}x" + (", missed" if ratio < target else "")
         share = f"{work.flops() / times['xattn'].median / rate:.0%}"
-        cells = shown["xattn"], shown[name], f"**{ratio:.2f}x**", verdict
-        print_row(
-            case.backend, case.title, name, *cells, f"{memory['xattn']} / {memory[name]}", share
-        )
+        peaks = f"{memory['xattn']} / {memory[name]}"
+        cells = [shown["xattn"], shown[name], f"**{ratio:.2f}x**", peaks, share]
+        print_row(case.backend, case.title, name, *cells, *([verdict] if targets else []))
 
 
 def profile(case: Case) -> None:
@@ -192,6 +191,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("--only", action="append", help='cases whose "backend title" has this text')
     parser.add_argument("--seconds", type=float, default=6, help="least time to spend on a case")
+    parser.add_argument("--targets", action="store_true", help="also print the ratios aimed for")
     parser.add_argument("--profile", action="store_true", help="profile xattn instead of timing")
     parser.add_argument("--model", help="time this model of the Hugging Face Hub instead")
     parser.add_argument("--tokens", type=int, default=4096, help="for the model")
@@ -219,9 +219,9 @@ def main() -> None:
         return
     rate = matmul_rate("cpu")
     print(f"{machine} Matmul rate: {rate / 1e9:.0f} GFLOP/s.\n")
-    print_header(*COLUMNS)
+    print_header(*(COLUMNS if args.targets else COLUMNS[:-1]))
     for case in cases:
-        measure(case, args.seconds, rate)
+        measure(case, args.seconds, rate, targets=args.targets)
 
 
 if __name__ == "__main__":
