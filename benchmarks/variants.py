@@ -164,18 +164,22 @@ PORTED: dict[str, Callable[[int], Ported]] = {
 }
 
 
+def overheads(qkv: Inputs, **functions: Any) -> list[str]:
+    """What each call spends on checks and tracing, and on the lists of the block mask."""
+    read_lists = partial(_flex.as_options, *qkv[:2], scale=None, **functions)
+    trace = partial(prepare, dict(zip("qkv", qkv, strict=True)), **read_lists())
+    timings = harness.interleave({"trace": trace, "lists": read_lists}, 0)
+    return [duration(x.median) for x in timings.values()]
+
+
 def time_ported(title: str, variant: Ported, qkv: Inputs, seconds: float) -> None:
-    length, (q, k, v) = qkv[0].shape[-2], qkv
+    length = qkv[0].shape[-2]
     blocks = create_block_mask(variant.mask_mod, None, None, length, length, "cpu")
     functions = {"score_mod": variant.score_mod, "block_mask": blocks}
-    leaves, d_out = [x.clone().requires_grad_() for x in qkv], torch.randn_like(q)
+    leaves, d_out = [x.clone().requires_grad_() for x in qkv], torch.randn_like(qkv[0])
 
     def train(attend: Callable[..., torch.Tensor], **options: Any) -> Inputs:
         return list(torch.autograd.grad(attend(*leaves, **options), leaves, d_out))
-
-    def trace() -> None:
-        """All that a call does before it picks a kernel."""
-        prepare({"q": q, "k": k, "v": v}, **_flex.as_options(q, k, scale=None, **functions))
 
     runs: dict[str, Run] = {
         "ported": partial(drop_in, *qkv, **functions),
@@ -191,10 +195,9 @@ def time_ported(title: str, variant: Ported, qkv: Inputs, seconds: float) -> Non
     check_agreement(training["ported"](), training["own"]())
     ported, own, theirs = (x.median for x in harness.interleave(runs, seconds).values())
     trained, trained_own = (x.median for x in harness.interleave(training, seconds).values())
-    tracing = harness.interleave({"trace": trace}, seconds / 10)["trace"].median
     forward = duration(ported), duration(theirs), f"{theirs / ported:.2f}x", f"{own / ported:.2f}x"
     both_passes = duration(trained), f"{trained_own / trained:.2f}x"
-    harness.print_row(title, *forward, *both_passes, duration(tracing))
+    harness.print_row(title, *forward, *both_passes, *overheads(qkv, **functions))
 
 
 def check_agreement(*results: Any) -> None:
@@ -233,6 +236,7 @@ def main() -> None:
     harness.print_header(
         "Variant", "Drop-in", "Compiled FlexAttention", "Ratio", "Against xattn's spelling",
         "Forward and backward", "Against xattn's spelling", "Tracing",
+        "Reading the lists",
     )  # fmt: skip
     for title, port in PORTED.items():
         if args.only in title:

@@ -254,3 +254,15 @@ def test_jax_learns_a_table_with_no_large_array(cell):
     text = jax.jit(jax.grad(loss, (0, 1), allow_int=True)).lower(*arrays).as_text()
     shapes = re.findall(r"tensor<((?:\d+x)+)", text)
     assert max(math.prod(map(int, shape.split("x")[:-1])) for shape in shapes) <= 64 * length
+
+
+@pytest.mark.only(backend="numpy", implementation=("tiled", "llvm"))
+def test_an_index_that_passes_zero_within_a_tile_loses_no_pair(cell):
+    def mask_mod(b, h, q_idx, kv_idx, *, flags):
+        return flags[(q_idx - 6) // 4, (kv_idx - 12) // 8]
+
+    flags, i, j = np.eye(2, dtype=bool), np.arange(13)[:, None], np.arange(27)
+    for table in (flags, ~flags, np.eye(5, 4, 0, dtype=bool)):
+        with tiles(4, 16):
+            seen = seen_pairs(cell, (1, 1, 13, 27), mask_mod, {"flags": table}, q_offset=0)
+        assert (seen == mask_mod(0, 0, i, j, flags=table)).all()

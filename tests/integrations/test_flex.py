@@ -58,9 +58,8 @@ def test_grouped_heads_a_scale_and_lse(size):
     assert flex_attention(*arguments, return_aux=AuxRequest())[1] == (None, None)
 
 
-@pytest.mark.parametrize("transposed", [False, True])
-@pytest.mark.parametrize("compiled_kernel", [False, pytest.param(True, marks=pytest.mark.slow)])
-def test_max_scores(transposed, compiled_kernel):
+@pytest.mark.parametrize("transposed", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_max_scores(transposed):
     """PyTorch has none on a CPU, so the reference is the formula."""
     qkv = normal(*SHAPES, learnt=True)
     if transposed:
@@ -101,21 +100,39 @@ def test_autocast_picks_the_dtype():
     assert_close(out, expected, atol=3e-2)
 
 
-# Of 3 rows by 5 columns. Entries beyond a row's count mean nothing.
-COUNTS, LISTS = torch.tensor([2, 0, 1]), torch.tensor([[4, 0, 1], [2, 9, -1], [2, 0, 0]])
-FULL_COUNTS, FULL_LISTS = torch.tensor([0, 1, 2]), torch.tensor([[3, 3], [1, 0], [4, 0]])
-PARTIAL = torch.tensor([[1, 0, 0, 0, 1], [0, 0, 0, 0, 0], [0, 0, 1, 0, 0]]).bool()
-FULL = torch.tensor([[0, 0, 0, 0, 0], [0, 1, 0, 0, 0], [1, 0, 0, 0, 1]]).bool()
+# For the partial blocks and then the full ones, of 3 rows by 5 columns: the counts, the lists, and
+# the blocks that they stand for. Entries beyond a row's count mean nothing.
+LISTS = {
+    "gaps": (
+        (
+            [2, 0, 1],
+            [[4, 0, 1], [2, 9, -1], [2, 0, 0]],
+            [[1, 0, 0, 0, 1], [0] * 5, [0, 0, 1, 0, 0]],
+        ),
+        ([0, 1, 2], [[3, 3], [1, 0], [4, 0]], [[0] * 5, [0, 1, 0, 0, 0], [1, 0, 0, 0, 1]]),
+    ),
+    "runs": (
+        (
+            [2, 0, 1],
+            [[2, 1, 4], [2, 9, -1], [2, 0, 0]],
+            [[0, 1, 1, 0, 0], [0] * 5, [0, 0, 1, 0, 0]],
+        ),
+        ([1, 0, 2], [[0, 3], [1, 0], [4, 3]], [[1, 0, 0, 0, 0], [0] * 5, [0, 0, 0, 1, 1]]),
+    ),
+}
 
 
 @pytest.mark.parametrize("mask_mod", [None, lambda b, h, i, j: (i + j + h) % 3 != 0])
 @pytest.mark.parametrize("full", [False, True])
-def test_the_lists_of_blocks_are_obeyed(mask_mod, full):
-    lists = COUNTS, LISTS, *((FULL_COUNTS, FULL_LISTS) if full else (None, None))
+@pytest.mark.parametrize("case", LISTS)
+def test_the_lists_of_blocks_are_obeyed(mask_mod, full, case):
+    *lists, partial_blocks = map(torch.tensor, LISTS[case][0])
+    *full_lists, full_blocks = map(torch.tensor, LISTS[case][1])
+    lists += full_lists if full else (None, None)
     blocks = BlockMask.from_kv_blocks(*lists, 4, mask_mod, (11, 18), compute_q_blocks=False)
     pairs = torch.arange(11)[:, None] // 4, torch.arange(18) // 4
     allowed = True if mask_mod is None else on_pairs(mask_mod, (2, 4, 11, 18))
-    seen = (PARTIAL[pairs] & allowed) | (FULL[pairs] & full)
+    seen = (partial_blocks.bool()[pairs] & allowed) | (full_blocks.bool()[pairs] & full)
     qkv = normal(*SHAPES)
     assert_close(grouped(*qkv, block_mask=blocks), dense(*qkv, mask=seen)[0])
 

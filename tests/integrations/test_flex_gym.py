@@ -55,8 +55,8 @@ def kernel(request, monkeypatch):
     return request.param
 
 
-def inputs(queries, keys):
-    return normal(*[(BATCH, HEADS, n, 8) for n in (queries, keys, keys)], learnt=True)
+def inputs(queries, keys, heads=(BATCH, HEADS)):
+    return normal(*[(*heads, n, 8) for n in (queries, keys, keys)], learnt=True)
 
 
 def test_the_lists_hold_every_function():
@@ -67,9 +67,10 @@ def test_the_lists_hold_every_function():
 @pytest.mark.parametrize(("kernel", "name"), cases(MASKS), indirect=["kernel"])
 def test_a_mask(kernel, name):
     mask_mod = make_mask(name)
+    heads = (1, 1) if kernel == "triton" else (BATCH, HEADS)  # the interpreter is slow
     for lengths in LENGTHS[1:2] if kernel == "triton" else LENGTHS:
-        qkv = inputs(*lengths)
-        blocks = theirs.create_block_mask(mask_mod, BATCH, HEADS, *lengths, "cpu", BLOCK_SIZE=16)
+        qkv = inputs(*lengths, heads)
+        blocks = theirs.create_block_mask(mask_mod, *heads, *lengths, "cpu", BLOCK_SIZE=16)
         ours = partial(flex_attention, block_mask=blocks)
         expected = theirs.flex_attention(*(x.detach() for x in qkv), block_mask=blocks)
         assert_close(ours(*qkv), expected)

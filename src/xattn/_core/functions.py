@@ -76,6 +76,11 @@ class Evaluator:
             return self.number(bool(number) if kind == "bool" else number, kind)
         if op == "detach":  # a new array, of which the tape knows nothing
             return ops.stop_gradient(args[0]) * 1.0
+        if op == "index":
+            return self._within(*args)
+        if op == "offset":
+            start, index, stride = args
+            return start + index * stride
         if op == "astype":
             return ops.xp.astype(args[0], self.dtype(kind))
         if op != "gather":
@@ -86,3 +91,9 @@ class Evaluator:
         if kind == "int":
             return x
         return self.tape.watch("floats", x if self.on_read is None else self.on_read(x), args[0])
+
+    def _within(self, n: Array, size: Array) -> Array:
+        """A negative index counts from the end, and any other that is out of range is clamped."""
+        xp = self.ops.xp
+        from_end = xp.maximum(n + size, self.number(0, "int"))
+        return xp.minimum(xp.where(n < 0, from_end, n), size - 1)

@@ -43,7 +43,8 @@ class _Rules:
     KNOWN = (
         "add", "subtract", "multiply", "negative", "abs", "maximum", "minimum", "floor_divide",
         "remainder", "bitwise_right_shift", "bitwise_and", "bitwise_or", "bitwise_invert", "less",
-        "less_equal", "equal", "not_equal", "where", "astype", "gather",
+        "less_equal", "equal", "not_equal", "where", "astype", "index", "offset",
+        "gather",
     )  # fmt: skip
 
     def __init__(self, evaluator: Evaluator) -> None:
@@ -141,6 +142,16 @@ class _Rules:
 
     def astype(self, kind: str, a: Interval) -> Interval:
         return Interval(*(self.evaluator.step("astype", kind, end) for end in a))  # from booleans
+
+    def index(self, kind: str, n: Interval, size: Interval) -> Interval:
+        """It rises with ``n``, but for a jump from the end of the axis back to 0."""
+        xp, jumps = self.xp, (n.low < 0) & (n.high >= 0)
+        low, high = (self.evaluator.step("index", kind, end, size.low) for end in n)
+        return Interval(xp.where(jumps, 0, low), xp.where(jumps, size.low - 1, high))
+
+    def offset(self, kind: str, start: Interval, index: Interval, stride: Interval) -> Interval:
+        """All three are within an array, so none is negative and nothing overflows."""
+        return Interval(start.low + index.low * stride.low, start.high + index.high * stride.high)
 
     def gather(self, kind: str, index: Interval) -> Interval:
         """The two ends are all that is read, so this serves a tile that meets up to two blocks."""

@@ -5,7 +5,7 @@ that they record mean the same on every one. Floats are in the working precision
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -24,12 +24,18 @@ _ON_FLOATS = (
 _ON_NUMBERS = ("abs", "add", "maximum", "minimum", "multiply", "negative", "subtract")
 _COMPARISONS = ("equal", "less", "less_equal", "not_equal")
 _ON_BITS = ("bitwise_and", "bitwise_invert", "bitwise_or", "bitwise_xor")
+_SHIFTS = ("bitwise_left_shift", "bitwise_right_shift")
 # Of two booleans these give a boolean in NumPy, PyTorch and JAX, so masks may be multiplied.
 _AS_LOGIC = {
     "add": "bitwise_or",
     "maximum": "bitwise_or",
     "multiply": "bitwise_and",
     "minimum": "bitwise_and",
+}
+_LEAST_KINDS: dict[str, Kind] = {
+    **dict.fromkeys(_ON_FLOATS, "float"),
+    **dict.fromkeys((*_ON_NUMBERS, *_COMPARISONS, *_SHIFTS), "int"),
+    **dict.fromkeys(_ON_BITS, "bool"),
 }
 _SHALLOW = 16  # a chain of & or | that is deeper than this is regrouped
 
@@ -47,17 +53,20 @@ def widen(x: Symbol, kind: Kind) -> Symbol:
     return step("astype", kind, x)
 
 
-def _promote(least: Kind, *operands: Symbol) -> list[Symbol]:
-    kinds = [least, *[x.kind for x in operands]]
+def _promote(least: Kind, *operands: Symbol) -> Sequence[Symbol]:
+    """Of one operand or two."""
+    kinds = least, operands[0].kind, operands[-1].kind
+    if kinds[1] == kinds[2] and (least == kinds[1] or least == "bool"):
+        return operands
     kind: Kind = "float" if "float" in kinds else "int" if "int" in kinds else "bool"
     return [widen(x, kind) for x in operands]
 
 
 def _primitive(op: str, xp: "Functions", *operands: Symbol) -> Symbol:
-    if op in _AS_LOGIC and all(x.kind == "bool" for x in operands):
+    """Of one operand or two."""
+    if op in _AS_LOGIC and operands[0].kind == operands[-1].kind == "bool":
         op = _AS_LOGIC[op]
-    least: Kind = "float" if op in _ON_FLOATS else "bool" if op in _ON_BITS else "int"
-    promoted = _promote(least, *operands)
+    promoted = _promote(_LEAST_KINDS[op], *operands)
     kind = promoted[0].kind
     if kind == "float" and op.startswith("bitwise"):
         xp.refuse("applies a bitwise operator to floats. Put comparisons in brackets")
@@ -131,20 +140,19 @@ def _known(x: Symbol) -> float | None:
     return x.value if x.op in ("constant", "number") and x.range is not None else None
 
 
-def _divide_integers(
-    op: str, xp: "Functions", a: Symbol, b: Symbol, by_minus_one: object
-) -> Traced:
+def _divide_integers(op: str, xp: "Functions", a: Symbol, b: Symbol) -> Traced:
     """Dividing by 0 gives 0, as in NumPy. A CPU traps on that, and on -2**31 // -1."""
     if (_known(b) or 0) > 0:
         return step(op, "int", a, b)
     result = step(op, "int", a, xp.where((b == 0) | (b == -1), 1, b))
+    by_minus_one = -a if op == "floor_divide" else 0
     return xp.where(b == 0, 0, xp.where(b == -1, by_minus_one, result))
 
 
 def _floor_divide(xp: "Functions", a: Symbol, b: Symbol) -> Traced:
     a, b = _promote("int", a, b)
     if a.kind == "int":
-        return _divide_integers("floor_divide", xp, a, b, -a)
+        return _divide_integers("floor_divide", xp, a, b)
     # a / b alone may round up to a whole number: 3 // 0.1 is 29.
     return xp.floor(xp.where(b == 0, a, a - a % b) / b + 0.5)
 
@@ -152,7 +160,7 @@ def _floor_divide(xp: "Functions", a: Symbol, b: Symbol) -> Traced:
 def _remainder(xp: "Functions", a: Symbol, b: Symbol) -> Traced:
     a, b = _promote("int", a, b)
     if a.kind == "int":
-        return _divide_integers("remainder", xp, a, b, 0)
+        return _divide_integers("remainder", xp, a, b)
     return step("remainder", "float", a, b)
 
 

@@ -1,7 +1,6 @@
 """The array-API namespace that a user's function sees, through which every operation goes."""
 
 import builtins
-import enum
 import math
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -13,7 +12,7 @@ from xattn._compile.user import pytorch, tables
 from xattn._compile.user.elementwise import ELEMENTWISE, KINDS, cast
 from xattn._compile.user.host import Host, Kind
 from xattn._compile.user.ranges import fits_int32, range_of_number
-from xattn._compile.user.symbols import BEFOREHAND, CAPTURED, Symbol, Table, Traced, fixed
+from xattn._compile.user.symbols import BEFOREHAND, CAPTURED, Symbol, Traced, fixed
 from xattn._core.array import Device, DType
 
 Axis = int | Sequence[int] | None
@@ -48,6 +47,8 @@ class Functions:
     def lift(self, x: object) -> Traced:
         if isinstance(x, Traced):
             return x
+        if type(x) in (int, float):
+            return self.leaf("constant" if self._is_inside else "number", x)
         x = x.item() if isinstance(x, np.generic) else x
         if x is True or x is False:
             if self.distrusts_bools:
@@ -58,8 +59,10 @@ class Functions:
                 )
             return self.leaf("constant", x)
         torch = self.host.torch
-        if isinstance(x, (int, float)) or (torch is not None and isinstance(x, torch.SymInt)):
-            return self.leaf("constant" if self._is_inside else "number", x)
+        if isinstance(x, (int, float)):  # of a subclass, such as an IntEnum
+            return self.lift(int(x) if isinstance(x, int) else float(x))
+        if torch is not None and isinstance(x, torch.SymInt):
+            return self.leaf("number", x)
         if torch is not None and isinstance(x, torch.Tensor):
             return self.array(x)
         self.refuse(CAPTURED if hasattr(x, "shape") else f"computes with a {type(x).__name__}")
@@ -69,8 +72,7 @@ class Functions:
         if x is True or x is False:
             return Symbol(self, "constant", "bool", value=int(x), range=(0, 1))
         if not isinstance(x, float):
-            x = int(x) if isinstance(x, enum.IntEnum) else x
-            known = range_of_number(x) if op == "constant" or self.host.is_static(x) else None
+            known = (x, x) if op == "constant" or self.host.is_static(x) else None
             return Symbol(self, op, "int", value=x, range=known)
         x = fixed(x) if self.host.in_dynamo else x
         if self.host.precision == "float32" and abs(x) > _MOST_FLOAT32:
@@ -95,10 +97,16 @@ class Functions:
 
     def apply(self, function: Callable[..., Any], *args: object) -> Any:
         """``function(self, *symbols)``, for each element of the operands that have axes."""
-        operands = [x if isinstance(x, Traced) else self.lift(x) for x in args]
-        for x in operands:
-            if isinstance(x, Table):
-                return tables.elementwise(self, function, operands)
+        operands, has_axes, has_int64 = [], False, False
+        for given in args:
+            x = given if isinstance(given, Traced) else self.lift(given)
+            operands.append(x)
+            if not isinstance(x, Symbol):
+                has_axes = True
+            elif x.is_int64:
+                has_int64 = True
+        if has_axes:
+            return tables.elementwise(self, function, operands)
         if self._is_inside:
             return function(self, *operands)
         self._is_inside = True
@@ -107,8 +115,7 @@ class Functions:
         finally:
             self._is_inside = False
         if result.kind == "int":
-            inherits = function is not _to_int32 and any(x.is_int64 for x in operands)
-            self._check_integer(result, inherits)
+            self._check_integer(result, has_int64 and function is not _to_int32)
         elif result.kind == "float" and self.had_gradients:
             pytorch.check_gradients_flow(self, function)
         return result
@@ -139,6 +146,9 @@ class Functions:
             raise AttributeError(name)
         what = "a reduction" if name in _OTHER_REDUCTIONS else "not an elementwise function"
         self.refuse(f"calls {name}, which is {what}. {BEFOREHAND}")
+
+    def where(self, flag: object, a: object, b: object) -> Any:
+        return self.apply(ELEMENTWISE["where"], flag, a, b)
 
     def clip(self, x: object, min: object = None, max: object = None) -> Any:
         x = self.lift(x) if min is None else self.call("maximum", x, min)

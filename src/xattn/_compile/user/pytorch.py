@@ -166,7 +166,6 @@ def _isin(xp: "Functions", x: Traced, test_elements: object) -> Traced:
 
 # These take a `Traced`, and then their arguments as they were given.
 _OTHERS: dict[str, Callable[..., Any]] = {
-    "getitem": lambda xp, x, index: x[index],
     "unsqueeze": _unsqueeze,
     "squeeze": _squeeze,
     "size": lambda xp, x, dim=None: x.shape if dim is None else x.shape[dim],
@@ -244,6 +243,8 @@ def call(
         return xp.apply(_approximate_tanh, *args)
     if name == "Tensor.where":
         return _where_method(xp, *args, **kwargs)
+    if name == "__getitem__":
+        return xp.index(*args)
     return _call_by_name(xp, name, args, kwargs)
 
 
@@ -261,7 +262,9 @@ def _call_by_name(xp: "Functions", name: str, args: tuple[Any, ...], kwargs: Key
     if name == "equal":  # unlike eq, it gives one Python bool
         xp.refuse("calls equal, which gives a Python bool. Use ==")
     known = _SYNONYMS.get(name, name)
-    if kwargs.get("out") is not None or not (known in (*_OTHERS, "stack") or known in _ELEMENTWISE):
+    if kwargs.get("out") is not None or not (
+        known in _OTHERS or known in _ELEMENTWISE or known == "stack"
+    ):
         _refuse(xp, name, writes="out" in kwargs)
     args = (*args, *[kwargs[key] for key in _KEYWORDS_OF_OPERANDS if key in kwargs])
     kwargs = {key: x for key, x in kwargs.items() if key not in (*_KEYWORDS_OF_OPERANDS, "out")}

@@ -82,7 +82,9 @@ _VAST = 2.0**100  # ranges end here, so that their own arithmetic cannot overflo
 def range_of(op: str, operands: list[Range | None]) -> Range | None:
     """None if it is not known."""
     found = _RULES[op](*operands) if op in _RULES and None not in operands else None
-    return None if found is None else (max(found[0], -_VAST), min(found[1], _VAST))
+    if found is None or (found[0] >= -_VAST and found[1] <= _VAST):
+        return found
+    return max(found[0], -_VAST), min(found[1], _VAST)
 
 
 def range_of_number(x: float) -> Range | None:

@@ -7,7 +7,8 @@ for large arguments, and from the same side at a kink.
 import math
 from typing import TYPE_CHECKING
 
-from xattn._compile.user.symbols import Traced
+from xattn._compile.user.elementwise import step
+from xattn._compile.user.symbols import Symbol, Traced
 
 if TYPE_CHECKING:
     from xattn._compile.user.namespace import Functions
@@ -30,11 +31,14 @@ def clamp(
     return x if max is None else xp.where((x <= max) | (x != x), x, max)
 
 
-def exp2(xp: "Functions", x: Traced) -> Traced:
+def exp2(xp: "Functions", x: Symbol) -> Traced:
     """Exact at whole numbers up to 30 in size."""
-    whole = xp.clip(xp.astype(x, "int32"), -30, 30)
-    rest, power = xp.exp((x - whole) * math.log(2)), 1 << abs(whole)
-    return rest * xp.where(whole < 0, 1.0 / power, power)
+    whole = xp.where(abs(x) <= 30.0, xp.floor(x), 0.0)
+    count = step("astype", "int", abs(whole))
+    power = step(
+        "astype", "float", step("bitwise_left_shift", "int", xp.leaf("constant", 1), count)
+    )
+    return xp.exp((x - whole) * math.log(2)) * xp.where(whole < 0.0, 1.0 / power, power)
 
 
 def fmod(xp: "Functions", a: Traced, b: Traced) -> Traced:

@@ -132,6 +132,9 @@ class Symbol(Traced):
     """
 
     sizes = ()
+    depth = 0  # the longest chain of steps that leads to it
+    is_int64 = False  # it is computed as int32, which must then be enough
+    place = -1  # of its step in the text, once it has one
 
     def __init__(
         self,
@@ -144,9 +147,9 @@ class Symbol(Traced):
     ) -> None:
         self.xp, self.op, self.kind = xp, op, kind
         self.operands, self.value, self.range = operands, value, range
-        self.depth: int = 1 + max([x.depth for x in operands]) if operands else 0
-        self.is_int64 = False  # it is computed as int32, which must then be enough
-        self.place = -1  # of its step in the text, once it has one
+        for x in operands:
+            if x.depth >= self.depth:
+                self.depth = x.depth + 1
 
     def __len__(self) -> NoReturn:
         self.xp.refuse("takes the length of a single number")
@@ -172,6 +175,14 @@ class Table(Traced):
     ) -> None:
         self.xp, self.kind, self.sizes, self.element, self.given = xp, kind, sizes, element, given
         self.extents = [Symbol(xp, "size", "int", value=size) for size in sizes]
+        self._latest: list[Symbol | None] = [None] * len(sizes)
+
+    def within(self, axis: int, n: Symbol) -> Symbol:
+        """``n`` as an index that is in range. Reads in a row often share their first indices."""
+        index = self._latest[axis]
+        if index is None or index.operands[0] is not n:
+            index = self._latest[axis] = Symbol(self.xp, "index", "int", (n, self.extents[axis]))
+        return index
 
     def __len__(self) -> int:
         return self.shape[0]

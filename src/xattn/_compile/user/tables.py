@@ -40,16 +40,19 @@ def from_source(xp: "Functions", source: Source, given: object) -> Traced:
         Symbol(xp, "size", "int", value=prod(stored[axis + 1 :]) if stored[axis] == size else 0)
         for axis, size in enumerate(source.shape[:-1])
     ]
+    strides.append(xp.leaf("constant", 1))
+    latest: list[Symbol | None] = [None] * len(strides)  # the offsets of the read before
 
     def element(indices: list[Symbol]) -> Symbol:
         if 0 in source.shape:  # no index is in range, so every one reads a zero
             return xp.leaf("constant", {"bool": False, "int": 0, "float": 0.0}[source.kind])
         flat = start
-        for n, stride in zip(indices, strides, strict=False):
-            flat = step("add", "int", flat, step("multiply", "int", n, stride))
-        if indices:
-            flat = step("add", "int", flat, indices[-1])
-        x = step("gather", "float" if source.kind == "float" else "int", flat)
+        for axis, n in enumerate(indices):
+            known = latest[axis]
+            if known is None or known.operands[0] is not flat or known.operands[1] is not n:
+                known = latest[axis] = Symbol(xp, "offset", "int", (flat, n, strides[axis]))
+            flat = known
+        x = Symbol(xp, "gather", "float" if source.kind == "float" else "int", (flat,))
         if source.kind == "bool":
             return step("not_equal", "bool", x, xp.leaf("constant", 0))
         x.range, x.is_int64 = source.range, xp.is_flex and source.kind == "int"
@@ -78,8 +81,12 @@ def elementwise(xp: "Functions", function: Callable[..., Symbol], arrays: list[T
 
 def index(x: Traced, given: object) -> Traced:
     """``x[given]``, with integers, arrays of integers, slices, None and an ellipsis."""
-    xp = x.xp
-    parts = _one_for_each_axis(x, list(given) if isinstance(given, tuple) else [given])
+    xp, parts = x.xp, list(given) if isinstance(given, tuple) else [given]
+    lifted = [xp.lift(n) if type(n) is int else n for n in parts]
+    symbols = [n for n in lifted if isinstance(n, Symbol) and n.kind == "int"]
+    if isinstance(x, Table) and len(symbols) == len(parts) == len(x.sizes):  # the common case
+        return x.element([x.within(axis, n) for axis, n in enumerate(symbols)])
+    parts = _one_for_each_axis(x, parts)
     sizes: list[int] = []
     # For each axis of x, how to find its index from those of the result.
     finders: list[Element] = []
@@ -93,7 +100,7 @@ def index(x: Traced, given: object) -> Traced:
             sizes.append(size)
         else:
             chosen = _integers(xp, part)
-            finder = _picked(chosen, x.extents[axis], first)
+            finder = _picked(x, axis, chosen, first)
             sizes += chosen.sizes
         finders.append(finder)
     # Libraries differ on where the axes of the result then go.
@@ -146,17 +153,8 @@ def _integers(xp: "Functions", part: object) -> Traced:
     return chosen
 
 
-def _picked(chosen: Traced, extent: Symbol, place: int) -> Element:
-    def find(indices: list[Symbol]) -> Symbol:
-        n = element_of(chosen, indices[place : place + chosen.ndim])
-        return chosen.xp.apply(_within, n, extent)
-
-    return find
-
-
-def _within(xp: "Functions", n: Symbol, extent: Symbol) -> Traced:
-    """A negative index counts from the end, and any other that is out of range is clamped."""
-    return xp.clip(xp.where(n < 0, n + extent, n), 0, extent - 1)
+def _picked(x: Traced, axis: int, chosen: Traced, place: int) -> Element:
+    return lambda indices: x.within(axis, element_of(chosen, indices[place : place + chosen.ndim]))
 
 
 def stack(xp: "Functions", arrays: Sequence[Traced], axis: int) -> Traced:

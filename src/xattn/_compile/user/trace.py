@@ -52,50 +52,51 @@ class Recording:
                 f"before, and the limit is {MOST_DEPTH}. Join long sums by halves, or look the "
                 "result up in an array"
             )
+        return self._text(result)
+
+    def _text(self, result: Symbol) -> str:
+        """Equal steps are one, and unused ones are left out."""
         steps: dict[str, int] = {}
         # No recursion, since under torch.compile each call takes dozens of Python's frames.
         pending = [result]
         while pending:
-            waiting = [x for x in pending[-1].operands if x.place < 0]
-            if waiting:
-                pending.append(waiting[0])
-            else:
-                symbol = pending.pop()
-                symbol.place = self._write(symbol, steps)
+            symbol, words = pending[-1], ""
+            for x in symbol.operands:
+                if x.place < 0:
+                    pending.append(x)
+                    break
+                words = f"{words} {x.place}"
+            else:  # every operand has its place
+                pending.pop()
+                if symbol.op == "same":
+                    symbol.place = symbol.operands[0].place
+                    continue
+                step = f"{symbol.op} {symbol.kind}{words}" if words else self._leaf(symbol)
+                symbol.place = steps.setdefault(step, len(steps))
         return ";".join(steps)
 
-    def _write(self, symbol: Symbol, steps: dict[str, int]) -> int:
-        """The place of the step of a symbol whose operands have theirs. Equal steps are one."""
-        places = [x.place for x in symbol.operands]
-        if symbol.op == "same":
-            return places[0]
-        op, words = (symbol.op, places) if places else self._leaf(symbol)
-        step = " ".join([op, symbol.kind, *[f"{word}" for word in words]])
-        if step not in steps:
-            steps[step] = len(steps)
-        return steps[step]
-
-    def _leaf(self, symbol: Symbol) -> tuple[str, list[Any]]:
-        op, value = symbol.op, symbol.value
+    def _leaf(self, symbol: Symbol) -> str:
+        op, kind, value = symbol.op, symbol.kind, symbol.value
         if op == "input":
             self.inputs.append(value)
-            return op, [value]
+            return f"input {kind} {value}"
         if op == "start":
             value = self._start(value, symbol.xp.name)
-        elif op != "size" and symbol.kind == "int":
-            can_compare = self.host.in_dynamo or self.host.is_static(value)
-            if can_compare and not fits_int32((value, value)):
-                raise ValueError(
-                    f"{symbol.xp.name} uses the integer {value}, and its integers are int32"
-                )
+        elif op != "size" and kind == "int":
+            self._check_integer(value, symbol.xp.name)
         is_full = len(self.sizes) + len(self.numbers) >= _MOST_NUMBERS
         if op == "constant" or (op == "number" and is_full):
-            return "constant", [fixed(value) + 0 if symbol.kind == "int" else value]
-        if symbol.kind == "float":
+            return f"constant {kind} {fixed(value) + 0 if kind == 'int' else value}"
+        if kind == "float":
             self.numbers.append(value)
-            return "number", [len(self.numbers) - 1]
+            return f"number float {len(self.numbers) - 1}"
         self.sizes.append(value)
-        return "size", [len(self.sizes) - 1]
+        return f"size int {len(self.sizes) - 1}"
+
+    def _check_integer(self, value: int, name: str) -> None:
+        can_compare = type(value) is int  # as is one that varies under torch.compile
+        if can_compare and not -MAX_INDEX - 1 <= value <= MAX_INDEX:
+            raise ValueError(f"{name} uses the integer {value}, and its integers are int32")
 
     def _start(self, source: Source, name: str) -> int:
         """Where the array lies among those of its field, which it joins if it is new."""

@@ -2,10 +2,12 @@
 
 from typing import TYPE_CHECKING
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from xattn._api.types import MaskMod
+from xattn._frameworks.torch import TORCH
 from xattn._text import describe
 
 if TYPE_CHECKING:
@@ -16,13 +18,38 @@ _ANY_LENGTH = 2**30  # the block size by which PyTorch marks a mask that fits ev
 
 
 def as_function(block_mask: "BlockMask", q: Tensor, k: Tensor) -> MaskMod:
-    """A pair is seen in a full block, and in a partial block where ``mask_mod`` allows it."""
+    """A pair is seen in a full block, and in a partial block where ``mask_mod`` allows it.
+
+    Both functions below say just that. The second reads nothing for each pair, and lets a kernel
+    find a row's keys by halving. An axis of size 1 is broadcast, since indices are clamped.
+    """
     _check(block_mask, q, k)
     (height, width), mask_mod = block_mask.BLOCK_SIZE, block_mask.mask_mod
-    columns = (k.shape[-2] + width - 1) // width
+    states = _states(block_mask, (k.shape[-2] + width - 1) // width)
+    runs = _runs(states, width, k.shape[-2])
+
+    def by_blocks(b: Tensor, h: Tensor, q_idx: Tensor, kv_idx: Tensor) -> Tensor:
+        state = states[b, h, q_idx // height, kv_idx // width]
+        return (state == _FULL) | ((state == _PARTIAL) & mask_mod(b, h, q_idx, kv_idx))
+
+    if runs is None:
+        return by_blocks
+
+    def by_runs(b: Tensor, h: Tensor, q_idx: Tensor, kv_idx: Tensor) -> Tensor:
+        row = q_idx // height
+        start, stop, full_start, full_stop = (runs[b, h, row, n] for n in range(4))
+        is_listed = (start <= kv_idx) & (kv_idx < stop)
+        is_full = (full_start <= kv_idx) & (kv_idx < full_stop)
+        return is_full | (is_listed & mask_mod(b, h, q_idx, kv_idx))
+
+    return by_runs
+
+
+def _states(block_mask: "BlockMask", columns: int) -> Tensor:
+    """``(B, H, rows, columns)``"""
     # The column after the last takes the entries that a list does not use.
     shape = (*block_mask.kv_indices.shape[:-1], columns + 1)
-    states = block_mask.kv_indices.new_zeros(shape, dtype=torch.int32)
+    states = block_mask.kv_indices.new_zeros(shape, dtype=torch.int8)
     for counts, indices, state in (
         (block_mask.kv_num_blocks, block_mask.kv_indices, _PARTIAL),
         (block_mask.full_kv_num_blocks, block_mask.full_kv_indices, _FULL),
@@ -31,13 +58,25 @@ def as_function(block_mask: "BlockMask", q: Tensor, k: Tensor) -> MaskMod:
             is_unused = torch.arange(indices.shape[-1], device=indices.device) >= counts[..., None]
             places = indices.long().masked_fill(is_unused | (indices < 0), columns)
             states = states.scatter(-1, places.clamp(max=columns), state)
-    states = states[(None,) * (4 - states.ndim)]
+    return states[(None,) * (4 - states.ndim)][..., :columns]
 
-    def listed(b: Tensor, h: Tensor, q_idx: Tensor, kv_idx: Tensor) -> Tensor:
-        state = states[b, h, q_idx // height, kv_idx // width]  # axes of size 1 are broadcast
-        return (state == _FULL) | ((state == _PARTIAL) & mask_mod(b, h, q_idx, kv_idx))
 
-    return listed
+def _runs(states: Tensor, width: int, keys: int) -> Tensor | None:
+    """For each row of blocks, the keys at which its listed blocks start and stop, then its full.
+
+    None unless the states can be read and neither kind has a gap, as in a band or a triangle.
+    """
+    known = TORCH.peek(states)
+    if known is None or known.size == 0:
+        return None
+    ends = []
+    for blocks in (known != 0, known == _FULL):
+        first, count = blocks.argmax(-1), blocks.sum(-1)
+        stop = blocks.shape[-1] - blocks[..., ::-1].argmax(-1)
+        if np.any((count > 0) & (first + count != stop)):
+            return None
+        ends += [first, first + count]
+    return torch.from_numpy(np.minimum(np.stack(ends, axis=-1) * width, keys))
 
 
 def _check(block_mask: "BlockMask", q: Tensor, k: Tensor) -> None:
