@@ -211,14 +211,14 @@ def main() -> None:
     parser.add_argument("--length", type=int, default=4096, help="tokens; a square number")
     parser.add_argument("--only", default="", help="run the cases whose title holds this text")
     parser.add_argument("--seconds", type=float, default=5, help="the least time for each case")
+    parser.add_argument("--targets", action="store_true", help="also print the ratios aimed for")
     args = parser.parse_args()
     if args.length < 1 or math.isqrt(args.length) ** 2 != args.length:
         parser.error(f"--length must be a square number, to fill an image; got {args.length}")
 
     print(f"{harness.hardware(('torch', 'llvmlite'))}; {args.length} tokens\n")
-    harness.print_header(
-        "Variant", "xattn", "Added MiB", "Peer", "Its time", "Its added MiB", "Ratio", "Aim"
-    )
+    columns = "Variant", "xattn", "Added MiB", "Peer", "Its time", "Its added MiB", "Ratio"
+    harness.print_header(*columns, *(["Target"] if args.targets else []))
     for title, (make, peer, aim) in CASES.items():
         if args.only not in title:
             continue
@@ -228,9 +228,8 @@ def main() -> None:
         own, other = harness.interleave({"xattn": ours, peer: theirs}, args.seconds).values()
         own_size, other_size = (mebibytes(harness.added_memory(run)) for run in (ours, theirs))
         times, ratio = [duration(x.median) for x in (own, other)], other.median / own.median
-        harness.print_row(
-            title, times[0], own_size, peer, times[1], other_size, f"{ratio:.2f}x", f"{aim}x"
-        )
+        cells = title, times[0], own_size, peer, times[1], other_size, f"{ratio:.2f}x"
+        harness.print_row(*cells, *([f"{aim}x"] if args.targets else []))
 
     print()
     harness.print_header(
