@@ -10,6 +10,7 @@ from flex import assert_close, assert_same_gradients, dense, normal, torch
 import xattn
 from xattn._compile.llvm import jit
 from xattn._compile.user import pytorch
+from xattn._ring.request import check_request
 
 F = torch.nn.functional
 attention = partial(xattn.attention, implementation="dense")
@@ -257,3 +258,15 @@ def test_torch_compile_follows_a_module():
         lambda q, k, v, *held: dense(q, k, v, Relative(*held))[0],
         leaves,
     )
+
+
+def test_a_ring_tells_functions_apart_by_their_numbers():
+    def facts(window, gain):
+        options = {
+            "score_mod": lambda s, *_: s * gain,
+            "mask_mod": lambda b, h, i, j: i - j < window,
+        }
+        return check_request(dict.fromkeys("qkv", torch.ones(4, 2)), "contiguous", options)[-1]
+
+    assert facts(3, 0.5) == facts(3, 0.5) != facts(4, 0.5)
+    assert facts(3, 0.5) != facts(3, 0.25)

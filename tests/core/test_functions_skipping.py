@@ -19,10 +19,10 @@ from xattn._compile.ir import KEYS, ROWS
 from xattn._compile.llvm import jit, kernel, planner
 from xattn._compile.llvm.emitter import Emitter
 from xattn._compile.llvm.walk import Walker
-from xattn._core import scores
 from xattn._core.functions import Evaluator
 from xattn._core.intervals import mask_bounds
 from xattn._core.ops import Ops
+from xattn._core.tape import Tape
 
 pytestmark = [
     pytest.mark.uses("mask_mod"),
@@ -140,19 +140,18 @@ SHARES = [31 / 256, 1 / 4, 1, 1 / 4]
 @pytest.fixture
 def computed(cell, monkeypatch, tmp_path):
     """A counter of the scores that are computed, by array operations or by native code."""
-    counter, matmul, run, plans = ctypes.c_int64(), scores.grouped_matmul, Emitter.run, []
+    counter, watch, run, plans = ctypes.c_int64(), Tape.watch, Emitter.run, []
 
     def count(size):
         counter.value += size
 
-    def counting_matmul(*args):
-        product = matmul(*args)
-        size = math.prod(product.shape)
+    def counting_watch(tape, name, x, *index):
+        size = math.prod(x.shape) if name == "product" else 0
         if cell.backend.framework == "jax":
             cell.backend.module.debug.callback(lambda: count(size))
         else:
             count(size)
-        return product
+        return watch(tape, name, x, *index)
 
     def counting_run(self, code):
         if any(code is step for plan in plans for step in (plan.full, plan.edge)):
@@ -170,7 +169,7 @@ def computed(cell, monkeypatch, tmp_path):
         monkeypatch.setattr(kernel, "plan", recording_plan)
         monkeypatch.setattr(Emitter, "run", counting_run)
     else:
-        monkeypatch.setattr(scores, "grouped_matmul", counting_matmul)
+        monkeypatch.setattr(Tape, "watch", counting_watch)
     return counter
 
 

@@ -8,7 +8,7 @@ import pytest
 from backends import tiles
 
 import xattn
-from xattn._core import scores
+from xattn._core.tape import Tape
 
 LENGTH = 256
 PLACES = np.arange(LENGTH)
@@ -28,18 +28,17 @@ SPARSE = {
 @pytest.fixture
 def computed(backend, monkeypatch):
     """A list that gains the size of each tile of scores, at the moment that it is computed."""
-    sizes, matmul = [], scores.grouped_matmul
+    sizes, watch = [], Tape.watch
 
-    def counting(*args):
-        product = matmul(*args)
-        size = math.prod(product.shape)
+    def counting(tape, name, x, *index):
+        size = math.prod(x.shape) if name == "product" else 0
         if backend.framework == "jax":
             backend.module.debug.callback(lambda: sizes.append(size))
         else:
             sizes.append(size)
-        return product
+        return watch(tape, name, x, *index)
 
-    monkeypatch.setattr(scores, "grouped_matmul", counting)
+    monkeypatch.setattr(Tape, "watch", counting)
     return sizes
 
 
