@@ -5,8 +5,9 @@ from random import Random
 
 import numpy as np
 import pytest
-from backends import assert_close, normal
-from compile.jobs import assert_same_bits, both_passes
+from backends import assert_close, normal, numpy_dtype
+from compile.cpu_units import on_unit
+from compile.jobs import assert_same_bits, both_passes, watch_jobs
 
 import xattn
 from xattn._compile.llvm import jit, target
@@ -54,6 +55,18 @@ def test_each_width_decodes_the_bits_of_prefill(lanes):
     prefill = xattn.attention(q, k, v, **options)
     for rows in 1, 3, 8:
         assert_same_bits(xattn.attention(q[:, -rows:], k, v, **options), prefill[:, -rows:])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("lanes", [8], indirect=True)
+def test_a_block_adds_only_to_its_own_keys_of_a_shared_tile(lanes):
+    """AVX2's register block has six lines. The first 64 rows end at key 96, within a tile."""
+    inputs = [x.astype(numpy_dtype("bfloat16")) for x in normal(*[(1, 200, 16)] * 4)]
+    seen = (np.arange(200) < 96) | (np.arange(200) >= 100)
+    with on_unit("software-avx512-bf16"), watch_jobs(1):
+        found = both_passes(*inputs, window=(None, 32), mask=seen)
+    for name in "k", "v":
+        assert np.array_equal(found[name].any(axis=-1).ravel(), seen)
 
 
 def product_loops(program, cpu):

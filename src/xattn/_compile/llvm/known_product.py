@@ -77,6 +77,5 @@ def _emit(f: Function, target: Target, *arguments: Value) -> None:
         depth=depth >> 1,
         start=start,
     )
-    # Lines beyond the last would be written, so the block's height must divide theirs.
-    microkernel = microkernels(target._replace(columns=4), "float32").general
+    microkernel = microkernels(target, "float32").general
     products.multiply(f, microkernel, operands, "float32")

@@ -31,7 +31,11 @@ def microkernels(target: Target, dtype: str) -> Microkernels:
         tiles = general._replace(name="by_tiles", define=amx.by_tiles, block=block, dot=amx.dot)
         return Microkernels([], tiles)
     if unit.name == "avx512-bf16":
-        general = general._replace(multiply_add=avx512_bf16.multiply_add, dot=avx512_bf16.dot)
+        # Lines past a block's last group of keys belong to other blocks, so these divide a group.
+        block = general.block._replace(lines=4)
+        general = general._replace(
+            block=block, multiply_add=avx512_bf16.multiply_add, dot=avx512_bf16.dot
+        )
     for_few = partial(general._replace, reads=_STORED, most_rows=_FEW)
     for_few_rows = [
         for_few(
