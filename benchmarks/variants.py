@@ -22,7 +22,7 @@ from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 
 import xattn
 from xattn import mods
-from xattn._api.checks.call import prepare
+from xattn._api.checks.call import check_call
 from xattn.integrations.torch import _flex
 from xattn.integrations.torch import flex_attention as drop_in
 
@@ -167,7 +167,7 @@ PORTED: dict[str, Callable[[int], Ported]] = {
 def overheads(qkv: Inputs, **functions: Any) -> list[str]:
     """What each call spends on checks and tracing, and on the lists of the block mask."""
     read_lists = partial(_flex.as_options, *qkv[:2], scale=None, **functions)
-    trace = partial(prepare, dict(zip("qkv", qkv, strict=True)), **read_lists())
+    trace = partial(check_call, dict(zip("qkv", qkv, strict=True)), **read_lists())
     timings = harness.interleave({"trace": trace, "lists": read_lists}, 0)
     return [duration(x.median) for x in timings.values()]
 

@@ -25,7 +25,7 @@ from kernel_table import IMPLEMENTATIONS as IMPLEMENTATIONS
 from kernel_table import call_features, kernel_for, option_features
 
 import xattn
-from xattn._api.attention import plans
+from xattn._api.attention import replays
 from xattn._compile.llvm import launch
 from xattn._compile.triton import tiles as triton_tiles
 from xattn._kernels import table, tiling
@@ -118,7 +118,7 @@ def assert_close(actual, expected, dtype, factor=1):
 def forget_answers():
     """Make xattn choose and plan again, for a test that changes what the machine seems to be."""
     table.answers_by_kind.clear()
-    plans.clear()
+    replays.clear()
 
 
 @functools.cache

@@ -8,13 +8,13 @@ import pytest
 from backends import Backend, need, normal
 
 import xattn
-from xattn._api.attention import plans
+from xattn._api.attention import replays
 from xattn._api.checks import recipe
 from xattn._compile.llvm import launch
 from xattn._kernels import table
 from xattn._kernels.llvm import Llvm
 
-MEMOS = recipe.recipes, plans, table.answers_by_kind, launch.jobs
+MEMOS = recipe.recipes, recipe.recipes_for_any_keys, replays, table.answers_by_kind, launch.jobs
 
 
 @pytest.fixture(autouse=True)
@@ -60,11 +60,11 @@ def work(monkeypatch):
 
     watch(recipe, "check_settings")
     watch(Llvm, "unsupported_reason")
-    watch(Llvm, "plan")
+    watch(Llvm, "replay")
     return done
 
 
-ONCE = ["check_settings", "unsupported_reason", "plan"]
+ONCE = ["check_settings", "unsupported_reason", "replay"]
 
 
 @pytest.mark.parametrize(
@@ -82,7 +82,7 @@ def test_new_arrays_of_the_same_shapes(eager, shapes, layout):
         *qkv, bias, mask = floats(eager, *shapes, (5, 7), (7,), seed=seed)
         options = {"layout": layout, "bias": bias, "mask": mask > -1, "window": (3, 0)}
         assert same(xattn.attention(*qkv, **options), afresh(*qkv, **options))
-        assert [len(memo) for memo in MEMOS] == [2, 1, 1, 1]
+        assert [len(memo) for memo in MEMOS] == [1] * len(MEMOS)
 
 
 def test_lengths_and_offsets_are_run_time_values(eager, work):

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from scripts import ROOT, run_python
 
-from xattn._api.checks.call import prepare
+from xattn._api.checks.call import check_call
 from xattn._api.layout import arrange, to_call
 from xattn._compile.llvm import launch
 from xattn._core.call import DIFFERENTIABLE
@@ -30,7 +30,7 @@ def watch_jobs(threads=None):
 def both_passes(q, k, v, d_out, implementation="llvm", **options):
     """The result and, unlike `attention_vjp`, the gradients of the options too. For NumPy."""
     arrays = {"q": q, "k": k, "v": v}
-    framework, request, sizes, given = prepare(arrays, implementation=implementation, **options)
+    framework, request, sizes, given = check_call(arrays, implementation=implementation, **options)
     request = request._replace(need_lse=True, for_backward=True)
     call, execution = arrange(given, sizes, framework), framework.execution
     wanted = [name for name in DIFFERENTIABLE if getattr(call, name) is not None]

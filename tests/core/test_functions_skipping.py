@@ -14,7 +14,7 @@ from backends import normal, tiles
 from variants import FUNCTIONS, attend, bind, make_tables, results, seen_pairs
 
 import xattn
-from xattn._api.checks.call import prepare
+from xattn._api.checks.call import check_call
 from xattn._compile.ir import KEYS, ROWS
 from xattn._compile.llvm import jit, kernel, planner
 from xattn._compile.llvm.emitter import Emitter
@@ -96,7 +96,7 @@ def test_intervals_hold_every_value_even_where_it_overflows():
     ops, decided = Ops(np, np.float32, "cpu"), []
     for seed in range(1500):
         mask_mod = random_mask(seed)
-        call = prepare(dict.fromkeys("qk", np.ones((1, 1))), mask_mod=mask_mod)[-1]
+        call = check_call(dict.fromkeys("qk", np.ones((1, 1))), mask_mod=mask_mod)[-1]
         text, evaluator = call.spec.mask_mod, Evaluator(call, None, low, ops)
         surely, possibly = mask_bounds(text, evaluator, high)
         seen = mask_mod(0, 0, q_idx, kv_idx)

@@ -22,7 +22,7 @@ def portable(request, monkeypatch):
     """Quick tests take the kernel that compiles nothing."""
     monkeypatch.setattr(theirs, "_FLEX_ATTENTION_DISABLE_COMPILE_DEBUG", True)
     if not request.node.get_closest_marker("slow"):
-        monkeypatch.setattr(_flex, "prepare", partial(_flex.prepare, implementation="tiled"))
+        monkeypatch.setattr(_flex, "check_call", partial(_flex.check_call, implementation="tiled"))
 
 
 def earlier(b, h, q_idx, kv_idx):

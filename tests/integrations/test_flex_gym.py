@@ -50,7 +50,9 @@ def kernel(request, monkeypatch):
     if request.param == "triton":
         pytest.importorskip("triton")
         monkeypatch.setenv("TRITON_INTERPRET", "1")
-    monkeypatch.setattr(_flex, "prepare", partial(_flex.prepare, implementation=request.param))
+    monkeypatch.setattr(
+        _flex, "check_call", partial(_flex.check_call, implementation=request.param)
+    )
     monkeypatch.setattr(theirs, "_FLEX_ATTENTION_DISABLE_COMPILE_DEBUG", True)
     return request.param
 

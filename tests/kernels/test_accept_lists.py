@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from xattn._api.checks.call import prepare
+from xattn._api.checks.call import check_call
 from xattn._core.call import ARRAYS, FIELDS, Spec
 from xattn._kernels import library
 
@@ -12,7 +12,7 @@ X = np.ones((1, 1, 1, 4, 8))
 
 @pytest.fixture
 def plain():
-    checked = prepare(dict.fromkeys("qkv", X))
+    checked = check_call(dict.fromkeys("qkv", X))
     return checked.call, checked.request
 
 

@@ -1,9 +1,9 @@
 """`attention`."""
 
-from functools import partial
+from collections.abc import Hashable
 from typing import Any, Literal, Unpack, overload
 
-from xattn._api.checks.call import Checked, prepare
+from xattn._api.checks.call import Checked, check_call
 from xattn._api.checks.limits import check_limits
 from xattn._api.checks.shapes import Sizes
 from xattn._api.keywords import Options, check_keywords, with_keywords
@@ -13,7 +13,7 @@ from xattn._core.call import Call, Result
 from xattn._core.forward import log_sum_exp
 from xattn._frameworks.base import Framework
 from xattn._kernels import table
-from xattn._kernels.base import Plan, Request
+from xattn._kernels.base import Replay, Request
 from xattn._memo import Memo
 
 
@@ -88,37 +88,42 @@ def attention(
         ``out`` ``(..., Hq, L, Dv)`` with q's array type, device and dtype, or ``(out, lse)``.
     """
     check_keywords("attention", options)
-    return attend(prepare({"q": q, "k": k, "v": v}, return_lse=return_lse, **options))
+    return attend(check_call({"q": q, "k": k, "v": v}, return_lse=return_lse, **options))
 
 
-plans: Memo[Plan] = Memo()
+replays: Memo[Replay] = Memo()
 
 
 def attend(checked: Checked) -> Any:
-    """`attention` on what `prepare` gave."""
-    framework, request, sizes, given = checked
-    check_limits(framework, sizes, given)
-    return framework.execution.jit(_attend, 3)(framework, request, sizes, given)
+    """`attention` on what `check_call` gave."""
+    framework, request, sizes, unarranged = checked
+    check_limits(framework, sizes, unarranged)
+    return framework.execution.jit(_attend, static=3)(framework, request, sizes, unarranged)
 
 
-def _attend(framework: Framework, request: Request, sizes: Sizes, given: Call) -> Any:
-    plan = _plan(framework, request, sizes, given)
-    call = arrange(given, sizes, framework) if plan.reads_shapes or request.need_lse else given
-    return results(framework, request, sizes, call, plan.run(call))
+def _attend(framework: Framework, request: Request, sizes: Sizes, unarranged: Call) -> Any:
+    memory = _describe_memory(framework, sizes, unarranged)
+    if memory is None:  # the framework must see each call, to differentiate or compile it
+        call = arrange(unarranged, sizes, framework)
+        return results(framework, request, sizes, call, framework.execution.attend(call, request))
+
+    key = request, unarranged.spec.settings(), memory
+    replay = replays.get(key)
+    if replay is None:
+        replay = table.prepare_replay(arrange(unarranged, sizes, framework), request)
+        replays.keep(key, replay)
+    needs_axes = replay.reads_shapes or request.need_lse
+    call = arrange(unarranged, sizes, framework) if needs_axes else unarranged
+    return results(framework, request, sizes, call, replay.run(call))
 
 
-def _plan(framework: Framework, request: Request, sizes: Sizes, given: Call) -> Plan:
-    """A plan is kept, unless the framework must see each call to differentiate or compile it."""
-    options, memory = given[4:], sizes.memory
-    if memory is not None and [x for x in options if x is not None]:
-        own = framework.describe_memory(options)
-        memory = own and (memory, own)
-    if memory is None:
-        return Plan(partial(framework.execution.attend, request=request))
-    key = request, given.spec.settings(), memory
-    if plan := plans.get(key):
-        return plan
-    return plans.keep(key, table.plan_forward(arrange(given, sizes, framework), request))
+def _describe_memory(framework: Framework, sizes: Sizes, call: Call) -> Hashable | None:
+    """`Framework.describe_memory` of all the arrays. The checks have done that of q, k and v."""
+    options = call.optional_arrays()
+    if sizes.memory is None or not [x for x in options if x is not None]:
+        return sizes.memory
+    of_options = framework.describe_memory(options)
+    return None if of_options is None else (sizes.memory, of_options)
 
 
 def results(

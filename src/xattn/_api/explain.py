@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Unpack
 
-from xattn._api.checks.call import prepare
+from xattn._api.checks.call import check_call
 from xattn._api.checks.limits import check_limits
 from xattn._api.keywords import Options, check_keywords, with_keywords
 from xattn._api.layout import arrange
@@ -62,7 +62,7 @@ def explain(
     if options.get("seed") is None:
         options["seed"] = 0  # drawing one would move PyTorch's generator on
     arrays = {"q": q, "k": k, "v": v}
-    framework, request, sizes, given = prepare(arrays, return_lse=return_lse, **options)
+    framework, request, sizes, given = check_call(arrays, return_lse=return_lse, **options)
     check_limits(framework, sizes, given)
     request = request._replace(platform=request.platform or framework.likely_platform(given.q))
     call = arrange(given, sizes, framework)

@@ -54,7 +54,7 @@ def arrange(given: Call, sizes: Sizes, framework: Framework) -> Call:
         views = {name: framework.xp.permute_dims(x, (2, 0, 1, 3)) for name, x in pools.items()}
         return given.with_arrays(views | {"q": q})
     v = to_call(given.v, sizes, 1, framework)
-    return Call(given.spec, q, to_call(given.k, sizes, 1, framework), v, *given[4:])
+    return Call(given.spec, q, to_call(given.k, sizes, 1, framework), v, *given.optional_arrays())
 
 
 def from_call(x: Array, sizes: Sizes, framework: Framework, layout: str = "bhsd") -> Array:

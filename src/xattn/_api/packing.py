@@ -28,7 +28,7 @@ def place(
     if is_known and all(isinstance(n, int) for n in sizes):  # a size may be symbolic
         return function(NUMPY, sizes, integers._make(known))
     beside_q = integers._make([None if x is None else framework.to_device(x, q) for x in integers])
-    return framework.execution.jit(function, 2)(framework, sizes, beside_q)
+    return framework.execution.jit(function, static=2)(framework, sizes, beside_q)
 
 
 def as_int32(framework: Framework, x: Array, low: int, high: int) -> Array:

@@ -137,7 +137,7 @@ def paged_attention(
         fields = place(_place_unchecked, framework, queries, (sizes.queries, *pool), table)
         is_valid = framework.to_device(fields.pop("is_valid"), queries)
         result = attend(with_packing(checked, fields))
-        or_nan = framework.execution.jit(_or_nan, 1)
+        or_nan = framework.execution.jit(_or_nan, static=1)
         if not return_lse:
             return or_nan(framework, is_valid, result, None)[0]
         return or_nan(framework, is_valid, *result)

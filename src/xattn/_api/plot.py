@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Unpack
 
 import numpy as np
 
-from xattn._api.checks.call import prepare
+from xattn._api.checks.call import check_call
 from xattn._api.checks.limits import check_limits
 from xattn._api.checks.options import is_integer
 from xattn._api.checks.shapes import Sizes
@@ -55,7 +55,7 @@ def plot_weights(
         raise TypeError(f"size must be an int, the most pixels along a side; got {describe(size)}")
     if size < 1:
         raise ValueError(f"size must be at least 1; got {size}")
-    framework, request, sizes, given = prepare({"q": q, "k": k}, **options)
+    framework, request, sizes, given = check_call({"q": q, "k": k}, **options)
     check_limits(framework, sizes, given)
     if 0 in sizes.scores():
         raise ValueError(f"there is nothing to draw: (..., Hq, L, S) is {sizes.scores()}")

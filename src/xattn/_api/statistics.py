@@ -2,7 +2,7 @@
 
 from typing import Any, Generic, NamedTuple, Unpack
 
-from xattn._api.checks.call import Checked, prepare
+from xattn._api.checks.call import Checked, check_call
 from xattn._api.checks.limits import check_limits
 from xattn._api.checks.options import check_flag
 from xattn._api.checks.shapes import Sizes
@@ -52,13 +52,13 @@ def attention_stats(
     """
     check_keywords("attention_stats", options)
     check_flag("key_mass", key_mass)
-    return measure(prepare({"q": q, "k": k}, **options), key_mass=bool(key_mass))
+    return measure(check_call({"q": q, "k": k}, **options), key_mass=bool(key_mass))
 
 
 def measure(checked: Checked, *, key_mass: bool) -> AttentionStats[Any]:
-    """`attention_stats` on what `prepare` gave."""
+    """`attention_stats` on what `check_call` gave."""
     check_limits(checked.framework, checked.sizes, checked.call)
-    return checked.framework.execution.jit(_measure, 4)(key_mass, *checked)
+    return checked.framework.execution.jit(_measure, static=4)(key_mass, *checked)
 
 
 def _measure(

@@ -6,7 +6,7 @@ import numpy as np
 
 from xattn._api.attention import attend
 from xattn._api.checks.array_options import reads_positions
-from xattn._api.checks.call import prepare
+from xattn._api.checks.call import check_call
 from xattn._api.checks.sequences import Sequences, check_sequences
 from xattn._api.keywords import PlacedOptions, check_keywords, with_keywords
 from xattn._api.packing import as_int32, packed_fields, place, safe_bounds, with_packing
@@ -104,7 +104,7 @@ def varlen_attention(
     integers: tuple[Any, ...] = cu_seqlens_q, cu_seqlens_k, *placed
     given = Sequences(*integers)
     options["q_offset"] = 0  # the columns below place each sequence
-    checked = prepare(arrays, causal=causal, layout="bshd", return_lse=return_lse, **options)
+    checked = check_call(arrays, causal=causal, layout="bshd", return_lse=return_lse, **options)
     framework, _, sizes, call = checked
     sequences, is_checked = check_sequences(
         framework, sizes, given, reads_positions(call.spec, options)

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any, Literal, Unpack, overload
 
 from xattn._api.attention import results
-from xattn._api.checks.call import prepare
+from xattn._api.checks.call import check_call
 from xattn._api.checks.limits import check_limits
 from xattn._api.keywords import Options, check_keywords, with_keywords
 from xattn._api.layout import arrange, from_call, to_call
@@ -59,7 +59,7 @@ def attention_vjp(
     """
     check_keywords("attention_vjp", options)
     arrays = {"q": q, "k": k, "v": v}
-    framework, request, sizes, given = prepare(arrays, return_lse=return_lse, **options)
+    framework, request, sizes, given = check_call(arrays, return_lse=return_lse, **options)
     check_limits(framework, sizes, given)
     xp, execution = framework.xp, framework.execution
     if given.k.shape != k.shape:  # see `repeat_key_heads`

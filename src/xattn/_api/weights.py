@@ -3,7 +3,7 @@
 from functools import partial
 from typing import Any, Unpack
 
-from xattn._api.checks.call import prepare
+from xattn._api.checks.call import check_call
 from xattn._api.checks.limits import check_limits
 from xattn._api.checks.shapes import Sizes
 from xattn._api.keywords import Options, check_keywords, with_keywords
@@ -38,9 +38,9 @@ def attention_weights(
     where no gradient is needed. Otherwise the framework's own operations make them as one tile.
     """
     check_keywords("attention_weights", options)
-    framework, request, sizes, given = prepare({"q": q, "k": k}, **options)
+    framework, request, sizes, given = check_call({"q": q, "k": k}, **options)
     check_limits(framework, sizes, given)
-    return framework.execution.jit(_weigh, 3)(framework, request, sizes, given)
+    return framework.execution.jit(_weigh, static=3)(framework, request, sizes, given)
 
 
 def _weigh(framework: Framework, request: Request, sizes: Sizes, given: Call) -> Any:

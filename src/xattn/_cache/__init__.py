@@ -131,7 +131,7 @@ class KVCache:
         else:
             counts = tokens if counts is None else counts
             wanted = checks.check_counts(framework, state, counts, tokens)
-            stored, lengths, padding, dropped = framework.execution.jit(edits.advance, 4)(
+            stored, lengths, padding, dropped = framework.execution.jit(edits.advance, static=4)(
                 framework, self.capacity, limit, tokens, lengths, dropped, wanted
             )
             starts, shared = state.lengths, None
@@ -151,7 +151,7 @@ class KVCache:
         """
         framework, state = self._framework(), self._state
         wanted = checks.check_lengths(framework, state, lengths)
-        lengths, padding, dropped = framework.execution.jit(edits.shorten, 2)(
+        lengths, padding, dropped = framework.execution.jit(edits.shorten, static=2)(
             framework, state.limit(), state.lengths, state.dropped, wanted
         )
         keys, values = state.keys, state.values
@@ -165,13 +165,15 @@ class KVCache:
         """A cache of these items of the first batch axis, in this order. They may repeat."""
         framework, state = self._framework(), self._state
         indices = checks.check_indices(framework, state, indices)
-        return self._moved(framework.execution.jit(edits.select, 1)(framework, state, indices))
+        return self._moved(
+            framework.execution.jit(edits.select, static=1)(framework, state, indices)
+        )
 
     def resize(self, capacity: int) -> Self:
         """The same tokens, with room for ``capacity``. It raises rather than drop one."""
         framework, capacity = self._framework(), checks.check_capacity(capacity)
         checks.check_room(framework, self._state, capacity)
-        resize = framework.execution.jit(edits.resize, 2)
+        resize = framework.execution.jit(edits.resize, static=2)
         return self._moved(resize(framework, capacity, self._state))
 
     @overload

@@ -6,7 +6,7 @@ import numpy as np
 
 from xattn._api.attention import attend
 from xattn._api.checks.array_options import CHECKS, ArrayOptions
-from xattn._api.checks.call import prepare
+from xattn._api.checks.call import check_call
 from xattn._api.checks.options import check_window, is_integer, is_real
 from xattn._api.checks.shapes import Sizes
 from xattn._api.keywords import DEFAULTS
@@ -47,13 +47,15 @@ def attend_to(
 
     arrays = {"q": q, "k": view.keys, "v": view.values}
     lengths = None if is_masked else view.lengths
-    checked = prepare(arrays, q_offset=view.offsets, kv_lengths=lengths, **options)
+    checked = check_call(arrays, q_offset=view.offsets, kv_lengths=lengths, **options)
     sizes, spec, fields = checked.sizes, checked.call.spec, {}
     if is_masked:
         numbers = [
             _by_item(framework, sizes, x, q) for x in (view.first, view.lengths, view.offsets)
         ]
-        fields["mask"] = framework.execution.jit(views.slot_mask, 2)(framework, reach, *numbers)
+        fields["mask"] = framework.execution.jit(views.slot_mask, static=2)(
+            framework, reach, *numbers
+        )
     for name, value in by_key.items():
         fields.update(_fit(framework, state, view, sizes, name, value, columns[name]))
     if state.dropped is not None and (spec.dropout or spec.score_mod or spec.mask_mod):
@@ -66,7 +68,7 @@ def attend_to(
     out, lse = result if checked.request.need_lse else (result, None)
     if view.failed is None:
         return out, lse
-    return framework.execution.jit(_nan_where, 1)(framework, view.failed, out, lse)
+    return framework.execution.jit(_nan_where, static=1)(framework, view.failed, out, lse)
 
 
 def _without_padding(framework: Framework, state: State, sizes: Sizes, call: Call) -> Arrays:
@@ -80,7 +82,7 @@ def _without_padding(framework: Framework, state: State, sizes: Sizes, call: Cal
             framework, sizes, sizes.keys if call.spec.length is None else call.spec.length, call.q
         )
     padding = _by_item(framework, sizes, state.padding, call.q)
-    return framework.execution.jit(_cut_rows, 2)(framework, sizes.queries, lengths, padding)
+    return framework.execution.jit(_cut_rows, static=2)(framework, sizes.queries, lengths, padding)
 
 
 def _cut_rows(framework: Framework, queries: int, lengths: Array, padding: Array) -> Arrays:

@@ -31,7 +31,7 @@ def prefix(
         keys, values = keys[..., :count, :], values[..., :count, :]
     if shared is not None:
         return View(keys, values, shared.length, shared.length - queries)
-    place = framework.execution.jit(_place, 3)
+    place = framework.execution.jit(_place, static=3)
     return View(keys, values, *place(framework, count, queries, state.lengths, state.padding))
 
 
@@ -68,7 +68,7 @@ def newest(framework: Framework, state: State, shared: Shared | None, reach: Rea
         first: Any = max(position - left, shared.dropped)
         lengths, offsets, failed = shared.length - first, position - first, None
     else:
-        place = framework.execution.jit(_place_in_ring, 2)
+        place = framework.execution.jit(_place_in_ring, static=2)
         lengths, offsets, first, failed, is_refused = place(
             framework, reach, state.lengths, state.padding, state.dropped
         )

@@ -120,6 +120,7 @@ class _TracedOps(Ops):
     """There is one block and one tile, wherever the loops put them, so no box is read."""
 
     differentiable = False
+    loop: _KeyLoop  # `fold_keys` sets it
 
     def __init__(self, signature: Signature, refs: dict[str, Traced]) -> None:
         super().__init__(Namespace(Graph(signature.dtype)), signature.dtype, None)
@@ -182,6 +183,7 @@ class _TracedOps(Ops):
 
         own, other = carried("own"), carried("other")
         joined = None if merge is None else Merge(nodes(other), Step(nodes(merge(own, other))))
+        # The step is traced twice, since an edge has a mask and a guard that a full tile lacks.
         full, edge = traced_step(edge=False), traced_step(edge=True)
         self.loop = _KeyLoop(self._walk(), nodes(own), Step(nodes(state)), full, edge, joined)
         return own

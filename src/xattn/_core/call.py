@@ -147,6 +147,10 @@ class Call(NamedTuple):
         """Those that are present."""
         return {name: x for name, x in zip(ARRAYS, self[1:], strict=True) if x is not None}
 
+    def optional_arrays(self) -> tuple[Maybe, ...]:
+        """All but q, k and v, whether they are present or not."""
+        return self[4:]
+
     def with_arrays(self, arrays: Mapping[str, Any]) -> "Call":
         """The call with these in place of its own."""
         return self._replace(**arrays)

@@ -40,7 +40,7 @@ class Block(NamedTuple):
 
     heads: Box  # over (*batch, Hkv, G)
     rows: Span
-    plan: Any = None  # a list of `KeyTile`, or whatever else this `Ops.fold_keys` reads
+    visits: Any = None  # a list of `KeyTile`, or whatever else this `Ops.fold_keys` reads
 
     def at_rows(self) -> Box:
         return (*self.heads, self.rows, None)
@@ -86,7 +86,7 @@ class Ops:
         An edge tile has hidden pairs. With ``merge``, a kernel may fold chunks of keys apart,
         each from the first ``state``, and join them.
         """
-        for keys, edge in block.plan:
+        for keys, edge in block.visits:
             state = step(state, keys, edge)
         return state
 

@@ -36,7 +36,7 @@ class EagerOps(Ops):
         def is_empty(block: Block, tile: KeyTile) -> bool:  # where intervals could not tell
             return tile.is_edge and self.xp.all(hidden_pairs(call, block, tile.keys, self))
 
-        return [x._replace(plan=[t for t in x.plan if not is_empty(x, t)]) for x in blocks]
+        return [x._replace(visits=[t for t in x.visits if not is_empty(x, t)]) for x in blocks]
 
     def read_visibility(self, call: Call, reaches: list[Reach]) -> Iterable[np.ndarray | None]:
         flags = (self.xp.stack(key_visibility(call, x.strip, x.keys, self)) for x in reaches)

@@ -117,9 +117,9 @@ def _row_cuts(
 
 def reach(block: Block) -> Span:
     """One span over all the tiles of a block's plan."""
-    if not block.plan:
+    if not block.visits:
         return Span(0, 0)
-    first, last = block.plan[0].keys, block.plan[-1].keys
+    first, last = block.visits[0].keys, block.visits[-1].keys
     return Span(first.start, last.start + last.size - first.start)
 
 

@@ -31,7 +31,7 @@ class Request(NamedTuple):
 Runner: TypeAlias = Callable[[Call, Arrays], Arrays]
 
 
-class Plan(NamedTuple):
+class Replay(NamedTuple):
     """The forward pass of calls that differ only in their values, offset and length."""
 
     run: Callable[[Call], Result]
@@ -80,6 +80,6 @@ class Kernel:
         """A function that runs the pass on any call of this kind. It holds no array."""
         raise NotImplementedError
 
-    def plan(self, runner: Runner, call: Call) -> Plan | None:
-        """For a kernel that takes such calls at any offset and length, and gains by planning."""
+    def replay(self, runner: Runner, call: Call) -> Replay | None:
+        """For a kernel that takes any offset and length, and gains by knowing the strides."""
         return None

@@ -10,7 +10,7 @@ from xattn._core.call import ARRAYS, Call, Result
 from xattn._core.fields import KEYS
 from xattn._core.passes import Pass, Schedule, field_of, output_shape
 from xattn._core.visibility import segment_intervals
-from xattn._kernels.base import Kernel, Plan, Request, Runner
+from xattn._kernels.base import Kernel, Replay, Request, Runner
 from xattn._kernels.heads import heads_apart_if_needed
 from xattn._kernels.memory import layout_of
 
@@ -58,8 +58,8 @@ class Llvm(Kernel):
     def prepare(self, pass_: Pass, call: Call, given: Arrays, request: Request) -> Runner:
         return heads_apart_if_needed(pass_, _Runner(pass_, call, given, request))
 
-    def plan(self, runner: Runner, call: Call) -> Plan | None:
-        return runner.plan(call) if isinstance(runner, _Runner) else None
+    def replay(self, runner: Runner, call: Call) -> Replay | None:
+        return runner.replay(call) if isinstance(runner, _Runner) else None
 
 
 class _Runner:
@@ -72,8 +72,8 @@ class _Runner:
         self.adds = pass_.schedule is Schedule.ADD
         self.needed = [name for name in pass_.outputs if request.needs(name)]
 
-        own = native.dtype_name(call.q)
-        work = "float64" if own == "float64" else "float32"
+        q_dtype = native.dtype_name(call.q)
+        work = "float64" if q_dtype == "float64" else "float32"
         dtypes = dict.fromkeys(_ALWAYS, "int32")
         dtypes |= {name: native.dtype_name(x) for name, x in call.arrays().items()}
         self.fields = [name for name in ARRAYS if name in dtypes]
@@ -82,11 +82,11 @@ class _Runner:
             inputs += [(name, "int32") for name in SEGMENT_BOUNDS]
         for name in pass_.inputs:
             is_like_q = name in given and given[name].dtype == call.q.dtype
-            inputs.append((name, own if is_like_q else work))
-        outputs = [(x, own if request.dtype_of(x) == "input" else work) for x in pass_.outputs]
+            inputs.append((name, q_dtype if is_like_q else work))
+        outputs = [(x, q_dtype if request.dtype_of(x) == "input" else work) for x in pass_.outputs]
 
-        self.target = units.target_for_call(own, call.spec.precision)
-        packs_inputs = own == "bfloat16" and self.target.unit != units.VECTOR
+        self.target = units.target_for_call(q_dtype, call.spec.precision)
+        packs_inputs = q_dtype == "bfloat16" and self.target.unit != units.VECTOR
         self.signature = Signature(
             pass_=pass_,
             dtype=work,
@@ -96,7 +96,7 @@ class _Runner:
             score_mod=call.spec.score_mod,
             mask_mod=call.spec.mask_mod,
             packed=call.is_packed(),
-            operand_dtype=own if packs_inputs else None,
+            operand_dtype=q_dtype if packs_inputs else None,
         )
 
     def __call__(self, call: Call, given: Arrays) -> Arrays:
@@ -109,7 +109,7 @@ class _Runner:
         ops = self.framework.execution.dense_ops(call.q)
         return {name: ops.sum_to(x, output_shape(name, call)) for name, x in outputs.items()}
 
-    def plan(self, call: Call) -> Plan:
+    def replay(self, call: Call) -> Replay:
         """The launch of this call, with other inputs and another `Spec` each time."""
         launch = self._launch(call, {})
         kernel, outputs, layouts = launch.kernel, launch.outputs, self.native.layouts(launch)
@@ -118,7 +118,7 @@ class _Runner:
             inputs = self._inputs(call, {})
             return Result(*self.native.run(Launch(kernel, call.spec, inputs, outputs, layouts)))
 
-        return Plan(run, reads_shapes=layouts is None)
+        return Replay(run, reads_shapes=layouts is None)
 
     def _launch(self, call: Call, given: Arrays) -> Launch:
         kernel = jit.compiled(self.signature, self.target)

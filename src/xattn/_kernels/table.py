@@ -1,4 +1,4 @@
-"""The ordered table of kernels, the one rule that picks from it, and the way to run a pass."""
+"""The ordered table of kernels, and the one rule that picks from it. `run` is the way in."""
 
 from collections.abc import Collection
 from functools import partial
@@ -7,7 +7,7 @@ from typing import NamedTuple
 from xattn._core.array import Array, Arrays
 from xattn._core.call import Call, Gradients, Result
 from xattn._core.passes import FORWARD, Pass, backward_inputs, backward_pass, by_array
-from xattn._kernels.base import Kernel, Plan, Request, Runner
+from xattn._kernels.base import Kernel, Replay, Request, Runner
 from xattn._kernels.cudnn import Cudnn
 from xattn._kernels.llvm import Llvm
 from xattn._kernels.portable import Dense, Tiled
@@ -16,13 +16,12 @@ from xattn._kernels.triton import Triton, WithoutTriton
 from xattn._memo import Memo
 
 _FUSED = Sdpa(), Cudnn(), Llvm(), Triton()
-_PORTABLE = Tiled(), Dense()
 
 # What each value of ``implementation`` tries, in order.
 TABLE: dict[str, tuple[Kernel, ...]] = {
-    "auto": (*_FUSED, _PORTABLE[0]),
+    "auto": (*_FUSED, Tiled()),
     "fused": (*_FUSED, WithoutTriton()),
-    **{kernel.name: (kernel,) for kernel in (*_FUSED, *_PORTABLE)},
+    **{kernel.name: (kernel,) for kernel in (*_FUSED, Tiled(), Dense())},
 }
 
 
@@ -108,10 +107,11 @@ def forward(call: Call, request: Request) -> Result:
     return Result(**run(FORWARD, call, {}, request))
 
 
-def plan_forward(call: Call, request: Request) -> Plan:
+def prepare_replay(call: Call, request: Request) -> Replay:
+    """`forward` for later calls with these shapes, strides and settings, with the choice made."""
     answers = _answers(FORWARD, call, call.arrays(), request)
     kernel, runner = answers.prepare(FORWARD, call, {}, request)
-    return kernel.plan(runner, call) or Plan(partial(forward, request=request))
+    return kernel.replay(runner, call) or Replay(partial(forward, request=request))
 
 
 def backward(

@@ -170,5 +170,5 @@ def attend(check: Callable[[], Checked], group: Any, axis_name: Hashable, check_
     check_shards(settings.sizes, given.spec.right, size)
     ring = JaxRing(settings.request, size, settings.order, axis_name)
     must_compare = check_ranks and size > 1 and _may_disagree(given, axis_name)
-    run = ring.framework.execution.jit(_run, 3)
+    run = ring.framework.execution.jit(_run, static=3)
     return run(settings, ring, json.dumps(facts) if must_compare else None, given)

@@ -3,7 +3,7 @@
 import zlib
 from typing import Any, NamedTuple, TypeAlias
 
-from xattn._api.checks.call import prepare
+from xattn._api.checks.call import check_call
 from xattn._api.checks.options import check_dropout, check_name, check_window
 from xattn._api.checks.shapes import Sizes
 from xattn._api.keywords import DEFAULTS, check_keywords
@@ -60,7 +60,7 @@ def check_request(arrays: dict[str, Any], order: str, options: dict[str, Any]) -
     check_name("order", order, ORDERS)
     if check_dropout(options["dropout"]) and options["seed"] is None:
         raise ValueError("ring_attention needs a seed for dropout, the same on every rank")
-    framework, request, sizes, call = prepare(arrays, **options)
+    framework, request, sizes, call = check_call(arrays, **options)
     if order == "zigzag" and (sizes.queries % 2 or sizes.keys % 2):
         raise ValueError(
             'order="zigzag" needs shards of even length, as ring_shard makes them; '

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from typing import Any
 
 from xattn._api.attention import attend, attention
-from xattn._api.checks.call import prepare
+from xattn._api.checks.call import check_call
 from xattn._api.weights import attention_weights
 from xattn._core.call import Array
 from xattn.integrations._extras import require
@@ -98,7 +98,7 @@ def _last_seen(mask: Array, keys: int) -> Array:
 
 def _with_one_pattern(q: Array, k: Array, v: Array, **options: Any) -> Array:
     """`attention` with dropout that all items and heads share, which is Flax's default."""
-    checked = prepare({"q": q, "k": k, "v": v}, **options)
+    checked = check_call({"q": q, "k": k, "v": v}, **options)
     streams = checked.call.streams
     if streams is not None and 0 not in streams.shape:
         checked = checked.with_arrays({"streams": jnp.full_like(streams, jnp.ravel(streams)[0])})

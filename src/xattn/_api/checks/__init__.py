@@ -1,1 +1,1 @@
-"""Every check of a call's arguments. `call.prepare` applies them all."""
+"""Every check of a call's arguments. `call.check_call` applies them all."""

@@ -185,7 +185,9 @@ class ArrayOptions:
                 seed = xp.astype(seed, xp.int64)
                 high = xp.astype(seed >> 32, xp.int32) + xp.astype(seed < 0, xp.int32)
         heads = (*sizes.batch, sizes.kv_heads, sizes.groups)
-        self.fields["streams"] = framework.execution.jit(_streams, 2)(framework, heads, low, high)
+        self.fields["streams"] = framework.execution.jit(_streams, static=2)(
+            framework, heads, low, high
+        )
 
 
 # The check of each option that is only an array

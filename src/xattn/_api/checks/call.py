@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 from xattn._api.checks.array_options import CHECKS, ArrayOptions
 from xattn._api.checks.functions import FunctionOptions
 from xattn._api.checks.recipe import Recipe, find_recipe
-from xattn._api.checks.settings import Given
+from xattn._api.checks.settings import UserOptions
 from xattn._api.checks.shapes import Sizes
 from xattn._core.array import Arrays
 from xattn._core.call import Call
@@ -25,24 +25,24 @@ class Checked(NamedTuple):
         return self._replace(call=self.call.with_arrays(arrays))
 
 
-def prepare(arrays: dict[str, Any], /, **options: Any) -> Checked:
+def check_call(arrays: dict[str, Any], /, **options: Any) -> Checked:
     """``arrays`` holds q, k and, unless the pass reads no values, v."""
     return check_options(*find_recipe(arrays, options))
 
 
-def check_options(recipe: Recipe, arrays: Arrays, options: Given) -> Checked:
+def check_options(recipe: Recipe, arrays: Arrays, options: UserOptions) -> Checked:
     """The checks that a recipe does not keep."""
     (framework, request, spec, sizes), q = recipe, arrays["q"]
-    given = ArrayOptions(framework, sizes, q)
-    offset, length = given.place_queries(spec, options)
+    checker = ArrayOptions(framework, sizes, q)
+    offset, length = checker.place_queries(spec, options)
     spec = spec.at(offset, length)
     for name, value in options.items():
         if name in CHECKS and value is not None:
-            CHECKS[name](given, name, value)
+            CHECKS[name](checker, name, value)
     if spec.dropout or options.get("seed") is not None:
-        given.streams(options.get("seed"), spec.dropout)
+        checker.streams(options.get("seed"), spec.dropout)
 
-    fields = given.fields
+    fields = checker.fields
     if options.get("score_mod") is not None or options.get("mask_mod") is not None:
         functions = FunctionOptions(framework, sizes, q, framework.work_name(q))
         spec = functions.trace(spec, options.get("score_mod"), options.get("mask_mod"))

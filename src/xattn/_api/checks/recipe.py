@@ -8,7 +8,7 @@ are no part of it, and if k and v have grown, only their shapes are checked agai
 from typing import Any, NamedTuple
 
 from xattn._api.checks.arrays import check_arrays
-from xattn._api.checks.settings import SETTINGS, Given, check_settings
+from xattn._api.checks.settings import SETTINGS, UserOptions, check_settings
 from xattn._api.checks.shapes import Sizes, check_shapes
 from xattn._api.layout import repeat_key_heads
 from xattn._core.array import Arrays
@@ -29,9 +29,10 @@ class Recipe(NamedTuple):
 
 
 recipes: Memo[Recipe] = Memo()
+recipes_for_any_keys: Memo[Recipe] = Memo()  # whose `sizes` are those of some other k and v
 
 
-def find_recipe(arrays: dict[str, Any], options: Given) -> tuple[Recipe, Arrays, Given]:
+def find_recipe(arrays: dict[str, Any], options: UserOptions) -> tuple[Recipe, Arrays, UserOptions]:
     """The recipe, and the arguments as it takes them: converted, if they were unusual."""
     framework = framework_of(arrays["q"])
     memory = None if framework is None else framework.describe_memory(arrays.values())
@@ -41,19 +42,22 @@ def find_recipe(arrays: dict[str, Any], options: Given) -> tuple[Recipe, Arrays,
     if recipe := recipes.get((memory, settings)):
         return recipe, arrays, options
 
-    kind = memory[0], *[x.dtype for x in arrays.values()], settings  # all but the shapes of k and v
-    if recipe := recipes.get(kind):
+    q_memory, *_ = memory
+    kind = q_memory, *[x.dtype for x in arrays.values()], settings
+    if recipe := recipes_for_any_keys.get(kind):
         sizes = _check_sizes(recipe.framework, arrays, recipe.spec.layout)
     else:
         recipe, converted, options = _make_recipe(arrays, options)
-        if converted is not arrays:
+        if converted is not arrays:  # as by autocast. A kept recipe would skip that
             return recipe, converted, options
-        sizes = recipes.keep(kind, recipe).sizes
-    recipe = Recipe(*recipe[:3], sizes._replace(memory=memory))
+        sizes = recipes_for_any_keys.keep(kind, recipe).sizes
+    recipe = recipe._replace(sizes=sizes._replace(memory=memory))
     return recipes.keep((memory, settings), recipe), arrays, options
 
 
-def _make_recipe(arrays: dict[str, Any], options: Given) -> tuple[Recipe, Arrays, Given]:
+def _make_recipe(
+    arrays: dict[str, Any], options: UserOptions
+) -> tuple[Recipe, Arrays, UserOptions]:
     framework, arrays = check_arrays(arrays)
     request, spec, options = check_settings(framework, arrays["q"], options)
     sizes = _check_sizes(framework, arrays, spec.layout)
@@ -69,7 +73,7 @@ def _check_sizes(framework: Framework, arrays: Arrays, layout: str) -> Sizes:
     return sizes
 
 
-def _plain_settings(options: Given) -> tuple[object, ...] | None:
+def _plain_settings(options: UserOptions) -> tuple[object, ...] | None:
     """The settings as a key, if they are all plain values."""
     key: list[object] = []
     for name, value in options.items():

@@ -20,7 +20,7 @@ from xattn._core.call import Spec
 from xattn._frameworks.base import Framework
 from xattn._kernels.base import Request
 
-Given = dict[str, Any]  # options as the user gave them
+UserOptions = dict[str, Any]  # by keyword, not yet checked
 
 # `_check` sees no other option, so a recipe's key holds all that its answer depends on.
 SETTINGS = {
@@ -32,7 +32,9 @@ SETTINGS = {
 }
 
 
-def check_settings(framework: Framework, q: Array, options: Given) -> tuple[Request, Spec, Given]:
+def check_settings(
+    framework: Framework, q: Array, options: UserOptions
+) -> tuple[Request, Spec, UserOptions]:
     """A `Spec` with no offset, length or function yet, and the options that are left to check.
 
     A setting that is an array with unknown values becomes one of those.
@@ -46,7 +48,7 @@ def check_settings(framework: Framework, q: Array, options: Given) -> tuple[Requ
     return *_check(framework, q, settings), options
 
 
-def _check(framework: Framework, q: Array, settings: Given) -> tuple[Request, Spec]:
+def _check(framework: Framework, q: Array, settings: UserOptions) -> tuple[Request, Spec]:
     check_name("implementation", settings["implementation"], IMPLEMENTATIONS)
     check_name("layout", settings["layout"], LAYOUTS)
     check_name("precision", settings["precision"], PRECISIONS)

@@ -102,7 +102,7 @@ def _run(pass_: Pass, request: Request, call: Call, given: Arrays) -> Arrays:
 
 class JaxExecution(Execution):
     def attend(self, call: Call, request: Request) -> Result:
-        return self.jit(_attend, 1)(request, call)
+        return self.jit(_attend, static=1)(request, call)
 
     def pull_back(
         self,
@@ -113,10 +113,12 @@ class JaxExecution(Execution):
         d_log_sum: Array | None,
         wanted: Collection[str],
     ) -> Gradients:
-        return self.jit(_pull_back, 2)(request, tuple(wanted), call, result, d_out, d_log_sum)
+        return self.jit(_pull_back, static=2)(
+            request, tuple(wanted), call, result, d_out, d_log_sum
+        )
 
     def run(self, pass_: Pass, call: Call, given: Arrays, request: Request) -> Arrays:
-        return self.jit(_run, 2)(pass_, request._replace(need_lse=True), call, given)
+        return self.jit(_run, static=2)(pass_, request._replace(need_lse=True), call, given)
 
     def unless_differentiated(
         self, fast: Callable[[Call], Array], plain: Callable[[Call], Array], call: Call

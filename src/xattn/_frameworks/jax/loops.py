@@ -140,7 +140,7 @@ class StagedOps(LoopOps):
         outer = [axis for axis in axes if axis not in inner]
 
         def share_a_plan(sums: Arrays, strip: Block) -> Arrays:
-            strip = strip._replace(plan=self._plan(call, strip))
+            strip = strip._replace(visits=self._plan(call, strip))
             return self._fold_along(inner, strip, body, sums)
 
         everything = Block((None,) * (call.q.ndim - 2), Span(0, call.q.shape[-2]))
@@ -168,7 +168,7 @@ class StagedOps(LoopOps):
                     n, place = lax.div(n, count), lax.rem(n, count)
                 spans[axis] = _tile(place * sizes[axis], sizes[axis], shape[axis])
             heads = tuple(spans.get(axis, span) for axis, span in enumerate(whole.heads))
-            return body(sums, Block(heads, spans.get(len(heads), whole.rows), whole.plan))
+            return body(sums, Block(heads, spans.get(len(heads), whole.rows), whole.visits))
 
         total = prod(counts.values())
         return self._repeat(0, total, total, step, sums)
@@ -224,7 +224,7 @@ class StagedOps(LoopOps):
             is_empty = jnp.all(hidden_pairs(self.call, block, keys, self))
             return lax.cond(is_empty, lambda x: x, lambda x: step(x, keys, True), so_far)
 
-        for loop in block.plan:
+        for loop in block.visits:
             state = self._repeat(loop.start, loop.stop, loop.most, partial(visit, loop), state)
         return state
 

@@ -73,7 +73,7 @@ class _Pass:
         types, spec = self.result_types(tensors), self.spec._replace(length=call.key_limit())
         sums: Tensors = [ops.full(shape, 0.0) for shape, _ in types]
         for block in ops.blocks(call):
-            if not block.plan and call.sinks is None:
+            if not block.visits and call.sinks is None:
                 continue
             keys = reach(block)
             boxes = {
@@ -86,7 +86,7 @@ class _Pass:
                 None if x is None else ops.take(x.detach(), boxes[axes])
                 for x, axes in zip(tensors, self.in_axes, strict=True)
             ]
-            strip = block._replace(plan=[(keys, call.hides_keys())] if block.plan else [])
+            strip = block._replace(visits=[(keys, call.hides_keys())] if block.visits else [])
             with torch.enable_grad(), no_autocast(call.q):
                 terms = self.on_strip(spec, slices, _StripOps(call.q, strip))
             for total, axes, term in zip(sums, self.out_axes, terms, strict=True):

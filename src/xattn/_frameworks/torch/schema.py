@@ -39,7 +39,8 @@ class Schema(NamedTuple):
     results: str
 
     def text(self) -> str:
-        defaults = {name: [] if x == () else x for name, x in Spec._field_defaults.items()}
+        declared: dict[str, object] = Spec._field_defaults
+        defaults = {name: [] if x == () else x for name, x in declared.items()}
         arguments = [
             *map(_declare_number, Spec._fields[:_SAVED_NUMBERS]),
             *map(_declare_array, ARRAYS[:_SAVED_ARRAYS]),

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from xattn._api.attention import attend
-from xattn._api.checks.call import prepare
+from xattn._api.checks.call import check_call
 from xattn._api.statistics import measure
 from xattn._api.types import ScoreMod
 from xattn._compile.user.trace import AsInFlexAttention
@@ -52,7 +52,7 @@ def flex_attention(
     options = as_options(q, k, score_mod, block_mask, scale)
     needs_lse = bool(return_lse if return_aux is None else return_aux.lse)
     q, k, v, layout = in_memory_order(q, k, v)
-    checked = prepare({"q": q, "k": k, "v": v}, layout=layout, return_lse=needs_lse, **options)
+    checked = check_call({"q": q, "k": k, "v": v}, layout=layout, return_lse=needs_lse, **options)
     out, lse = attend(checked) if needs_lse else (attend(checked), None)
     out = heads_first(out, layout)
     if return_aux is None:

@@ -8,7 +8,7 @@ from typing import NamedTuple, TypeAlias
 import torch
 from torch import Tensor
 
-from xattn._api.checks.call import prepare
+from xattn._api.checks.call import check_call
 from xattn._api.checks.options import check_flag
 from xattn._api.statistics import AttentionStats, measure
 from xattn.integrations.transformers._mask import Options
@@ -52,7 +52,7 @@ def record(
     recorders = _recorders()
     if not recorders:
         return
-    checked = prepare({"q": q, "k": k}, **options)
+    checked = check_call({"q": q, "k": k}, **options)
     if row_sinks is not None:  # kernels read the sinks as a column, so each row may have its own
         sinks = row_sinks.to(checked.framework.work_dtype(q)).expand(*q.shape[:-1], 1)
         sinks = sinks.unflatten(1, (checked.sizes.kv_heads, checked.sizes.groups))
