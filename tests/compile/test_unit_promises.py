@@ -10,6 +10,7 @@ from compile import cpu_units, guarded
 from compile.cpu_units import on_unit
 from compile.jobs import assert_same_bits, both_passes, in_new_process, watch_jobs
 from ml_dtypes import finfo
+from paging import make_step
 
 import xattn
 
@@ -263,3 +264,23 @@ def test_statistics_and_weights(unit):
     for x, y in zip(stats, wide_stats, strict=True):  # no weight is rounded on the way to these
         np.testing.assert_allclose(x, y, 1e-4, 1e-4, equal_nan=False)
     np.testing.assert_allclose(weights.astype(float), wide_weights, unit.tolerance, equal_nan=False)
+
+
+def test_pages_give_the_bits_of_contiguous_keys(unit):
+    """Steps alone, whose heads share a task, and then beside a chunk. Freed pages are wild."""
+    options = {"window": (150, 0), "precision": "high", "return_lse": True}
+    for sequences in [(1, 300), (1, 41), (1, 200)], [(1, 300), (40, 217), (0, 9)]:
+        step = make_step(sequences, unit.dtype, page_size=5, sizes=(32, 32), left=150)
+        with watch_jobs(1):
+            found = step.call(**options)
+        expected = step.one_by_one(xattn.attention, **options)
+        for actual, wanted in zip(found, expected, strict=True):
+            assert_same_bits(actual, wanted)
+
+
+@pytest.mark.parametrize("name", cpu_units.EVERY)
+def test_scaled_pages(name):
+    step = make_step([(1, 300), (40, 217)], "bfloat16", "int8", 5, left=150)
+    with on_unit(name):
+        out = step.call(window=(150, 0))
+    assert_close(out, step.expected(window=(150, 0))[0], "bfloat16")

@@ -211,4 +211,6 @@ def bad_entries(framework: Framework, table: Table, counts: Any, pool: Pool) -> 
         first = framework.clamp(table.lengths - counts, 0, MAX_INDEX)
         starts = first - framework.clamp(table.left, 0, MAX_INDEX)
         is_needed = is_needed & (columns >= (starts // pool.page_size)[:, None])
+    if entries.dtype not in (xp.int32, xp.int64):  # a narrow one would wrap the number of pages
+        entries = framework.clamp(entries, -1, pool.pages)
     return is_needed & ((entries < 0) | (entries >= pool.pages))

@@ -176,7 +176,8 @@ class _Tasks:
         """The header, and the cost in multiply-adds."""
         adds = self.program.schedule is Schedule.ADD
         # Roughly: no block is cheaper than 8 rows, and a row's set-up costs 8 keys.
-        scores = self.items * max(self.rows, 8 * self.sequences) * (self.reach + 8)
+        blocks = self.sequences if "block_table" in self.shapes else 1  # that visit all of `reach`
+        scores = self.items * max(self.rows, 8 * blocks) * (self.reach + 8)
         cost = scores * ((self.depth + self.width) * (3 if adds else 1) + _score_cost(self.program))
         threads = max(1, min(threads, cost // grain))
         panel_blocks = self._panel_blocks(threads)
