@@ -289,6 +289,13 @@ def test_bad_input_names_its_cause(backend):
     assert call(table=[[-1, 1], [0, 0]], window=(2, 0), implementation="tiled")().shape == (2, 4, 8)
 
 
+@pytest.mark.slow
+def test_tiled_reads_no_value_of_a_device_that_it_cannot_wait_for():
+    torch, step = need("torch"), make_step([(1, 9), (2, 5)], stored="int8")
+    out = step.call(lambda x: torch.tensor(x, device="meta"), implementation="tiled")
+    assert out.is_meta and out.shape == (3, 4, 16)
+
+
 def test_other_libraries_are_refused():
     xp = need("array_api_strict")
     pool = xp.ones((1, 1, 1, 4))

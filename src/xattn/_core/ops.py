@@ -114,7 +114,8 @@ class Ops:
             self.take(x, (*block.heads, None, None)) for x in (call.block_table, call.cu_seqlens)
         )
         first_row = rows.start if rows.fresh is None else rows.fresh
-        sequence = xp.sum(xp.astype(bounds[..., 1:] <= first_row, xp.int32))
+        has_ended = xp.astype(bounds[..., 1:] <= first_row, xp.int32)
+        sequence = xp.reshape(xp.sum(has_ended), (1,))  # PyTorch reads a 0-d index on the host
         j = self.indices(keys)
         page = xp.clip(table[..., sequence, j // page_size], 0, pages - 1)
         pools = {name: x for name in call.pools() if (x := getattr(call, name)) is not None}
