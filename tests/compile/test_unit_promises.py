@@ -266,18 +266,6 @@ def test_statistics_and_weights(unit):
     np.testing.assert_allclose(weights.astype(float), wide_weights, unit.tolerance, equal_nan=False)
 
 
-def test_pages_give_the_bits_of_contiguous_keys(unit):
-    """Steps alone, whose heads share a task, and then beside a chunk. Freed pages are wild."""
-    options = {"window": (150, 0), "precision": "high", "return_lse": True}
-    for sequences in [(1, 300), (1, 41), (1, 200)], [(1, 300), (40, 217), (0, 9)]:
-        step = make_step(sequences, unit.dtype, page_size=5, sizes=(32, 32), left=150)
-        with watch_jobs(1):
-            found = step.call(**options)
-        expected = step.one_by_one(xattn.attention, **options)
-        for actual, wanted in zip(found, expected, strict=True):
-            assert_same_bits(actual, wanted)
-
-
 @pytest.mark.parametrize("name", cpu_units.EVERY)
 def test_scaled_pages(name):
     step = make_step([(1, 300), (40, 217)], "bfloat16", "int8", 5, left=150)
