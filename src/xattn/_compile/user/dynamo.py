@@ -70,6 +70,8 @@ class _StandIns(_Mode):
 
 
 def call_on_symbols(function: Function, *symbols: Traced) -> object:
+    if torch.compiler.is_exporting():  # a strict export takes a mode for a side effect, and warns
+        return function(*symbols)
     with _Mode():
         return function(*symbols)
 
