@@ -43,7 +43,7 @@ def add_sidebar(app, name, source):
         return
     _, table = source[0].split("\n## Docs\n")
     rows = [line for line in table.splitlines() if line.startswith("|")]
-    links = re.findall(r"\[([^]]+)\]\(([\w/]+)\.md\)", "\n".join(rows))
+    links = re.findall(r"\[([^]]+)\]\(([\w/-]+)\.md\)", "\n".join(rows))
     pages = [f"{title.replace('`', '')} <{path}>" for title, path in links]
     source[0] += "\n".join(["\n```{toctree}", ":hidden:", *pages, "```\n"])
 
