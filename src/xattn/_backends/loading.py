@@ -78,7 +78,7 @@ class LoadedFramework:
         """Raise unless arrays of this dtype can be made."""
         if dtype not in DTYPES:
             raise ValueError(f"dtype must be one of {', '.join(DTYPES)}, got {dtype!r}")
-        if dtype not in self.dtypes:
+        if dtype == "bfloat16" and dtype not in self.dtypes:
             raise UnavailableError("NumPy has no bfloat16: add it with pip install ml_dtypes")
 
     def context(self, dtype: str) -> contextlib.AbstractContextManager[object]:
@@ -144,7 +144,7 @@ class _Torch(LoadedFramework):
     def array(self, values: np.ndarray, dtype: str) -> Native:
         self.require(dtype)
         # The copy has PyTorch's alignment: BLAS may round differently at another.
-        host = self.module.from_numpy(np.array(values, order="C"))
+        host = self.module.from_numpy(np.require(values, requirements="CW"))
         return host.to(getattr(self.module, dtype), copy=True).to(self.device)
 
     def empty(self, size: int, dtype: str) -> Native:
@@ -169,7 +169,7 @@ class _Torch(LoadedFramework):
         return str(array.device)
 
     def to_numpy(self, array: Native) -> np.ndarray:
-        return np.array(array.detach().cpu().double().numpy())
+        return np.asarray(array.detach().cpu().to(self.module.float64, copy=True).numpy())
 
     def synchronize(self, result: Native = None) -> None:
         if self.gpu:
