@@ -13,7 +13,7 @@ CHEAP = {
     "cascade_covers_queries": ("shared-pages", "a common prefix", 150),
     "finite_mask": ("empty-rows", "gives hidden values", 20),
     "key_tiles_rounded_apart": ("mask", "does not see key 64", 150),
-    "idle_split_keeps_zero_lse": ("accuracy", "length 2049", 2049),
+    "idle_split_keeps_zero_lse": ("accuracy", "length 2050", 2400),
     "merge_max_from_zero": ("no-max-subtraction", "underflows", 300),
     "blind_row_lse_unguarded": ("gradient", "L > S", 20),
 }

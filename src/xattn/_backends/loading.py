@@ -145,7 +145,9 @@ class _Torch(LoadedFramework):
         self.require(dtype)
         # The copy has PyTorch's alignment: BLAS may round differently at another.
         host = self.module.from_numpy(np.require(values, requirements="CW"))
-        return host.to(getattr(self.module, dtype), copy=True).to(self.device)
+        contiguous = self.module.contiguous_format
+        copy = host.to(getattr(self.module, dtype), copy=True, memory_format=contiguous)
+        return copy.to(self.device)
 
     def empty(self, size: int, dtype: str) -> Native:
         try:

@@ -136,7 +136,6 @@ class Plan:
             yield from sequence_steps(self.steps)
         if spec.storage == "paged":
             yield from page_steps(self.steps)
-        yield from split_steps(self.steps)
         yield from self._training()
 
         for backward in (False, True)[: 1 + self.steps.has_backward]:
@@ -160,6 +159,8 @@ class Plan:
             yield from self.steps.form(forms.length(LONG), *thin, *forms.taken(*spec.features))
         if spec.storage != "dense":
             yield from self.steps.ragged(forms.length(LONG), *thin)
+        # These run few probes, which could name only a symptom of what the forms above explain.
+        yield from split_steps(self.steps)
         if self.is_first:
             yield from self.steps.form(forms.longest, *thin)
 
