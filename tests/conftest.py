@@ -15,6 +15,7 @@ A GPU's cells exist only where there is one.
 """
 
 import contextlib
+import importlib.util
 import itertools
 import os
 from pathlib import Path
@@ -198,6 +199,17 @@ def implementation(request, monkeypatch):
 @pytest.fixture
 def cell(backend, dtype, implementation):
     return backends.Cell(backend, dtype, implementation)
+
+
+@pytest.fixture
+def rank_promotion_allowed(monkeypatch):
+    """JAX's default, for code that stands for a user's own."""
+    if importlib.util.find_spec("jax") is None:
+        yield
+        return
+    with importlib.import_module("jax").numpy_rank_promotion("allow"):
+        monkeypatch.setenv("JAX_NUMPY_RANK_PROMOTION", "allow")  # for the command's own process
+        yield
 
 
 @pytest.fixture

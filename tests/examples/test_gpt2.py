@@ -28,7 +28,11 @@ PROMPT = (
     "When the wind finally dropped, he walked with them down to the"
 )
 
-pytestmark = [pytest.mark.slow, pytest.mark.network]
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.network,
+    pytest.mark.usefixtures("rank_promotion_allowed"),
+]
 
 
 @pytest.fixture(scope="module")
