@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-from backends import assert_close, normal
+from backends import assert_close, forget_answers, normal
 from compile.jobs import in_new_process
 from scripts import run_python
 
@@ -21,6 +21,7 @@ def compilations(**options):
     count, wide = [], normal(*[(2, 9, 4)] * 3)
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(jit, "_compiled", {})
+        forget_answers()
         patch.setattr(jit, "optimise", lambda *args, f=jit.optimise: count.append(1) or f(*args))
         out = xattn.attention(*map(np.float32, wide), implementation="llvm", **options)
     assert_close(out, xattn.attention(*wide, implementation="dense", **options), "float32")

@@ -23,9 +23,9 @@ _MAKERS = (
     "chunked_overlay",
     "blockwise_overlay",
     "packed_sequence_mask_function",
-    "remap_positions_for_packed_sequence",  # 5.17 lacks it
 )
-_PRESENT: dict[str, FunctionType] = {x: getattr(hf, x) for x in _MAKERS if hasattr(hf, x)}
+_SINCE_OLDEST = [x for x in ("remap_positions_for_packed_sequence",) if hasattr(hf, x)]
+_PRESENT: dict[str, FunctionType] = {x: getattr(hf, x) for x in (*_MAKERS, *_SINCE_OLDEST)}
 # A closure is recognised by its code, so no function from elsewhere is mistaken for one.
 _MAKER_OF = {
     code: name
