@@ -15,6 +15,7 @@ A GPU's cells exist only where there is one.
 """
 
 import contextlib
+import gc
 import importlib.util
 import itertools
 import os
@@ -44,6 +45,9 @@ import backends  # noqa: E402
 import quick  # noqa: E402
 from kernel_table import NAMED, kernel_for  # noqa: E402
 from mixes import EFFORT  # noqa: E402
+
+# The frameworks hold millions of objects, and Python's default would walk them again and again.
+gc.set_threshold(20_000, 10, 20)
 
 backends.import_triton()
 
