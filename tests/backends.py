@@ -77,7 +77,9 @@ def import_triton():
     if importlib.util.find_spec("triton") and not has_gpu("torch"):
         with pytest.MonkeyPatch.context() as patch:
             patch.setenv("TRITON_INTERPRET", "1")
-            importlib.import_module("triton")
+            knobs = importlib.import_module("triton").knobs
+        # It asks again for each kernel, and one that is made for meta tensors may be run later.
+        knobs.propagate_env, knobs.runtime.interpret = False, True
 
 
 def cases(options_by_name, names=None):
