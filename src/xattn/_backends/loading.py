@@ -144,7 +144,7 @@ class _Torch(LoadedFramework):
     def array(self, values: np.ndarray, dtype: str) -> Native:
         self.require(dtype)
         # The copy has PyTorch's alignment: BLAS may round differently at another.
-        host = self.module.from_numpy(np.require(values, requirements="CW"))
+        host = self.module.from_numpy(np.require(values, requirements=["C", "W"]))
         contiguous = self.module.contiguous_format
         copy = host.to(getattr(self.module, dtype), copy=True, memory_format=contiguous)
         return copy.to(self.device)
