@@ -56,7 +56,7 @@ def main() -> None:
         runs = ways(*map(array, (q, k, v)), array)
         for run in runs.values():
             np.testing.assert_allclose(run(), peer(), atol=1e-5)
-        times = harness.interleave(runs | {"SDPA": peer}, seconds=0)
+        times = harness.interleave(runs | {"SDPA": peer}, seconds=0, rounds=25)
         for name in runs:
             own = times[name].median
             ratios = [f"{times[other].median / own:.2f}x" for other in ("A plain call", "SDPA")]
