@@ -4,7 +4,7 @@ A value is a pure expression over at most two named axes. It has no shape and no
 sizes are run-time values, and a code generator picks the order. So there is no transpose.
 """
 
-from collections.abc import Collection
+from collections.abc import Collection, Container, Iterable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -50,6 +50,17 @@ class Node:
     @property
     def is_elementwise(self) -> bool:
         return self.op not in (*LEAVES, *REDUCTIONS, "matmul")
+
+
+def inputs_of(nodes: Iterable[Node], leaves: Container[Node] = ()) -> dict[Node, None]:
+    """These nodes and all that they are computed from, in a fixed order."""
+    found: dict[Node, None] = {}
+    waiting = list(nodes)
+    while waiting:
+        if (node := waiting.pop()) not in found:
+            found[node] = None
+            waiting += () if node in leaves else node.args
+    return found
 
 
 class Graph:

@@ -4,7 +4,7 @@ from collections.abc import Container, Iterable
 from enum import Enum, auto
 from functools import lru_cache
 
-from xattn._compile.ir import KEYS, ROWS, Node, Program, Write
+from xattn._compile.ir import KEYS, ROWS, Node, Program, Write, inputs_of
 
 _COSTS = {"exp": 12, "log": 20, "tanh": 20, "gather": 8, "sin": 100, "cos": 100, "floor_divide": 8}
 _CHEAP = 3  # instructions: no more than storing a value and reading it back
@@ -27,17 +27,6 @@ def level_of(node: Node) -> Level:
 @lru_cache(maxsize=4096)
 def _depends_on_rows(node: Node) -> bool:
     return ROWS in node.axes or node.op == "probe" or any(map(_depends_on_rows, node.args))
-
-
-def inputs_of(nodes: Iterable[Node], leaves: Container[Node] = ()) -> dict[Node, None]:
-    """These nodes and all that they are computed from, in a fixed order."""
-    found: dict[Node, None] = {}
-    waiting = list(nodes)
-    while waiting:
-        if (node := waiting.pop()) not in found:
-            found[node] = None
-            waiting += () if node in leaves else node.args
-    return found
 
 
 @lru_cache(maxsize=1024)

@@ -6,7 +6,7 @@ from functools import cache
 from math import prod
 from typing import NamedTuple, TypeAlias
 
-from xattn._compile.ir import KEYS, Node, Program
+from xattn._compile.ir import KEYS, Node, Program, inputs_of
 from xattn._compile.llvm.elementwise import SIZES, STORED_AS
 from xattn._compile.llvm.jit import Compiled
 from xattn._compile.llvm.job import MOST_LANES, Header, first_address
@@ -286,13 +286,8 @@ def _splits(units: int, threads: int, most: int) -> int:
 def _score_cost(program: Program) -> int:
     """What a score costs beside its products. A `score_mod` can make that most of the work."""
     step = program.edge if program.walk.bounds else program.full
-    pending, seen = [*step.updates, *[x.value for x in step.writes]], set()
-    while pending:
-        node = pending.pop()
-        if node.varies and node not in seen:
-            seen.add(node)
-            pending += node.args
-    return sum(_COSTS.get(x.op, 1) for x in seen if KEYS in x.axes and x.is_elementwise)
+    nodes = inputs_of([*step.updates, *[x.value for x in step.writes]])
+    return sum(_COSTS.get(x.op, 1) for x in nodes if KEYS in x.axes and x.is_elementwise)
 
 
 def _pieces(count: int, size: int) -> int:

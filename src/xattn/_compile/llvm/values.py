@@ -1,6 +1,6 @@
 """Plans how each value gets into memory: by a fused loop, a product, a copy or packing."""
 
-from xattn._compile.ir import KEYS, REDUCTIONS, ROWS, Node, Ref
+from xattn._compile.ir import KEYS, REDUCTIONS, ROWS, Node, Ref, inputs_of
 from xattn._compile.llvm import fusion
 from xattn._compile.llvm.elementwise import PACKED
 from xattn._compile.llvm.fusion import Level
@@ -83,7 +83,7 @@ class Values:
             lane = self._lane_at_hand(value) or layout.lane
             # A loop that folds lines can pack them in pairs as it goes.
             ready = self._unpacked_factors(value, lane) if lane == layout.lane else []
-            packs = [x for x in ready if x[1].pairs_lines and node not in fusion.inputs_of([x[0]])]
+            packs = [x for x in ready if x[1].pairs_lines and node not in inputs_of([x[0]])]
             self.add(Reduce(self.body(value, lane, node, packs), value, node.op, result))
         return result
 
@@ -107,7 +107,7 @@ class Values:
         scope = self.scopes.current
         wanted = [
             (x, Layout.of(x, lane, paired=product.detail))
-            for product in fusion.inputs_of(scope.pending, scope.stored)
+            for product in inputs_of(scope.pending, scope.stored)
             if product.op == "matmul" and product not in scope.stored
             for x in product.args
             if x.axes == like.axes and fusion.natural_lane(x) == lane

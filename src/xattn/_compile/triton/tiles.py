@@ -7,7 +7,7 @@ from enum import IntEnum
 from functools import cache
 from typing import Literal, NamedTuple, TypeAlias
 
-from xattn._compile.ir import KEYS, ROWS, Node, Program, Step
+from xattn._compile.ir import KEYS, ROWS, Node, Program, Step, inputs_of
 from xattn._core.passes import Schedule
 
 # A forward pass merges, or splits its keys when it decodes. A backward pass adds.
@@ -96,7 +96,7 @@ class Work(IntEnum):
 def work_for_each_pair(program: Program, has_arrays_of_pairs: bool) -> Work:
     full, edge = map(_pairs_of, (program.full, program.edge))
     gathers = [x for x in edge if x.op == "gather"]
-    if any(x.op == "matmul" for x in _inputs_of(gathers)):
+    if any(x.op == "matmul" for x in inputs_of(gathers)):
         return Work.LOOKUP
     if has_arrays_of_pairs or gathers:
         return Work.MEMORY
@@ -107,18 +107,8 @@ def work_for_each_pair(program: Program, has_arrays_of_pairs: bool) -> Work:
 
 def _pairs_of(step: Step) -> list[Node]:
     """The step's values that have a number for each pair."""
-    found = _inputs_of([*step.updates, *(write.value for write in step.writes)])
+    found = inputs_of([*step.updates, *(write.value for write in step.writes)])
     return [node for node in found if node.axes == (ROWS, KEYS)]
-
-
-def _inputs_of(nodes: list[Node]) -> set[Node]:
-    """The nodes, and all that they are computed from."""
-    pending, found = list(nodes), set()
-    while pending:
-        if (node := pending.pop()) not in found:
-            found.add(node)
-            pending += node.args
-    return found
 
 
 def choose_config(loop: Loop, capability: int, dtype: str, head_size: int, work: Work) -> Config:
