@@ -27,6 +27,7 @@ from kernel_table import call_features, kernel_for, option_features
 import xattn
 from xattn._api.attention import replays
 from xattn._compile.llvm import launch
+from xattn._compile.llvm.tasks import Tiling
 from xattn._compile.triton import tiles as triton_tiles
 from xattn._kernels import table, tiling
 from xattn.conformance._reference import reference_attention
@@ -138,7 +139,7 @@ def tiles(queries, keys):
         return choose(call, budget, uniform=uniform)
 
     def choose_tiling(unit, _):
-        return launch.Tiling(queries, keys, 2, panel_blocks=1 if unit.name == "vector" else 3)
+        return Tiling(queries, keys, 2, panel_blocks=1 if unit.name == "vector" else 3)
 
     _forced.append((queries, keys))
     with pytest.MonkeyPatch.context() as patch:

@@ -6,7 +6,8 @@ from collections.abc import Callable, Iterable
 import numpy as np
 
 from xattn._compile.llvm.job import Header
-from xattn._compile.llvm.launch import Launch, Layout, Layouts, make_job
+from xattn._compile.llvm.launch import Launch, Layouts, make_job
+from xattn._compile.llvm.tasks import Layout
 from xattn._compile.llvm.threads import run_on_threads
 from xattn._core.array import Array, Shape
 from xattn._kernels.host import Native

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from xattn._compile.llvm.launch import Layout
+from xattn._compile.llvm.tasks import Layout
 from xattn._core.call import Array, Shape
 from xattn._frameworks.base import Framework
 from xattn._frameworks.cores import blas_threads

@@ -2,8 +2,9 @@
 
 from xattn._compile.llvm import jit, target, units
 from xattn._compile.llvm.jit import host_problem
-from xattn._compile.llvm.launch import Launch, Output, choose_tiling
+from xattn._compile.llvm.launch import Launch, Output
 from xattn._compile.llvm.target import Unit
+from xattn._compile.llvm.tasks import choose_tiling
 from xattn._compile.trace import SEGMENT_BOUNDS, Signature
 from xattn._core.array import Array, Arrays
 from xattn._core.call import ARRAYS, Call, Result

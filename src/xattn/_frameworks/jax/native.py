@@ -10,7 +10,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from xattn._compile.llvm.jit import Compiled
-from xattn._compile.llvm.launch import Launch, Layout, make_job
+from xattn._compile.llvm.launch import Launch, make_job
+from xattn._compile.llvm.tasks import Layout
 from xattn._core.call import Array
 from xattn._core.passes import differentiated
 from xattn._frameworks.cores import usable_cores

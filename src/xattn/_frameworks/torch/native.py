@@ -9,7 +9,7 @@ from functools import cache
 import torch
 from torch import Tensor
 
-from xattn._compile.llvm.launch import Layout
+from xattn._compile.llvm.tasks import Layout
 from xattn._core.array import Shape
 from xattn._core.call import Call
 from xattn._frameworks.cores import is_forked_child, usable_cores
