@@ -15,7 +15,7 @@ from xattn._cache import KVCache
 from xattn._frameworks.registration import register_torch_operators as _register_torch_operators
 from xattn._ring import ring_attention, ring_shard, ring_unshard
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 _register_torch_operators()
 
