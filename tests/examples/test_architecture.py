@@ -2,12 +2,14 @@
 
 import re
 
+import numpy as np
 import pytest
 from backends import has_gpu, need
 from compile.dumping import dumped
 from scripts import ROOT
 
 import xattn
+from xattn._api.checks.call import check_call
 
 PAGE = (ROOT / "docs/architecture.md").read_text(encoding="utf-8")
 EXCERPTS = dict(re.findall(r"<!-- excerpt: (\S+) -->\n```text\n(.*?)```", PAGE, re.DOTALL))
@@ -70,6 +72,12 @@ def test_the_triton_excerpt(tmp_path, monkeypatch):
     with dumped(tmp_path) as files:
         xattn.attention(x, x, x, causal=True, implementation="triton")
     assert holds(files["forward"]["kernel.py"], EXCERPTS["triton/kernel.py"]), tmp_path
+
+
+def test_the_text_of_a_function():
+    x = np.ones((4, 4))
+    checked = check_call({"q": x, "k": x}, mask_mod=lambda b, h, q_idx, kv_idx: kv_idx < q_idx)
+    assert checked.call.spec.mask_mod == EXCERPTS["mask_mod"].strip()
 
 
 def test_an_excerpt_that_mixes_up_its_values_is_not_found():
