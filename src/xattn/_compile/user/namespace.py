@@ -160,10 +160,10 @@ class Functions:
         integer = "int64" if self.is_flex else "int32"
         return getattr(self, {"float": self.host.precision, "int": integer, "bool": "bool"}[kind])
 
-    def finfo(self, dtype: DType) -> np.finfo[Any]:
+    def finfo(self, dtype: DType) -> "np.finfo[Any]":
         return np.finfo(self.host.precision)
 
-    def iinfo(self, dtype: DType) -> np.iinfo[np.int32]:
+    def iinfo(self, dtype: DType) -> "np.iinfo[np.int32]":
         return np.iinfo(np.int32)
 
     def astype(self, x: object, dtype: DType, copy: builtins.bool = True) -> Any:
