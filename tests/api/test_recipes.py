@@ -5,7 +5,8 @@ import weakref
 
 import numpy as np
 import pytest
-from backends import Backend, need, normal
+from backends import Backend, assert_close, need, normal
+from compile.jobs import watch_jobs
 
 import xattn
 from xattn._api.attention import replays
@@ -101,7 +102,47 @@ def test_keys_that_grow_keep_their_kernel(eager, work):
     for n in range(1, 10):
         for _ in range(3):  # layers
             xattn.attention(q, k[:, :n, :], k[:, :n, :])
-    assert [work.count(step) for step in ONCE] == [1, 1, 9]
+    assert [work.count(step) for step in ONCE] == [1, 1, 1]
+
+
+@pytest.mark.parametrize("layout", ["bhsd", "bshd"])
+@pytest.mark.parametrize("options", [{}, {"window": (40, 0), "return_lse": True}])
+def test_keys_that_are_copied_as_they_grow_are_read_where_they_lie(eager, work, layout, options):
+    def shape(heads, length, n):
+        return (2, heads, length, n) if layout == "bhsd" else (2, length, heads, n)
+
+    calls = []
+    for n in 2, 0, 1, 7, 8, 9, 130, 2100, 2049, 5:
+        q, k, v = floats(eager, shape(4, 1, 8), shape(2, n, 8), shape(2, n, 3)[1:], seed=n)
+        with watch_jobs(threads=5):
+            calls.append((q, k, v, xattn.attention(q, k, v, layout=layout, **options)))
+    assert work.count("replay") <= 3  # strides say little of an array with no key or one
+    for q, k, v, found in calls:
+        wide = [np.asarray(x, np.float64) for x in (q, k, v)]
+        expected = xattn.attention(*wide, layout=layout, implementation="dense", **options)
+        for a, b in zip(found, expected, strict=True):
+            assert_close(a, b, "float32")
+
+
+def test_a_call_that_needs_a_gradient_keeps_its_checks(work):
+    torch = need("torch")
+    x = torch.ones(6, 4, requires_grad=True)
+    with torch.autocast("cpu"):
+        assert all(xattn.attention(x, x, x).requires_grad for _ in range(3))
+    assert work.count("check_settings") == 1 and "replay" not in work
+    with torch.no_grad():
+        assert not xattn.attention(x, x, x).requires_grad
+    assert xattn.attention(x, x, x).requires_grad
+
+
+def test_devices_tell_calls_apart(work):
+    torch = need("torch")
+    x = torch.ones(6, 4)
+    for y in [x, x.to("meta")] * 2:
+        assert xattn.attention(y, y, y, implementation="tiled").device == y.device
+    assert work.count("check_settings") == 2
+    with pytest.raises(ValueError, match="one device"):
+        xattn.attention(x, y, y, implementation="tiled")
 
 
 def test_keys_that_grow_are_still_checked(eager):
@@ -117,7 +158,7 @@ def test_the_steps_of_a_cache_share_one_recipe(eager, work):
     for _ in range(70):
         cache = cache.append(k, k)
         cache.attend(q)
-    assert work == ONCE and len(launch.jobs) == 3  # one for each 32 keys
+    assert work == ONCE and len(launch.jobs) == 9  # one for each 8 keys
 
 
 def test_packed_calls_share_one_recipe(eager, work):

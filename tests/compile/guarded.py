@@ -98,7 +98,7 @@ def fence_everything(random, hostile=False):
     for name, callback in zip(("malloc", "free"), fenced_run.callbacks, strict=True):
         llvm.add_symbol(name, ctypes.cast(callback, ctypes.c_void_p).value)
     patch.setattr(NumpyNative, "run", fenced_run)
-    patch.setattr(NumpyNative, "layouts", lambda *_: None)  # they change with each scattering
+    patch.setattr(NumpyNative, "relaunch", lambda *_: None)  # strides change with each scattering
     patch.setattr(NumpyNative, "allocate", lambda *args: fenced_like(allocate(*args), args[-1]))
     zeros = {"zeros": lambda *args: fenced_like(np.zeros(*args))}
     patch.setattr("xattn._frameworks.native.np", types.SimpleNamespace(**vars(np) | zeros))

@@ -8,7 +8,7 @@ from scripts import ROOT, run_python
 
 from xattn._api.checks.call import check_call
 from xattn._api.layout import arrange, to_call
-from xattn._compile.llvm import launch
+from xattn._compile.llvm.launch import JobWriter
 from xattn._core.call import DIFFERENTIABLE
 
 
@@ -17,13 +17,13 @@ def watch_jobs(threads=None):
     """Give a list that gains each job's header. `threads` is used however small the job is."""
     headers = []
 
-    def make_job(run, layouts, limit, grain, **more):
-        job = launch.make_job(run, layouts, threads or limit, 1 if threads else grain, **more)
+    def find_job(writer, length, kv, limit, grain, real=JobWriter.job):
+        job = real(writer, length, kv, threads or limit, 1 if threads else grain)
         headers.append(job.header)
         return job
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("xattn._frameworks.native.make_job", make_job)
+        patch.setattr(JobWriter, "job", find_job)
         yield headers
 
 

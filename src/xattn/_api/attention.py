@@ -1,14 +1,14 @@
 """`attention`."""
 
-from collections.abc import Hashable
 from typing import Any, Literal, Unpack, overload
 
 from xattn._api.checks.call import Checked, check_call
 from xattn._api.checks.limits import check_limits
 from xattn._api.checks.shapes import Sizes
 from xattn._api.keywords import Options, check_keywords, with_keywords
-from xattn._api.layout import arrange, present
+from xattn._api.layout import arrange, out_shape, present, present_lse
 from xattn._api.types import ArrayT
+from xattn._core.array import Array
 from xattn._core.call import Call, Result
 from xattn._core.forward import log_sum_exp
 from xattn._frameworks.base import Framework
@@ -91,47 +91,57 @@ def attention(
     return attend(check_call({"q": q, "k": k, "v": v}, return_lse=return_lse, **options))
 
 
-replays: Memo[Replay] = Memo()
-
-
 def attend(checked: Checked) -> Any:
     """`attention` on what `check_call` gave."""
     framework, request, sizes, unarranged = checked
-    check_limits(framework, sizes, unarranged)
-    return framework.execution.jit(_attend, static=3)(framework, request, sizes, unarranged)
+    if sizes.limits:
+        check_limits(framework, sizes, unarranged)
+    replay = _find_replay(framework, request, sizes, unarranged)
+    if replay is None:
+        return framework.execution.jit(_attend, static=3)(*checked)
+    result = replay(unarranged, sizes.kv_geometry)
+    if not request.need_lse:
+        return result.out
+    lse = _lse(framework, arrange(unarranged, sizes, framework), result)
+    return result.out, present_lse(lse, sizes, framework)
 
 
 def _attend(framework: Framework, request: Request, sizes: Sizes, unarranged: Call) -> Any:
-    memory = _describe_memory(framework, sizes, unarranged)
-    if memory is None:  # the framework must see each call, to differentiate or compile it
+    call = arrange(unarranged, sizes, framework)
+    return results(framework, request, sizes, call, framework.execution.attend(call, request))
+
+
+replays: Memo[Replay | None] = Memo()
+
+
+def _find_replay(
+    framework: Framework, request: Request, sizes: Sizes, unarranged: Call
+) -> Replay | None:
+    """None if the kernel has none, or the framework must see the call to follow it."""
+    if sizes.kind is None:
+        return None
+    key: tuple[object, ...] = sizes.kind, unarranged.spec.length is None
+    if options := unarranged.optional_arrays():
+        memory = framework.describe_memory(options.values())
+        if memory is None:
+            return None
+        key += memory, *options
+    if (replay := replays.get(key)) or key in replays:
+        return replay
+    if not framework.is_recorded(unarranged):
         call = arrange(unarranged, sizes, framework)
-        return results(framework, request, sizes, call, framework.execution.attend(call, request))
-
-    key = request, unarranged.spec.settings(), memory
-    replay = replays.get(key)
-    if replay is None:
-        replay = table.prepare_replay(arrange(unarranged, sizes, framework), request)
-        replays.keep(key, replay)
-    needs_axes = replay.reads_shapes or request.need_lse
-    call = arrange(unarranged, sizes, framework) if needs_axes else unarranged
-    return results(framework, request, sizes, call, replay.run(call))
-
-
-def _describe_memory(framework: Framework, sizes: Sizes, call: Call) -> Hashable | None:
-    """`Framework.describe_memory` of all the arrays. The checks have done that of q, k and v."""
-    options = call.optional_arrays()
-    if sizes.memory is None or not [x for x in options if x is not None]:
-        return sizes.memory
-    of_options = framework.describe_memory(options)
-    return None if of_options is None else (sizes.memory, of_options)
+        replay = table.prepare_replay(call, request, out_shape(sizes, call.v.shape[-1]))
+    return replays.keep(key, replay)
 
 
 def results(
     framework: Framework, request: Request, sizes: Sizes, call: Call, result: Result
 ) -> Any:
     """``out``, or ``(out, lse)``, as the user gets them."""
-    lse = None
-    if request.need_lse:
-        with framework.execution.exact(call.q):
-            lse = log_sum_exp(call, result, framework.execution.dense_ops(call.q))
+    lse = _lse(framework, call, result) if request.need_lse else None
     return present(framework.cast(result.out, call.q.dtype), lse, sizes, framework)
+
+
+def _lse(framework: Framework, call: Call, result: Result) -> Array:
+    with framework.execution.exact(call.q):
+        return log_sum_exp(call, result, framework.execution.dense_ops(call.q))

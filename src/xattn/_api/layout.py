@@ -4,7 +4,7 @@ from math import gcd
 from typing import Any
 
 from xattn._api.checks.shapes import Sizes
-from xattn._core.call import Array, Call
+from xattn._core.call import Array, Call, Geometry, Shape
 from xattn._frameworks.base import Framework
 
 
@@ -22,6 +22,18 @@ def to_call(x: Array, sizes: Sizes, groups: int, framework: Framework) -> Array:
     # The axes move last, so that XLA can cancel that against a kernel's moving them back.
     x, n = framework.reshape(x, (*batch, shape[-3], *heads, shape[-1])), len(batch)
     return framework.xp.permute_dims(x, (*range(n), n + 1, n + 2, n, n + 3))
+
+
+def geometry_in_call(shape: Shape, strides: Shape, sizes: Sizes) -> Geometry:
+    """The shape and strides that `to_call` would give k or v."""
+
+    def moved(numbers: Shape, new_axis: int) -> Shape:
+        *batch, heads, keys, n = numbers if len(numbers) > 2 else (new_axis, *numbers)
+        if sizes.layout == "bshd" and len(numbers) > 2:
+            heads, keys = keys, heads
+        return *[new_axis] * (len(sizes.batch) - len(batch)), *batch, heads, new_axis, keys, n
+
+    return moved(shape, 1), moved(strides, 0)
 
 
 def repeat_key_heads(
@@ -54,7 +66,7 @@ def arrange(given: Call, sizes: Sizes, framework: Framework) -> Call:
         views = {name: framework.xp.permute_dims(x, (2, 0, 1, 3)) for name, x in pools.items()}
         return given.with_arrays(views | {"q": q})
     v = to_call(given.v, sizes, 1, framework)
-    return Call(given.spec, q, to_call(given.k, sizes, 1, framework), v, *given.optional_arrays())
+    return Call(given.spec, q, to_call(given.k, sizes, 1, framework), v, *given[4:])
 
 
 def from_call(x: Array, sizes: Sizes, framework: Framework, layout: str = "bhsd") -> Array:
@@ -76,4 +88,17 @@ def from_call(x: Array, sizes: Sizes, framework: Framework, layout: str = "bhsd"
 def present(out: Array, lse: Array | None, sizes: Sizes, framework: Framework) -> Any:
     """``out`` in the user's layout, or ``(out, lse)`` if there is an lse."""
     out = from_call(out, sizes, framework, sizes.layout)
-    return out if lse is None else (out, from_call(lse, sizes, framework)[..., 0])
+    return out if lse is None else (out, present_lse(lse, sizes, framework))
+
+
+def present_lse(lse: Array, sizes: Sizes, framework: Framework) -> Array:
+    return from_call(lse, sizes, framework)[..., 0]
+
+
+def out_shape(sizes: Sizes, width: int) -> Shape:
+    """The shape that `present` gives ``out``."""
+    if sizes.headless:
+        return sizes.queries, width
+    heads = sizes.kv_heads * sizes.groups
+    middle = (heads, sizes.queries) if sizes.layout == "bhsd" else (sizes.queries, heads)
+    return *sizes.batch, *middle, width

@@ -6,6 +6,7 @@ One slicing rule therefore serves every array, and mapping over a call is one mo
 """
 
 from collections.abc import Mapping
+from operator import is_
 from typing import Annotated, Any, NamedTuple, TypeAlias
 
 from xattn._core.array import Array as Array
@@ -31,6 +32,10 @@ from xattn._core.fields import (
 
 Gradients: TypeAlias = Arrays  # by field name of `Call`
 Maybe: TypeAlias = Array | None
+Geometry: TypeAlias = tuple[Shape, Shape]  # an array's shape and strides
+# Of k and v, with the axes of a `Call`. From step to step their number of keys may change, and so
+# may their strides, but not the order of those. None where nothing changes, as for pages.
+KvGeometry: TypeAlias = tuple[Geometry, Geometry] | None
 
 MAX_INDEX = 2**31 - 1  # positions and key indices are int32
 MAX_OFFSET = 2**30
@@ -147,9 +152,11 @@ class Call(NamedTuple):
         """Those that are present."""
         return {name: x for name, x in zip(ARRAYS, self[1:], strict=True) if x is not None}
 
-    def optional_arrays(self) -> tuple[Maybe, ...]:
-        """All but q, k and v, whether they are present or not."""
-        return self[4:]
+    def optional_arrays(self) -> Arrays:
+        """Those that are present, but for q, k and v."""
+        if all(map(is_, self[4:], _NO_ARRAYS)):  # the usual case, at half the cost
+            return {}
+        return {name: x for name, x in zip(ARRAYS[3:], self[4:], strict=True) if x is not None}
 
     def with_arrays(self, arrays: Mapping[str, Any]) -> "Call":
         """The call with these in place of its own."""
@@ -233,6 +240,7 @@ class Result(NamedTuple):
 
 FIELDS, RESULT_FIELDS = declared(Call), declared(Result)
 ARRAYS = tuple(FIELDS)
+_NO_ARRAYS = (None,) * len(ARRAYS)
 
 
 def with_role(role: str) -> tuple[str, ...]:

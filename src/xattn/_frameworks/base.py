@@ -3,12 +3,12 @@
 import secrets
 from collections.abc import Hashable, Iterable
 from math import prod
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 from array_api_compat import array_namespace, device, is_array_api_obj, to_device
 
-from xattn._core.call import Array, Shape
+from xattn._core.call import Array, Call, Shape
 from xattn._frameworks.execution import Execution
 from xattn._frameworks.storage import Storage
 from xattn._kernels.host import Native
@@ -16,6 +16,9 @@ from xattn._text import describe, type_name
 
 _NUMPY_KINDS = {"b": "bool", "i": "int", "u": "int", "f": "float"}
 _DLPACK_CPU = 1
+
+# An array's shape, its strides, and its dtype, device and need of a gradient
+Memory: TypeAlias = tuple[Shape, Shape, Hashable]
 
 
 class Framework:
@@ -43,12 +46,16 @@ class Framework:
         """
         return None
 
-    def describe_memory(self, arrays: Iterable[Array | None]) -> tuple[Hashable, ...] | None:
-        """Each one's dtype, shape and strides, after `check_memory`.
+    def describe_memory(self, arrays: Iterable[Array]) -> tuple[Memory, ...] | None:
+        """How each array lies in memory, after `check_memory`.
 
-        None unless they are plain memory of the CPU, which no tracer or gradient follows.
+        None unless they are plain memory, which no tracer or transform follows.
         """
         return None
+
+    def is_recorded(self, call: Call) -> bool:
+        """Whether the framework must see the call, to differentiate it later."""
+        return False
 
     def check_memory(self, arrays: Iterable[Array]) -> None:
         """Raise if an array claims more memory than it has."""

@@ -2,15 +2,18 @@
 
 from array import array
 from collections.abc import Callable, Iterable
+from functools import partial
 
 import numpy as np
 
+from xattn._compile.llvm.elementwise import SIZES, STORED_AS
 from xattn._compile.llvm.job import Header
-from xattn._compile.llvm.launch import Launch, Layouts, make_job
-from xattn._compile.llvm.tasks import Layout
+from xattn._compile.llvm.launch import JobWriter, Launch, Output, Relaunch
 from xattn._compile.llvm.threads import run_on_threads
 from xattn._core.array import Array, Shape
+from xattn._core.call import Geometry, KvGeometry, Spec
 from xattn._kernels.host import Native
+from xattn._kernels.memory import result_strides
 
 Work = Callable[[int], None]
 
@@ -26,7 +29,7 @@ class EagerNative(Native):
 
     strides_in_bytes: bool
 
-    def layout(self, x: Array) -> Layout:
+    def geometry(self, x: Array) -> Geometry:
         raise NotImplementedError
 
     def addresses(self, arrays: list[Array | None]) -> list[int]:
@@ -34,6 +37,7 @@ class EagerNative(Native):
         raise NotImplementedError
 
     def allocate(self, shape: Shape, dtype: str, layout: str, zeroed: bool) -> Array:
+        """An array with `result_strides`."""
         raise NotImplementedError
 
     def thread_limit(self) -> int:
@@ -58,23 +62,40 @@ class EagerNative(Native):
             results[:, *item] = np.asarray(function(xs[item], ys[item], np))
         return list(results)
 
-    def _new_outputs(self, launch: Launch) -> list[Array | None]:
-        return [None if x is None else self.allocate(*x, launch.adds) for x in launch.outputs]
-
-    def _layouts(self, arrays: list[Array | None]) -> Layouts:
-        return tuple([None if x is None else self.layout(x) for x in arrays])
-
-    def layouts(self, launch: Launch) -> Layouts:
-        return self._layouts(launch.inputs + self._new_outputs(launch))
-
     def run(self, launch: Launch) -> list[Array]:
-        outputs = self._new_outputs(launch)
-        arrays = launch.inputs + outputs  # which also keeps the memory alive
-        layouts, work = launch.layouts or self._layouts(arrays), launch.kernel.work
-        job = make_job(
-            launch, layouts, self.thread_limit(), self.grain(), in_bytes=self.strides_in_bytes
+        return self._run(self._writer(launch), launch.outputs, launch.inputs, launch.spec, None)
+
+    def relaunch(self, launch: Launch, out_shape: Shape) -> Relaunch | None:
+        out, *others = launch.outputs
+        assert out is not None
+        outputs = [Output(out_shape, out.dtype, "bhsd"), *others]
+        return partial(self._run, self._writer(launch), outputs)
+
+    def _writer(self, launch: Launch) -> JobWriter:
+        inputs = [None if x is None else self.geometry(x) for x in launch.inputs]
+        outputs = [x and self._output_geometry(x) for x in launch.outputs]
+        return JobWriter(launch, (*inputs, *outputs), strides_in_bytes=self.strides_in_bytes)
+
+    def _output_geometry(self, output: Output) -> Geometry:
+        step = SIZES[STORED_AS[output.dtype]] if self.strides_in_bytes else 1
+        return output.shape, tuple([n * step for n in result_strides(output.shape, output.layout)])
+
+    def _run(
+        self,
+        writer: JobWriter,
+        wanted: list[Output | None],
+        inputs: list[Array | None],
+        spec: Spec,
+        kv: KvGeometry,
+    ) -> list[Array]:
+        outputs = [None if x is None else self.allocate(*x, writer.adds) for x in wanted]
+        arrays = inputs + outputs  # which also keeps the memory alive
+        job = writer.job(spec.length, kv, self.thread_limit(), self.grain())
+        work, header, words = (
+            writer.kernel.work,
+            job.header,
+            job.words(self.addresses(arrays), spec),
         )
-        header, words = job.header, job.words(self.addresses(arrays), launch.spec)
         if header.workspace_bytes:
             arrays.append(workspace := np.zeros(header.workspace_bytes // 8, np.int64))
             words[_WORKSPACE] = workspace.ctypes.data

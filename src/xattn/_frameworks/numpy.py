@@ -7,9 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from xattn._compile.llvm.tasks import Layout
-from xattn._core.call import Array, Shape
-from xattn._frameworks.base import Framework
+from xattn._core.call import Array, Geometry, Shape
+from xattn._frameworks.base import Framework, Memory
 from xattn._frameworks.cores import blas_threads
 from xattn._frameworks.native import EagerNative
 from xattn._kernels.memory import memory_order
@@ -35,7 +34,7 @@ class NumpyNative(EagerNative):
     def dtype_name(self, x: Array) -> str:
         return _name(x.dtype)
 
-    def layout(self, x: Any) -> Layout:
+    def geometry(self, x: Any) -> Geometry:
         return x.shape, x.strides
 
     def addresses(self, arrays: list[Any]) -> list[int]:
@@ -44,7 +43,7 @@ class NumpyNative(EagerNative):
     def allocate(self, shape: Shape, dtype: Any, layout: str, zeroed: bool) -> Array:
         dtype = importlib.import_module("ml_dtypes").bfloat16 if dtype == "bfloat16" else dtype
         new = np.zeros if zeroed else np.empty
-        if layout == "bhsd" or shape[-1] == 1:
+        if layout == "bhsd":
             return new(shape, dtype)
         order = memory_order(len(shape), layout)
         return new([shape[axis] for axis in order], dtype).transpose(np.argsort(order))
@@ -76,12 +75,12 @@ class NumpyFramework(Framework):
             dtypes.append(x.dtype)
         return tuple(dtypes)
 
-    def describe_memory(self, arrays: Iterable[Any]) -> tuple[Hashable, ...] | None:
-        facts: list[Hashable] = []
+    def describe_memory(self, arrays: Iterable[Array]) -> tuple[Memory, ...] | None:
+        facts: list[Memory] = []
         for x in arrays:
-            if x is not None and type(x) is not np.ndarray:
+            if type(x) is not np.ndarray:
                 return None
-            facts.append(x if x is None else (x.dtype, x.shape, x.strides))
+            facts.append((x.shape, x.strides, x.dtype))
         return tuple(facts)
 
     def device(self, x: Array) -> Any:

@@ -3,8 +3,8 @@
 from collections.abc import Callable
 from typing import NamedTuple, TypeAlias
 
-from xattn._core.array import Arrays
-from xattn._core.call import Call, Result
+from xattn._core.array import Arrays, Shape
+from xattn._core.call import Call, KvGeometry, Result
 from xattn._core.fields import Kind
 from xattn._core.passes import Pass, field_of
 from xattn._kernels.host import Host
@@ -30,15 +30,9 @@ class Request(NamedTuple):
 # From a call and a pass's other inputs to its outputs. Those that nobody needs may be left out.
 Runner: TypeAlias = Callable[[Call, Arrays], Arrays]
 
-
-class Replay(NamedTuple):
-    """The forward pass of calls that differ only in their values, offset and length."""
-
-    run: Callable[[Call], Result]
-    # Otherwise it knows the shapes and strides, and any view of an array that starts where that
-    # one does will serve.
-    reads_shapes: bool = True
-
+# The forward pass of calls that differ only in their values, offset, length and `KvGeometry`. Their
+# q, k and v are still in the user's layout, so it reads only the addresses of those.
+Replay: TypeAlias = Callable[[Call, KvGeometry], Result]
 
 # It stands for tiles whose shape follows the card or the lengths.
 TYPICAL_TILE = 128, 128
@@ -65,7 +59,11 @@ class Kernel:
         return None
 
     def avoid_reason(self, call: Call, request: Request) -> str | None:
-        """Why a later kernel of the table should have a call that this one can take."""
+        """Why a later kernel of the table should have a call that this one can take.
+
+        A replay keeps this answer. So it may depend on the shape of q, on whether there is a
+        length and on what `describe_memory` tells, but on no offset, length or number of keys.
+        """
         return None
 
     def unit(self, call: Call, request: Request) -> str | None:
@@ -80,6 +78,10 @@ class Kernel:
         """A function that runs the pass on any call of this kind. It holds no array."""
         raise NotImplementedError
 
-    def replay(self, runner: Runner, call: Call) -> Replay | None:
-        """For a kernel that takes any offset and length, and gains by knowing the strides."""
+    def replay(self, runner: Runner, call: Call, out_shape: Shape) -> Replay | None:
+        """For a kernel that takes any offset, length and keys, and gains by knowing the strides.
+
+        Its ``out`` has q's dtype, and is contiguous in ``out_shape``, which is the user's. That is
+        the memory of an array with the call's axes and `result_strides`. It holds no array.
+        """
         return None

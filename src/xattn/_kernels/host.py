@@ -4,8 +4,8 @@ from collections.abc import Callable, Hashable, Iterable
 from contextlib import AbstractContextManager
 from typing import Protocol, TypeVar
 
-from xattn._compile.llvm.launch import Launch, Layouts
-from xattn._core.array import Array, DType, Namespace
+from xattn._compile.llvm.launch import Launch, Relaunch
+from xattn._core.array import Array, DType, Namespace, Shape
 from xattn._core.call import Call
 from xattn._core.ops import Ops
 
@@ -30,12 +30,15 @@ class Native(Protocol):
     ) -> list[Array]:
         """Map ``function(x, y, xp)`` over all axes but the last. It gives three arrays like x."""
 
-    def layouts(self, launch: Launch) -> Layouts | None:
-        """Those with which `run` would run it, if Python decides them."""
-        return None
-
     def run(self, launch: Launch) -> list[Array]:
         """The outputs that are not absent."""
+
+    def relaunch(self, launch: Launch, out_shape: Shape) -> Relaunch | None:
+        """`run` for other inputs that lie alike, if Python points to their memory.
+
+        The first output is given as a contiguous array of ``out_shape``.
+        """
+        return None
 
 
 class Execution(Protocol):

@@ -1,12 +1,14 @@
 """The core, compiled into one kernel for the CPU."""
 
+from operator import attrgetter
+
 from xattn._compile.llvm import jit, target, units
 from xattn._compile.llvm.jit import host_problem
 from xattn._compile.llvm.launch import Launch, Output
 from xattn._compile.llvm.target import Unit
 from xattn._compile.llvm.tasks import choose_tiling
 from xattn._compile.trace import SEGMENT_BOUNDS, Signature
-from xattn._core.array import Array, Arrays
+from xattn._core.array import Array, Arrays, Shape
 from xattn._core.call import ARRAYS, Call, Result
 from xattn._core.fields import KEYS
 from xattn._core.passes import Pass, Schedule, field_of, output_shape
@@ -59,8 +61,8 @@ class Llvm(Kernel):
     def prepare(self, pass_: Pass, call: Call, given: Arrays, request: Request) -> Runner:
         return heads_apart_if_needed(pass_, _Runner(pass_, call, given, request))
 
-    def replay(self, runner: Runner, call: Call) -> Replay | None:
-        return runner.replay(call) if isinstance(runner, _Runner) else None
+    def replay(self, runner: Runner, call: Call, out_shape: Shape) -> Replay | None:
+        return runner.replay(call, out_shape) if isinstance(runner, _Runner) else None
 
 
 class _Runner:
@@ -77,8 +79,9 @@ class _Runner:
         work = "float64" if q_dtype == "float64" else "float32"
         dtypes = dict.fromkeys(_ALWAYS, "int32")
         dtypes |= {name: native.dtype_name(x) for name, x in call.arrays().items()}
-        self.fields = [name for name in ARRAYS if name in dtypes]
-        inputs = [(name, dtypes[name]) for name in self.fields]
+        fields = [name for name in ARRAYS if name in dtypes]
+        self.get_fields = attrgetter(*fields)
+        inputs = [(name, dtypes[name]) for name in fields]
         if call.q_ids is not None:
             inputs += [(name, "int32") for name in SEGMENT_BOUNDS]
         for name in pass_.inputs:
@@ -110,24 +113,19 @@ class _Runner:
         ops = self.framework.execution.dense_ops(call.q)
         return {name: ops.sum_to(x, output_shape(name, call)) for name, x in outputs.items()}
 
-    def replay(self, call: Call) -> Replay:
-        """The launch of this call, with other inputs and another `Spec` each time."""
-        launch = self._launch(call, {})
-        kernel, outputs, layouts = launch.kernel, launch.outputs, self.native.layouts(launch)
-
-        def run(call: Call) -> Result:
-            inputs = self._inputs(call, {})
-            return Result(*self.native.run(Launch(kernel, call.spec, inputs, outputs, layouts)))
-
-        return Replay(run, reads_shapes=layouts is None)
+    def replay(self, call: Call, out_shape: Shape) -> Replay | None:
+        relaunch = self.native.relaunch(self._launch(call, {}), out_shape)
+        if relaunch is None:
+            return None
+        return lambda call, kv: Result(*relaunch(self._inputs(call, {}), call.spec, kv))
 
     def _launch(self, call: Call, given: Arrays) -> Launch:
         kernel = jit.compiled(self.signature, self.target)
         outputs = [self._output(name, dtype, call) for name, dtype in self.signature.outputs]
-        return Launch(kernel, call.spec, self._inputs(call, given), outputs)
+        return Launch(kernel, call.spec, call.capacity(), self._inputs(call, given), outputs)
 
     def _inputs(self, call: Call, given: Arrays) -> list[Array | None]:
-        inputs = [getattr(call, name) for name in self.fields]
+        inputs = [*self.get_fields(call)]
         if call.q_ids is not None and call.k_ids is not None:
             ids = call.q_ids[..., 0], call.k_ids[..., 0, :]
             inputs += [x[..., None] for x in self.native.for_each_item(segment_intervals, *ids)]

@@ -1,10 +1,9 @@
 """The ordered table of kernels, and the one rule that picks from it. `run` is the way in."""
 
 from collections.abc import Collection
-from functools import partial
 from typing import NamedTuple
 
-from xattn._core.array import Array, Arrays
+from xattn._core.array import Array, Arrays, Shape
 from xattn._core.call import Call, Gradients, Result
 from xattn._core.passes import FORWARD, Pass, backward_inputs, backward_pass, by_array
 from xattn._kernels.base import Kernel, Replay, Request, Runner
@@ -107,11 +106,15 @@ def forward(call: Call, request: Request) -> Result:
     return Result(**run(FORWARD, call, {}, request))
 
 
-def prepare_replay(call: Call, request: Request) -> Replay:
-    """`forward` for later calls with these shapes, strides and settings, with the choice made."""
+def prepare_replay(call: Call, request: Request, out_shape: Shape) -> Replay | None:
+    """The chosen kernel's replay, if the choice holds for every offset, length and k."""
     answers = _answers(FORWARD, call, call.arrays(), request)
-    kernel, runner = answers.prepare(FORWARD, call, {}, request)
-    return kernel.replay(runner, call) or Replay(partial(forward, request=request))
+    chosen, runner = answers.prepare(FORWARD, call, {}, request)
+    kernels = TABLE[request.implementation]
+    for earlier in kernels[: kernels.index(chosen)]:
+        if not (answers.refusals[earlier.name] or earlier.avoid_reason(call, request)):
+            return None
+    return chosen.replay(runner, call, out_shape)
 
 
 def backward(

@@ -27,7 +27,12 @@ class Checked(NamedTuple):
 
 def check_call(arrays: dict[str, Any], /, **options: Any) -> Checked:
     """``arrays`` holds q, k and, unless the pass reads no values, v."""
-    return check_options(*find_recipe(arrays, options))
+    recipe, arrays, options = find_recipe(arrays, options)
+    framework, request, spec, sizes = recipe
+    if options or spec.dropout or sizes.kind is None:
+        return check_options(recipe, arrays, options)
+    q, k = arrays["q"], arrays["k"]
+    return Checked(framework, request, sizes, Call(spec, q, k, arrays.get("v", k)))
 
 
 def check_options(recipe: Recipe, arrays: Arrays, options: UserOptions) -> Checked:
@@ -46,7 +51,8 @@ def check_options(recipe: Recipe, arrays: Arrays, options: UserOptions) -> Check
     if options.get("score_mod") is not None or options.get("mask_mod") is not None:
         functions = FunctionOptions(framework, sizes, q, framework.work_name(q))
         spec = functions.trace(spec, options.get("score_mod"), options.get("mask_mod"))
-        sizes = sizes._replace(limits=tuple(functions.limits))
+        kind = sizes.kind and (sizes.kind, spec.settings())
+        sizes = sizes._replace(limits=tuple(functions.limits), kind=kind)
         fields.update(functions.fields())
     call = Call(spec, q, arrays["k"], arrays.get("v", arrays["k"]), **fields)
     return Checked(framework, request, sizes, call)

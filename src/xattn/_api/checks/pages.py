@@ -117,7 +117,6 @@ def paged_sizes(framework: Framework, q: Array, pools: Arrays, table: Table) -> 
         layout="bshd",
         headless=False,
         broadcasts_q=False,
-        memory=framework.describe_memory([q, pools["k"], pools["v"]]),
     )
 
 

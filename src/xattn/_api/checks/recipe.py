@@ -2,18 +2,20 @@
 
 For one token the checks take as long as the kernel, and every layer of a model repeats them at
 every step. So their answer is kept. ``kv_lengths``, ``q_offset`` and the options that are arrays
-are no part of it, and if k and v have grown, only their shapes are checked again.
+are no part of it, and if k and v have grown, only their length is checked again.
 """
 
+from collections.abc import Hashable
+from operator import is_
 from typing import Any, NamedTuple
 
 from xattn._api.checks.arrays import check_arrays
 from xattn._api.checks.settings import SETTINGS, UserOptions, check_settings
 from xattn._api.checks.shapes import Sizes, check_shapes
-from xattn._api.layout import repeat_key_heads
+from xattn._api.layout import geometry_in_call, repeat_key_heads
 from xattn._core.array import Arrays
 from xattn._core.call import Spec, check_lengths
-from xattn._frameworks.base import Framework
+from xattn._frameworks.base import Framework, Memory
 from xattn._frameworks.lookup import framework_of
 from xattn._kernels.base import Request
 from xattn._memo import Memo
@@ -24,7 +26,7 @@ _PLAIN = frozenset((type(None), bool, int, float, str))
 class Recipe(NamedTuple):
     framework: Framework
     request: Request
-    spec: Spec  # with no offset, length or function yet
+    spec: Spec  # with no length or function yet. A recipe that is kept has the default offset
     sizes: Sizes
 
 
@@ -33,26 +35,67 @@ recipes_for_any_keys: Memo[Recipe] = Memo()  # whose `sizes` are those of some o
 
 
 def find_recipe(arrays: dict[str, Any], options: UserOptions) -> tuple[Recipe, Arrays, UserOptions]:
-    """The recipe, and the arguments as it takes them: converted, if they were unusual."""
+    """The recipe, the arrays as it takes them, and the options that are left to check."""
     framework = framework_of(arrays["q"])
     memory = None if framework is None else framework.describe_memory(arrays.values())
-    settings = None if memory is None else _plain_settings(options)
+    settings, others = (None, options) if memory is None else _split(options)
     if memory is None or settings is None:
         return _make_recipe(arrays, options)
     if recipe := recipes.get((memory, settings)):
-        return recipe, arrays, options
+        return recipe, arrays, others
 
-    q_memory, *_ = memory
-    kind = q_memory, *[x.dtype for x in arrays.values()], settings
-    if recipe := recipes_for_any_keys.get(kind):
-        sizes = _check_sizes(recipe.framework, arrays, recipe.spec.layout)
-    else:
-        recipe, converted, options = _make_recipe(arrays, options)
-        if converted is not arrays:  # as by autocast. A kept recipe would skip that
-            return recipe, converted, options
-        sizes = recipes_for_any_keys.keep(kind, recipe).sizes
-    recipe = recipe._replace(sizes=sizes._replace(memory=memory))
-    return recipes.keep((memory, settings), recipe), arrays, options
+    kind, keys = _but_for_length(memory, options.get("layout"))
+    recipe = recipes_for_any_keys.get((kind, settings))
+    if recipe is None:
+        recipe, converted, rest = _make_recipe(arrays, options)
+        if not all(map(is_, converted.values(), arrays.values())):
+            return recipe, converted, rest  # as by autocast. A kept recipe would skip that
+        recipe = recipe._replace(sizes=recipe.sizes._replace(kind=object()))
+        recipes_for_any_keys.keep((kind, settings), recipe)
+    return recipes.keep((memory, settings), _with_keys(recipe, keys, memory)), arrays, others
+
+
+def _split(options: UserOptions) -> tuple[Hashable | None, UserOptions]:
+    """The settings as a key, if they are all plain values, and the other options that are given."""
+    key: tuple[object, ...] = ()
+    others = {}
+    for name, value in options.items():
+        if name in SETTINGS:
+            kind = type(value)  # 1, 1.0 and True are equal, but are not checked alike
+            if kind in _PLAIN:
+                key += name, value, kind
+            elif kind is tuple and _PLAIN.issuperset(map(type, value)):
+                key += name, value, tuple(map(type, value))
+            else:
+                return None, options
+        elif value is not None:
+            others[name] = value
+    return key, others
+
+
+def _but_for_length(memory: tuple[Memory, ...], layout: object) -> tuple[Hashable, int]:
+    """What stays the same while k and v grow, and the length of k."""
+    kind: list[Hashable] = [memory[0]]
+    lengths = []
+    for shape, strides, others in memory[1:]:
+        if len(shape) < 2:
+            return memory, 0  # the checks refuse it
+        sizes, axis = list(shape), -3 if layout == "bshd" and len(shape) > 2 else -2
+        lengths.append(sizes.pop(axis))
+        step = abs(strides[axis])
+        within_a_key = [None if n == 0 else abs(n) < step for n in strides]  # None is broadcast
+        kind.append((*sizes, *within_a_key, others))
+    return (*kind, lengths[0] == lengths[-1]), lengths[0]
+
+
+def _with_keys(recipe: Recipe, keys: int, memory: tuple[Memory, ...]) -> Recipe:
+    framework, request, spec, sizes = recipe
+    check_lengths(sizes.queries, keys)
+    k, v = [
+        geometry_in_call(shape, strides, sizes) for shape, strides, _ in (memory[1], memory[-1])
+    ]
+    sizes = sizes._replace(keys=keys, kv_geometry=(k, v))
+    return Recipe(framework, request, spec.at(keys - sizes.queries, None), sizes)
 
 
 def _make_recipe(
@@ -60,27 +103,9 @@ def _make_recipe(
 ) -> tuple[Recipe, Arrays, UserOptions]:
     framework, arrays = check_arrays(arrays)
     request, spec, options = check_settings(framework, arrays["q"], options)
-    sizes = _check_sizes(framework, arrays, spec.layout)
+    sizes = check_shapes(arrays, spec.layout)
+    if not framework.execution.rewrites_python():  # there a limit would bound a dynamic size
+        check_lengths(sizes.queries, sizes.keys)
     if sizes.groups != 1 and sizes.kv_heads != 1:
         arrays, sizes = repeat_key_heads(arrays, sizes, framework)
     return Recipe(framework, request, spec, sizes), arrays, options
-
-
-def _check_sizes(framework: Framework, arrays: Arrays, layout: str) -> Sizes:
-    sizes = check_shapes(arrays, layout)
-    if not framework.execution.rewrites_python():  # there a limit would bound a dynamic size
-        check_lengths(sizes.queries, sizes.keys)
-    return sizes
-
-
-def _plain_settings(options: UserOptions) -> tuple[object, ...] | None:
-    """The settings as a key, if they are all plain values."""
-    key: list[object] = []
-    for name, value in options.items():
-        if name in SETTINGS:
-            # 1, 1.0 and True are equal, but are not checked alike.
-            kinds = tuple(map(type, value)) if type(value) is tuple else (type(value),)
-            if not _PLAIN.issuperset(kinds):
-                return None
-            key += name, value, kinds
-    return tuple(key)

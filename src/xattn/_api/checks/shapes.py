@@ -4,7 +4,7 @@ from collections.abc import Hashable
 from typing import NamedTuple
 
 from xattn._compile.user.host import Limit
-from xattn._core.call import Array, Shape
+from xattn._core.call import Array, KvGeometry, Shape
 
 _AXES = {"bhsd": "(..., heads, length, D)", "bshd": "(..., length, heads, D)"}
 
@@ -19,7 +19,9 @@ class Sizes(NamedTuple):
     headless: bool  # q, k and v were all two-dimensional
     broadcasts_q: bool  # along a batch axis
     limits: tuple[Limit, ...] = ()  # of the arrays of `xattn.mods`
-    memory: Hashable | None = None  # `describe_memory` of q, k and v, if their recipe is kept
+    # Equal for calls whose settings, q, k and v let them share a `Replay`. None if none is kept
+    kind: Hashable | None = None
+    kv_geometry: KvGeometry = None
 
     def scores(self) -> Shape:
         """``(..., Hq, L, S)``"""

@@ -2,20 +2,21 @@
 
 import struct
 from array import array
+from collections.abc import Callable
 from typing import NamedTuple, TypeAlias
 
 from xattn._compile.ir import Node
 from xattn._compile.llvm.elementwise import SIZES, STORED_AS
 from xattn._compile.llvm.jit import Compiled
 from xattn._compile.llvm.job import Header, first_address
-from xattn._compile.llvm.tasks import Layout, Tasks, choose_tiling, round_up
+from xattn._compile.llvm.tasks import Tasks, choose_tiling
 from xattn._core.array import Array, Shape
-from xattn._core.call import MAX_INDEX, Spec
+from xattn._core.call import MAX_INDEX, Geometry, KvGeometry, Spec
 from xattn._core.passes import Schedule
 from xattn._memo import Memo
 
-_LENGTH_STEP = 32  # lengths are rounded up to this, so that steps of decoding share a job
-Layouts: TypeAlias = tuple[Layout | None, ...]  # of the inputs, then the outputs
+Geometries: TypeAlias = tuple[Geometry | None, ...]  # of the inputs, then the outputs
+_KEYS_AT = Header._fields.index("keys")
 
 
 class Output(NamedTuple):
@@ -33,9 +34,9 @@ class Launch(NamedTuple):
 
     kernel: Compiled
     spec: Spec
+    capacity: int  # see `Call.capacity`
     inputs: list[Array | None]
     outputs: list[Output | None]
-    layouts: Layouts | None = None  # if they are known, only the inputs' addresses are read
 
     @property
     def adds(self) -> bool:
@@ -43,54 +44,99 @@ class Launch(NamedTuple):
         return self.kernel.program.schedule is Schedule.ADD
 
 
+# From a launch's inputs, `Spec` and `KvGeometry` to the outputs that are not absent
+Relaunch: TypeAlias = Callable[[list[Array | None], Spec, KvGeometry], list[Array]]
+
+
 class Job(NamedTuple):
     """A job but for its addresses, offset and length. The ints say at which words those go."""
 
-    header: Header[int]
+    header: Header[int]  # as it was planned, for at least as many keys as there are
     cost: int  # at most so many multiply-adds
     template: array
     addresses_at: int
     offset_at: int | None
     length_at: list[int]
+    described_at: dict[str, int]  # where each array's ``(fill, unit, *shape, *strides)`` starts
 
     def words(self, addresses: list[int], spec: Spec) -> array:
-        words = self.template[:]
-        words[self.addresses_at : self.addresses_at + len(addresses)] = array("q", addresses)
-        if self.offset_at is not None:
-            words[self.offset_at] = spec.offset
+        _, _, template, addresses_at, offset_at, length_at, _ = self
+        words = template[:]
+        words[addresses_at : addresses_at + len(addresses)] = array("q", addresses)
+        if offset_at is not None:
+            words[offset_at] = spec.offset
         if spec.length is not None:
-            for at in self.length_at:
+            for at in length_at:
                 words[at] = spec.length
         return words
+
+    def with_keys(self, k: Geometry, v: Geometry) -> "Job":
+        template, described_at = self.template[:], self.described_at
+        template[_KEYS_AT] = template[described_at["lengths"]] = k[0][-2]
+        for name, (shape, strides) in ("k", k), ("v", v):
+            at = described_at[name] + 2
+            template[at : at + 2 * len(shape)] = array("q", shape + strides)
+        return self._replace(template=template)
 
 
 jobs: Memo[Job] = Memo()
 
 
-def make_job(launch: Launch, layouts: Layouts, threads: int, grain: int, *, in_bytes: bool) -> Job:
-    """``grain`` is a thread's least work. ``in_bytes`` is said of the strides."""
-    kernel, spec = launch.kernel, launch.spec
-    length = None if spec.length is None else round_up(spec.length, _LENGTH_STEP)
-    tiling = choose_tiling(kernel.target.unit, kernel.program.schedule)
-    key = kernel, spec.settings(), length, layouts, threads, grain, in_bytes, tiling
-    if job := jobs.get(key):
-        return job
-    program = kernel.program
-    present = {ref.name: x for ref, x in zip(program.refs, layouts, strict=True) if x}
-    header, cost = Tasks(program, spec.at(0, length), present, tiling).divide(threads, grain)
+class JobWriter:
+    """Writes the jobs of launches that differ only in their addresses, offset and length."""
 
-    parameters = {x.detail: len(header) + n for n, x in enumerate(program.parameters)}
-    length_at = [parameters["length"]] if "length" in parameters else []
-    words = [*header, *[_word(x, spec) for x in program.parameters], *[0] * len(layouts)]
-    no_layout = (0,) * header.rank, (0,) * header.rank
-    for ref, layout in zip(program.refs, layouts, strict=True):
-        if ref.name == "lengths":
-            length_at.append(len(words))
-        fill = header.keys if ref.name == "lengths" else 0
-        shape, strides = layout or no_layout
-        words += (fill, 1 if in_bytes else SIZES[STORED_AS[ref.dtype]], *shape, *strides)
-    places = first_address(program), parameters.get("offset"), length_at
-    return jobs.keep(key, Job(header, cost, array("q", words), *places))
+    def __init__(self, launch: Launch, geometries: Geometries, *, strides_in_bytes: bool) -> None:
+        self.kernel, self.spec, self.capacity = launch.kernel, launch.spec, launch.capacity
+        self.geometries, self.strides_in_bytes, self.adds = (
+            geometries,
+            strides_in_bytes,
+            launch.adds,
+        )
+        self.tiling = choose_tiling(self.kernel.target.unit, self.kernel.program.schedule)
+        self._key = self.kernel, self.spec.settings(), geometries, strides_in_bytes, self.tiling
+        self._latest: tuple[object, Job] | None = None  # a model's layers all ask for the same
+
+    def job(self, length: int | None, kv: KvGeometry, threads: int, grain: int) -> Job:
+        """``grain`` is a thread's least work."""
+        asked = length and _rounded(length), kv, threads, grain
+        latest = self._latest
+        if latest is None or latest[0] != asked:
+            latest = self._latest = asked, self._find(*asked)
+        return latest[1]
+
+    def _find(self, length: int | None, kv: KvGeometry, threads: int, grain: int) -> Job:
+        capacity = self.capacity if kv is None else _rounded(kv[0][0][-2])
+        key = self._key, length, capacity, threads, grain
+        job = jobs.get(key) or jobs.keep(key, self._write(length, kv, capacity, threads, grain))
+        return job if kv is None else job.with_keys(*kv)
+
+    def _write(
+        self, length: int | None, kv: KvGeometry, capacity: int, threads: int, grain: int
+    ) -> Job:
+        program, spec = self.kernel.program, self.spec.at(0, length)
+        arrays = list(zip(program.refs, self.geometries, strict=True))
+        present = {ref.name: geometry for ref, geometry in arrays if geometry}
+        if kv is not None:
+            present["k"], present["v"] = kv
+        header, cost = Tasks(program, spec, capacity, present, self.tiling).divide(threads, grain)
+
+        parameters = {x.detail: len(header) + n for n, x in enumerate(program.parameters)}
+        words = [*header, *[_word(x, spec) for x in program.parameters], *[0] * len(arrays)]
+        described_at, absent = {}, ((0,) * header.rank, (0,) * header.rank)
+        for ref, geometry in arrays:
+            described_at[ref.name] = len(words)
+            fill = header.keys if ref.name == "lengths" else 0
+            unit = 1 if self.strides_in_bytes else SIZES[STORED_AS[ref.dtype]]
+            shape, strides = geometry or absent
+            words += (fill, unit, *shape, *strides)
+        length_at = [at for at in (parameters.get("length"), described_at.get("lengths")) if at]
+        places = first_address(program), parameters.get("offset"), length_at, described_at
+        return Job(header, cost, array("q", words), *places)
+
+
+def _rounded(keys: int) -> int:
+    """Up, by at most a quarter or 8, so that the steps of decoding share a job."""
+    return keys + -keys % (8 if keys < 64 else 1 << keys.bit_length() - 3)
 
 
 def _word(parameter: Node, spec: Spec) -> int:

@@ -2,14 +2,13 @@
 
 from functools import cache
 from math import prod
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple
 
 from xattn._compile.ir import KEYS, Program, inputs_of
 from xattn._compile.llvm.elementwise import SIZES, STORED_AS
 from xattn._compile.llvm.job import MOST_LANES, Header
 from xattn._compile.llvm.target import Unit
-from xattn._core.array import Shape
-from xattn._core.call import Spec
+from xattn._core.call import Geometry, Spec
 from xattn._core.passes import Schedule
 
 
@@ -44,8 +43,6 @@ _MOST_TOKEN_BYTES = 2048  # of k, for a panel of heads: two tiles of k and v mus
 _COSTS = dict.fromkeys(("exp", "log", "tanh", "divide", "sqrt"), 16)
 _COSTS |= dict.fromkeys(("gather", "sin", "cos", "floor_divide", "fmod"), 64)
 
-Layout: TypeAlias = tuple[Shape, Shape]  # an array's shape and strides
-
 
 class _Division(NamedTuple):
     """The fields of the `Header` that depend on the schedule."""
@@ -63,16 +60,20 @@ class Tasks:
     """The sizes of a call, and how its work is divided."""
 
     def __init__(
-        self, program: Program, spec: Spec, layouts: dict[str, Layout], tiling: Tiling
+        self,
+        program: Program,
+        spec: Spec,
+        capacity: int,
+        arrays: dict[str, Geometry],
+        tiling: Tiling,
     ) -> None:
-        shapes = {name: shape for name, (shape, _) in layouts.items()}
-        self.tiling, self.layouts = tiling, layouts
+        shapes = {name: shape for name, (shape, _) in arrays.items()}
+        self.tiling, self.arrays = tiling, arrays
         self.program, self.shapes = program, shapes
         *self.leading, self.groups, self.queries, self.depth = shapes["q"]
-        self.keys, self.width = shapes["k"][-2], shapes["v"][-1]
-        if "block_table" in shapes:  # see `Call.capacity`
-            self.keys *= shapes["block_table"][-1] if shapes["k"][-3] else 0
-            self.keys = self.keys if spec.length is None else min(self.keys, spec.length)
+        self.keys, self.width = capacity, shapes["v"][-1]
+        if "block_table" in shapes and spec.length is not None:
+            self.keys = min(capacity, spec.length)
         self.items, self.rows = prod(self.leading), self.groups * self.queries
         self.sequences = shapes["cu_seqlens"][-1] - 1 if program.sequences() else 1
         self.block_rows = max(1, min(self.tiling.rows, self.rows))
@@ -158,7 +159,7 @@ class Tasks:
 
     def _axis_within_keys(self) -> int | None:
         def step(name: str, axis: int) -> int:
-            shape, strides = self.layouts.get(name, ((1,) * (axis + 1), ()))
+            shape, strides = self.arrays.get(name, ((1,) * (axis + 1), ()))
             return abs(strides[axis]) if shape[axis] != 1 else 0
 
         for axis, size in enumerate(self.leading):

@@ -10,9 +10,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from xattn._compile.llvm.jit import Compiled
-from xattn._compile.llvm.launch import Launch, make_job
-from xattn._compile.llvm.tasks import Layout
-from xattn._core.call import Array
+from xattn._compile.llvm.launch import JobWriter, Launch
+from xattn._core.call import Array, Geometry
 from xattn._core.passes import differentiated
 from xattn._frameworks.cores import usable_cores
 from xattn._kernels.host import Native
@@ -49,14 +48,14 @@ class JaxNative(Native):
         outputs = [x and jax.ShapeDtypeStruct(x.shape, x.dtype) for x in launch.outputs]
         # Each array goes in the order in which the user holds it, so XLA has nothing to move.
         orders: list[list[int]] = []
-        layouts: list[Layout | None] = []
+        geometries: list[Geometry | None] = []
         numbers = []  # in place of addresses: the buffers count from 1, and 0 is absent
         for ref, x in zip(launch.kernel.program.refs, [*launch.inputs, *outputs], strict=True):
             if x is not None:
                 reordered = differentiated(ref.name) in _IN_USERS_LAYOUT
                 layout = launch.spec.layout if reordered else "bhsd"
                 orders.append(pool_order(x.ndim) if ref.paged else memory_order(x.ndim, layout))
-            layouts.append(None if x is None else (x.shape, dense_strides(x.shape, orders[-1])))
+            geometries.append(None if x is None else (x.shape, dense_strides(x.shape, orders[-1])))
             numbers.append(0 if x is None else len(orders))
         given = [x for x in launch.inputs if x is not None]
         operands = [jnp.transpose(x, order) for x, order in zip(given, orders, strict=False)]
@@ -67,7 +66,8 @@ class JaxNative(Native):
         ]
         if launch.adds:  # the outputs take over arrays of zeros, and so have their numbers
             operands += [jnp.zeros(x.shape, x.dtype) for x in types]
-        job = make_job(launch, tuple(layouts), usable_cores(), _GRAIN, in_bytes=False)
+        writer = JobWriter(launch, tuple(geometries), strides_in_bytes=False)
+        job = writer.job(launch.spec.length, None, usable_cores(), _GRAIN)
         call = jax.ffi.ffi_call(
             _register(launch.kernel),
             types,

@@ -10,14 +10,15 @@ import torch
 from array_api_compat import torch as xp
 from torch import Tensor
 
-from xattn._core.call import Shape
-from xattn._frameworks.base import Framework
+from xattn._core.call import Call, Shape
+from xattn._frameworks.base import Framework, Memory
 from xattn._frameworks.torch import operators_v1  # noqa: F401
 from xattn._frameworks.torch.execution import TorchExecution
 from xattn._frameworks.torch.modes import (
     autocasting,
     is_distributed,
     is_wrapper,
+    recorded,
     traced,
     transformed,
 )
@@ -37,6 +38,13 @@ def _check_dense(name: str, x: Tensor) -> None:
         )
     if x.layout != torch.strided:
         raise TypeError(f"{name} has the layout {x.layout}; pass {name}.to_dense()")
+
+
+def _describe_accelerator(x: Tensor) -> Hashable | None:
+    """The device, and the setting that steers the choice of kernel there."""
+    if not (x.is_cuda or x.is_meta):
+        return None
+    return x.device, torch.are_deterministic_algorithms_enabled()
 
 
 @cache  # never freed, since a CUDA graph may hold its address
@@ -72,22 +80,23 @@ class TorchFramework(Framework):
             facts.append((x.dtype, x.is_cpu or x.device))
         return tuple(facts)
 
-    def describe_memory(self, arrays: Iterable[Tensor | None]) -> tuple[Hashable, ...] | None:
+    def describe_memory(self, arrays: Iterable[Tensor]) -> tuple[Memory, ...] | None:
         if traced() or transformed():
             return None
-        facts: list[Hashable] = []
-        recording = torch.is_grad_enabled()
+        facts: list[Memory] = []
         for x in arrays:
-            if x is None:
-                facts.append(x)
-                continue
-            if type(x) not in _PLAIN or x.is_nested or (x.requires_grad and recording):
+            if type(x) not in _PLAIN or x.is_nested or not torch._C._has_storage(x):
                 return None
-            if not (x.is_cpu and torch._C._has_storage(x)) or x.is_neg() or x._is_zerotensor():
+            device = x.is_cpu or _describe_accelerator(x)
+            if not device or x.is_neg() or x._is_zerotensor():
                 return None
             check_storage(x)
-            facts.append((x.dtype, x.shape, x.stride()))
+            is_recorded = x.requires_grad and torch.is_grad_enabled()
+            facts.append((x.shape, x.stride(), (x.dtype, device, is_recorded)))
         return tuple(facts)
+
+    def is_recorded(self, call: Call) -> bool:
+        return recorded(call)
 
     def check_memory(self, arrays: Iterable[Tensor]) -> None:
         for x in () if traced() else arrays:

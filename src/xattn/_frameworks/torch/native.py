@@ -5,13 +5,13 @@ import os
 from array import array
 from collections.abc import Callable, Iterable
 from functools import cache
+from operator import mul
 
 import torch
 from torch import Tensor
 
-from xattn._compile.llvm.tasks import Layout
 from xattn._core.array import Shape
-from xattn._core.call import Call
+from xattn._core.call import Call, Geometry
 from xattn._frameworks.cores import is_forked_child, usable_cores
 from xattn._frameworks.native import EagerNative, Work
 from xattn._frameworks.torch.modes import is_wrapper, traced
@@ -44,11 +44,11 @@ def _openmp() -> Callable[[Work, int, int, int], None] | None:
 
 def check_storage(x: Tensor) -> None:
     """Sharded training frees and shrinks storage in place, and PyTorch reads past its end."""
-    size = x.nbytes
+    itemsize, size = x.itemsize, x.nbytes
     if size and not x.is_contiguous():
-        steps = [(n - 1) * step for n, step in zip(x.shape, x.stride(), strict=True)]
-        size = (sum(steps) + 1) * x.itemsize
-    needed, held = x.storage_offset() * x.itemsize + size, x.untyped_storage().nbytes()
+        strides = x.stride()
+        size = (sum(map(mul, x.shape, strides)) - sum(strides) + 1) * itemsize
+    needed, held = x.storage_offset() * itemsize + size, x.untyped_storage().nbytes()
     if held < needed and size and not x._is_zerotensor():
         lack = f"only {held} of its {needed} bytes of memory" if held else "no memory"
         raise ValueError(f"a tensor has {lack}, which may have been freed: {describe(x)}")
@@ -71,14 +71,14 @@ class TorchNative(EagerNative):
             return torch.zeros(x.shape, dtype=x.dtype, device=x.device)
         return x.resolve_neg()
 
-    def layout(self, x: Tensor) -> Layout:
+    def geometry(self, x: Tensor) -> Geometry:
         return x.shape, x.stride()
 
     def addresses(self, arrays: list[Tensor | None]) -> list[int]:
         return [0 if x is None else x.data_ptr() for x in arrays]
 
     def allocate(self, shape: Shape, dtype: str, layout: str, zeroed: bool) -> Tensor:
-        if layout == "bhsd" or shape[-1] == 1:
+        if layout == "bhsd":
             x = torch.empty(*shape, dtype=_DTYPES[dtype], device=_CPU)
         else:
             strides = result_strides(shape, layout)
