@@ -19,10 +19,11 @@ import xattn
 from xattn._backends.loading import load
 from xattn.conformance import check
 from xattn.conformance._report import CAUSES
-from xattn.conformance._runner.forms import HEAD_DIM, Forms, Size
-from xattn.conformance._runner.plan import Plan
+from xattn.conformance._runner.forms import Forms
+from xattn.conformance._runner.plan import plan
 from xattn.conformance._runner.scheduler import Scheduler
 from xattn.conformance._runner.spec import FEATURES, Spec
+from xattn.conformance._runner.tags import HEAD_DIM, Size
 from xattn.conformance._runner.target import Target
 
 D_256 = Size(HEAD_DIM, 256)
@@ -64,7 +65,7 @@ def test_every_pair_of_forms_meets_in_both_passes(framework, features, refused):
     spec = Spec(features=features)
     target = Target(correct, load(framework), "float32", spec)
     forms, met = Forms(target), {"accuracy": set(), "gradients": set()}
-    for step in Plan(Scheduler(forms, "float32", prepare=lambda step: framework == "jax")):
+    for step in plan(Scheduler(forms, prepare=lambda step: framework == "jax")):
         if refused and refused <= step.form:
             forms.refused.add(frozenset(refused))
             continue

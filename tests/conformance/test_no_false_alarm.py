@@ -14,10 +14,10 @@ from xattn._backends.loading import load
 from xattn.conformance import assert_conforms
 from xattn.conformance._probes.gradients import gradients
 from xattn.conformance._probes.precision import precision
-from xattn.conformance._runner.forms import GRADIENTS, Form
 from xattn.conformance._runner.session import Session
 from xattn.conformance._runner.spec import FEATURES, Spec
 from xattn.conformance._runner.steps import Step, probes_for
+from xattn.conformance._runner.tags import GRADIENTS, Form
 from xattn.conformance._runner.target import Target
 
 # Small fixed sizes keep these quick, and a function of its own below meets every size.

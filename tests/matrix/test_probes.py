@@ -12,9 +12,10 @@ from xattn.conformance._probes.distribution import distribution, entropy
 from xattn.conformance._probes.leaks import leak
 from xattn.conformance._probes.masks import mask
 from xattn.conformance._probes.scale import scale
-from xattn.conformance._runner.forms import SHORT, base_shape
+from xattn.conformance._runner.forms import base_shape
 from xattn.conformance._runner.plan import ENTROPY_DEPTHS
 from xattn.conformance._runner.session import Session
+from xattn.conformance._runner.shape import SHORT
 from xattn.conformance._runner.spec import Spec
 from xattn.conformance._runner.steps import Step
 from xattn.conformance._runner.target import Target

@@ -57,6 +57,7 @@ class LoadedFramework:
     name = "numpy"
     differentiable = False
     has_views = True  # Whether arrays have strides, and can be written to
+    compiles = False  # Whether each new shape and pass costs a compilation, so that few are wanted
 
     def __init__(self, module: ModuleType, *, gpu: bool = False, index: int = 0) -> None:
         self.module = module
@@ -184,6 +185,7 @@ class _Torch(LoadedFramework):
 class _Jax(LoadedFramework):
     name = "jax"
     has_views = False
+    compiles = True
     differentiable = True
 
     def __init__(self, module: ModuleType, *, gpu: bool = False, index: int = 0) -> None:

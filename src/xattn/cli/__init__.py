@@ -10,8 +10,9 @@ from typing import NoReturn
 
 from xattn import __version__
 from xattn._backends.loading import UnavailableError
+from xattn._text import one_line
 from xattn.cli import check, cost
-from xattn.cli._console import UsageError, one_line
+from xattn.cli._console import UsageError
 
 __all__ = ["main"]
 

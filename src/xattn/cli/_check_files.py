@@ -7,11 +7,13 @@ import sys
 import xml.etree.ElementTree as ET
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import BinaryIO
 
 import numpy as np
 
-from xattn.cli._console import UsageError, one_line
+from xattn._backends.loading import Native
+from xattn._text import one_line
+from xattn.cli._console import UsageError
 from xattn.conformance._report import Report
 
 
@@ -27,12 +29,13 @@ def require_writable(junit: Path | None, saved_input: Path | None) -> None:
                 raise UsageError(f"cannot write {path}: {folder} is not a directory")
             if path is saved_input and path.exists():
                 raise UsageError(f"{path} exists: remove it, or choose another name")
-            if path.is_file() and path.stat().st_size:
-                with path.open("rb") as file:
-                    if b"<testsuite" not in file.read(512):
-                        raise UsageError(
-                            f"{path} exists and is no JUnit report: choose another name"
-                        )
+            if path.is_file() and path.stat().st_size and not _is_junit(path):
+                raise UsageError(f"{path} exists and is no JUnit report: choose another name")
+
+
+def _is_junit(path: Path) -> bool:
+    with path.open("rb") as file:
+        return b"<testsuite" in file.read(512)
 
 
 @contextlib.contextmanager
@@ -92,7 +95,7 @@ def write_input(path: Path, reports: Sequence[Report]) -> None:
     for result in (result for report in reports for result in report.failures):
         if example := result.example:
             changed = {f"changed_{name}": x for name, x in (example.changed or {}).items()}
-            arrays: dict[str, Any] = example.inputs | changed | example.flat_options()
+            arrays: dict[str, Native] = example.inputs | changed | example.flat_options()
             with _created(path) as file:
                 np.savez_compressed(file, dtype=result.dtype, **arrays)
             return

@@ -44,12 +44,10 @@ class _Run:
         where = f"{when} {self.last.words}" if self.last else "before the first call"
         message = f"{what}. That was {where}, with seed {self.report.seed}"
         example = self.last.example if self.last else None
-        result = Result(
-            self.probing.check, self.probing.dtype, "fail", message, cause, example=example
-        )
-        return replace(
-            self.report, results=(*self.report.results, result), not_checked=(AFTER_FAILURE,)
-        )
+        dtype, check = self.probing
+        failure = Result(check, dtype, "fail", message, cause, example=example)
+        results = (*self.report.results, failure)
+        return replace(self.report, results=results, not_checked=(AFTER_FAILURE,))
 
 
 class _Follower:
@@ -58,7 +56,7 @@ class _Follower:
     def __init__(self, progress: Callable[[str], None], timeout: float | None) -> None:
         self.progress, self.timeout, self.slowest = progress, timeout, 0.0
         self.runs: list[_Run] = []
-        self.current: dict[int, _Run] = {}  # By thread, the one that spoke last at the end
+        self.current: dict[int, _Run] = {}  # By thread, in the order in which they last spoke
 
     def hear(self, thread: int, event: Report | Probing | Calling | Returned) -> None:
         if isinstance(event, Report):
@@ -73,9 +71,8 @@ class _Follower:
         elif isinstance(event, Calling):
             run.last = event
             run.started.append(time.monotonic())
-            self.progress(
-                ", ".join([run.report.name, run.report.backend, *run.probing, event.words])
-            )
+            words = [run.report.name, run.report.backend, *run.probing, event.words]
+            self.progress(", ".join(words))
         else:
             self.slowest = max(self.slowest, time.monotonic() - run.started.pop())
 
@@ -84,9 +81,8 @@ class _Follower:
         for run in self.current.values():
             if run.started and time.monotonic() - run.started[0] > limit:
                 advice = "if it is only slow, raise --timeout or use --effort quick"
-                return self._ending(
-                    run, "hang", f"the function gave no result in {limit:.3g} s ({advice})"
-                )
+                what = f"the function gave no result in {limit:.3g} s ({advice})"
+                return self._ending(run, "hang", what)
         return None
 
     def crashed(self, status: int) -> list[Report]:
@@ -95,8 +91,9 @@ class _Follower:
             how = f"was killed by signal {-status} ({signal.strsignal(-status)})"
         if not self.current:
             raise UsageError(f"Python {how} while it imported the target or its framework")
-        run = sorted(self.current.values(), key=lambda run: bool(run.started))[-1]
-        return self._ending(run, "crash", f"the process {how}")
+        runs = list(self.current.values())
+        suspects = [run for run in runs if run.started] or runs
+        return self._ending(suspects[-1], "crash", f"the process {how}")
 
     def _ending(self, culprit: _Run, cause: str, what: str) -> list[Report]:
         others = [run.report for run in self.runs if run is not culprit]

@@ -8,26 +8,21 @@ from collections.abc import Iterable, Sequence
 from rich.console import Console
 from rich.text import Text
 
-from xattn.cli._console import make_table, one_line
+from xattn._text import one_line
+from xattn.cli._console import make_table
 from xattn.conformance._report import Report, Result, findings, merge_gaps
-from xattn.conformance._runner.forms import SHORT
+from xattn.conformance._runner.shape import SHORT
 
 _STYLES = {"pass": "green", "warn": "yellow", "fail": "bold red", "unsupported": "dim"}
 _NAMES = {"numpy": "NumPy", "torch": "PyTorch", "jax": "JAX"}
-_MATRIX_COLUMNS = {
-    "leak": "leak",
-    "row sums": "distribution",
-    "scale": "scale",
-    "gradients": "gradients",
-    "vs float64": "promise",
-    "vs backends": "agreement",
-}
+# The check behind each column of the matrix. A narrow terminal has room for the comparisons only.
+_COMPARISONS = {"vs float64": "promise", "vs backends": "agreement"}
+_PROBES = {"leak": "leak", "row sums": "distribution", "scale": "scale", "gradients": "gradients"}
 
 
 def print_reports(console: Console, mode: str, reports: Sequence[Report], passed: bool) -> None:
-    {"xattn": _print_matrix, "peers": _print_peers, "target": _print_targets}[mode](
-        console, reports
-    )
+    printers = {"xattn": _print_matrix, "peers": _print_peers, "target": _print_targets}
+    printers[mode](console, reports)
     places = dict.fromkeys(f"{report.device} ({report.hardware})" for report in reports)
     _say(console, "\n" + ", ".join(f"{name} {found}" for name, found in versions(reports).items()))
     _say(console, f"on {', '.join(map(one_line, places))}, seed {reports[0].seed}")
@@ -52,12 +47,13 @@ def _plain_verdict(reports: Sequence[Report], counts: dict[str, int]) -> str:
     *others, last = dict.fromkeys(_NAMES[report.backend] for report in reports)
     backends = f"{', '.join(others)} and {last}" if others else last
     tally = f"{_checks(counts['pass'])} passed"
-    tally += f", and {counts['warn']} gave the warnings above" * bool(counts["warn"])
+    if counts["warn"]:
+        tally += f", and {counts['warn']} gave the warnings above"
     return f"PASS: xattn works on this machine, with {backends}. {tally}."
 
 
 def _checks(count: int) -> str:
-    return f"{count} check{'s' * (count != 1)}"
+    return "1 check" if count == 1 else f"{count} checks"
 
 
 def versions(reports: Sequence[Report]) -> dict[str, str]:
@@ -79,25 +75,23 @@ def not_checked(reports: Sequence[Report]) -> tuple[str, ...]:
 
 
 def _print_matrix(console: Console, reports: Sequence[Report]) -> None:
-    # A narrow terminal has room for the two comparisons only; the verdict covers the rest.
-    columns = dict(list(_MATRIX_COLUMNS.items())[0 if console.width >= 130 else -2 :])
+    columns = _PROBES | _COMPARISONS if console.width >= 130 else _COMPARISONS
     rows: list[Sequence[str | Text]] = []
     for report in reports:
         by_check = {result.check: result for result in report.results}
         cell = [report.backend, report.results[0].dtype, report.name]
         margins = [_margin(by_check.get(check)) for check in columns.values()]
         rows.append([*cell, _status(report.results, "n/a"), *margins])
-    _say(
-        console,
-        "xattn, causal, with and without its options: worst error / tolerance\n",
-        "title",
-    )
-    console.print(
-        make_table(console, ["backend", "dtype", "implementation", "result", *columns], rows)
-    )
+    _say(console, "xattn, causal, with and without its options: worst error / tolerance\n", "title")
+    headers = ["backend", "dtype", "implementation", "result", *columns]
+    console.print(make_table(console, headers, rows))
     if any(_status(report.results).plain == "unsupported" for report in reports):
         _say(console, "\nn/a: the kernel does not take this backend, device or dtype")
-    _print_entropy(console, {report.backend: report for report in reports if report.entropy})
+    if measured := {report.backend: report for report in reports if report.entropy}:
+        _print_entropy(console, measured.values())
+        most = math.lgamma(SHORT + 1) / SHORT
+        ceiling = f"The ceiling for {SHORT} causal rows is {most:.2f}, the mean of log(i + 1)."
+        _say(console, f"\n{ceiling}")
     for report in reports:
         noted = [result for result in report.results if result.status != "unsupported"]
         _print_findings(console, noted, f"{report.backend}, {report.name}: ")
@@ -119,13 +113,12 @@ def _print_peers(console: Console, reports: Sequence[Report]) -> None:
 
 def _print_targets(console: Console, reports: Sequence[Report]) -> None:
     for report in reports:
+        title = f"{one_line(report.name)} on {report.backend}"
+        if report is not reports[0]:
+            console.print()
         if report.failures:
             # Beside a failure, all else would only hide it.
-            _say(
-                console,
-                "\n" * (report is not reports[0]) + f"{one_line(report.name)} on {report.backend}",
-                "title",
-            )
+            _say(console, title, "title")
             _print_findings(console, report.failures)
             continue
         dtypes = dict.fromkeys(result.dtype for result in report.results)
@@ -134,33 +127,25 @@ def _print_targets(console: Console, reports: Sequence[Report]) -> None:
             [check, *(_margin(cells.get((check, dtype))) for dtype in dtypes)]
             for check in dict.fromkeys(result.check for result in report.results)
         ]
-        heading = f"{one_line(report.name)} on {report.backend}: worst error / tolerance\n"
-        _say(console, "\n" * (report is not reports[0]) + heading, "title")
+        _say(console, f"{title}: worst error / tolerance\n", "title")
         console.print(make_table(console, ["check", *dtypes], rows))
         if report.conventions:
             console.print()
             console.print(make_table(console, ["convention", "found"], report.conventions.items()))
         if report.entropy:
-            _print_entropy(console, {report.backend: report}, ceiling=False)
+            _print_entropy(console, [report])
         _print_findings(console, report.results)
 
 
-def _print_entropy(console: Console, reports: dict[str, Report], *, ceiling: bool = True) -> None:
-    if not reports:
-        return
+def _print_entropy(console: Console, reports: Iterable[Report]) -> None:
     rows = [
-        [backend, str(head_dim), f"{scaled:.2f}", f"{unscaled:.2f}"]
-        for backend, report in reports.items()
+        [report.backend, str(head_dim), f"{scaled:.2f}", f"{unscaled:.2f}"]
+        for report in reports
         for head_dim, (scaled, unscaled) in report.entropy.items()
     ]
     _say(console, "\nMean row entropy in nats, for unit-variance q and k\n", "title")
     headers = ["backend", "D", "scaled", "unscaled"]
     console.print(make_table(console, headers, rows, numeric=[1, 2, 3]))
-    if ceiling:
-        most = math.lgamma(SHORT + 1) / SHORT
-        _say(
-            console, f"\nThe ceiling for {SHORT} causal rows is {most:.2f}, the mean of log(i + 1)."
-        )
 
 
 def _print_findings(console: Console, results: Iterable[Result], prefix: str = "") -> None:

@@ -18,7 +18,7 @@ from xattn.conformance._runner import suite
 from xattn.conformance._runner.call import OutputError
 from xattn.conformance._runner.run import Settings, run
 from xattn.conformance._runner.spec import STORAGES, Spec
-from xattn.conformance._runner.target import Function, Watcher
+from xattn.conformance._runner.target import Watcher
 
 
 @dataclass(frozen=True)
@@ -27,7 +27,7 @@ class Job:
 
     target: str | None
     spec: Spec
-    storage: str | None
+    storage: str | None  # None gives xattn every storage, and a target dense arrays
     backends: list[str]
     dtypes: list[str]
     implementations: list[Implementation]
@@ -45,28 +45,26 @@ def work(job: Job, watcher: Watcher) -> list[Report]:
         os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
     # Whatever a target prints must stay out of the JSON and the tables.
     with contextlib.redirect_stdout(sys.stderr):
-        settings = Settings(job.seed, job.strict, job.effort, watcher)
+        settings = Settings(seed=job.seed, strict=job.strict, effort=job.effort, watcher=watcher)
         if job.target is None:
-            return _check_ours(job, _load_frameworks(job, None), settings)
-        fn = load_target(job.target, STORAGES[job.spec.storage])
+            return _check_ours(job, settings)
+        return _check_target(job, job.target, settings)
+
+
+def _check_target(job: Job, name: str, settings: Settings) -> list[Report]:
+    fn, reports = load_target(name, STORAGES[job.spec.storage]), []
+    for framework in _load_frameworks(job, job.backends or [guess_backend(fn)]):
+        dtypes = choose_dtypes(framework, job.dtypes or None)
         try:
-            return [
-                run(
-                    fn,
-                    each,
-                    job.spec,
-                    choose_dtypes(each, job.dtypes or None),
-                    job.target,
-                    settings,
-                )
-                for each in _load_frameworks(job, fn)
-            ]
+            reports.append(run(fn, framework, job.spec, dtypes, name, settings))
         except OutputError as error:
-            raise UsageError(f"{job.target}: {error}") from error
+            raise UsageError(f"{name}: {error}") from error
+    return reports
 
 
-def _check_ours(job: Job, frameworks: list[LoadedFramework], settings: Settings) -> list[Report]:
-    dtypes = job.dtypes or list(DTYPE_ORDER[: 1 if job.effort == "quick" else None])
+def _check_ours(job: Job, settings: Settings) -> list[Report]:
+    frameworks = _load_frameworks(job, job.backends or _installed_backends(job))
+    dtypes = job.dtypes or (DTYPE_ORDER[:1] if job.effort == "quick" else DTYPE_ORDER)
     if job.peers:
         return suite.check_peers(frameworks, dtypes, settings, full=job.full)
     reports = suite.check_xattn(
@@ -79,15 +77,20 @@ def _check_ours(job: Job, frameworks: list[LoadedFramework], settings: Settings)
     return reports
 
 
-def _load_frameworks(job: Job, fn: Function | None) -> list[LoadedFramework]:
-    names = job.backends or ([guess_backend(fn)] if fn is not None else list(loading.installed()))
-    if not job.backends and fn is None and (job.peers or job.device != "cpu"):
-        names = [name for name in names if name != "numpy"]
-        if not names:
-            raise UnavailableError(
-                f"{'--peers' if job.peers else '--device ' + job.device} needs PyTorch or JAX: "
-                "install one with pip install 'xattn[torch]' or 'xattn[jax]'"
-            )
+def _installed_backends(job: Job) -> list[str]:
+    """Without NumPy where it cannot serve, since it has no attention of its own and no GPU."""
+    takes_numpy = not job.peers and job.device == "cpu"
+    names = [name for name in loading.installed() if takes_numpy or name != "numpy"]
+    if not names:
+        raise UnavailableError(
+            f"{'--peers' if job.peers else '--device ' + job.device} needs PyTorch or JAX: "
+            "install one with pip install 'xattn[torch]' or 'xattn[jax]'"
+        )
+    return names
+
+
+def _load_frameworks(job: Job, names: list[str]) -> list[LoadedFramework]:
+    """All are loaded before any is checked, so that what is missing is said at once."""
     frameworks: list[LoadedFramework] = []
     for name in names:
         try:

@@ -6,13 +6,11 @@ import sys
 from collections.abc import Iterable, Sequence
 
 from rich import box
-from rich.console import Console
+from rich.console import Console, JustifyMethod
 from rich.table import Table
 from rich.text import Text
 
 from xattn._text import one_line
-
-__all__ = ["UsageError", "make_console", "make_table", "one_line"]
 
 _PIPE_WIDTH = 1000  # A pipe has no width, and a wrapped line defeats grep.
 
@@ -40,8 +38,8 @@ def make_table(
     table = Table(box=style, show_edge=False, pad_edge=False)
     right = set(numeric)
     for index, header in enumerate(headers):
-        justify = "right" if index in right else "left"
-        table.add_column(Text(one_line(header)), justify=justify, overflow="fold")  # type: ignore[arg-type]
+        justify: JustifyMethod = "right" if index in right else "left"
+        table.add_column(Text(one_line(header)), justify=justify, overflow="fold")
     for row in rows:
         table.add_row(*(cell if isinstance(cell, Text) else Text(one_line(cell)) for cell in row))
     return table

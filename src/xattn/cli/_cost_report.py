@@ -9,7 +9,8 @@ from dataclasses import asdict, fields, replace
 from rich.console import Console
 
 from xattn._backends.loading import LoadedFramework
-from xattn.cli._console import make_table, one_line
+from xattn._text import one_line
+from xattn.cli._console import make_table
 from xattn.cli._cost_words import Json, describe
 from xattn.cost import layer_flops
 from xattn.cost._count import Layer, Stack, stack_cost, stack_crossover, unmasked

@@ -89,4 +89,4 @@ def guess_backend(fn: Function) -> str:
     found = {_BACKEND_OF.get(str(origin).partition(".")[0]) for origin in origins}
     if {"torch", "jax"} <= found:
         raise UsageError("the target imports both PyTorch and JAX: pass --backend torch or jax")
-    return "torch" if "torch" in found else "jax" if "jax" in found else "numpy"
+    return next((name for name in ("torch", "jax") if name in found), "numpy")

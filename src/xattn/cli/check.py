@@ -14,11 +14,12 @@ from rich.progress import Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
 
 from xattn._api.checks.options import IMPLEMENTATIONS
 from xattn._backends.loading import BACKENDS
+from xattn._text import one_line
 from xattn.cli import _check_files as files
 from xattn.cli import _check_report as show
 from xattn.cli._check_parent import PATIENCE, SLOWDOWN, supervise
 from xattn.cli._check_work import Job
-from xattn.cli._console import UsageError, make_console, one_line
+from xattn.cli._console import UsageError, make_console
 from xattn.conformance._check import DTYPE_ORDER
 from xattn.conformance._report import CAUSES
 from xattn.conformance._runner.spec import (
@@ -62,24 +63,22 @@ def add_parser(subparsers: argparse._SubParsersAction) -> argparse.ArgumentParse
         ("--dtype", DTYPE_ORDER, "all"),
         ("--implementation", IMPLEMENTATIONS, "each kernel that runs here; for xattn only"),
     ):
-        listed = f"one or more of {','.join(choices)} (default: {default})"
-        add(flag, type=_names(choices), action="extend", metavar="NAMES", help=listed)
+        text = f"one or more of {','.join(choices)} (default: {default})"
+        add(flag, type=_names(choices), action="extend", metavar="NAMES", help=text)
     add("--device", default="cpu", help="cpu (default), cuda or cuda:N")
     add("--peers", action="store_true", help="set PyTorch's and JAX's own attention beside xattn")
     add("--full", action="store_true", help="give xattn and its peers every shape in every dtype")
-    add(
-        "--strict", action="store_true", help="fail on warnings, such as hidden NaN getting through"
-    )
-    listed = "quick takes seconds; soak adds many repeats and huge offsets (default: normal)"
-    add("--effort", choices=EFFORTS, default="normal", help=listed)
-    listed = f"a longer call fails (default: {PATIENCE}, or {SLOWDOWN} times the slowest so far)"
-    add("--timeout", type=float, metavar="SECONDS", help=listed)
+    add("--strict", action="store_true", help="fail on warnings, as when hidden NaN gets through")
+    text = "quick takes seconds; soak adds many repeats and huge offsets (default: normal)"
+    add("--effort", choices=EFFORTS, default="normal", help=text)
+    text = f"a longer call fails (default: {PATIENCE}, or {SLOWDOWN} times the slowest so far)"
+    add("--timeout", type=float, metavar="SECONDS", help=text)
     add("--seed", type=int, default=0, help="seed of the inputs (default: 0)")
 
     add = parser.add_argument_group("what the target is meant to compute").add_argument
     switch = argparse.BooleanOptionalAction
-    listed = "packed is as varlen_attention, paged as paged_attention (default: dense; xattn: all)"
-    add("--storage", choices=tuple(STORAGES), help=listed)
+    text = "packed is as varlen_attention, paged as paged_attention (default: dense; xattn: all)"
+    add("--storage", choices=tuple(STORAGES), help=text)
     add("--layout", choices=LAYOUTS, help="axes of q, k and v (default: bhsd)")
     add("--causal", action=switch, help="whether later keys are hidden (default: yes)")
     add("--window", type=_window, metavar="LEFT,RIGHT", help="127,0 is the last 128 tokens")
@@ -93,10 +92,10 @@ def add_parser(subparsers: argparse._SubParsersAction) -> argparse.ArgumentParse
         ("--features", FEATURES, "keywords that it takes, as xattn.attention does"),
         ("--require", REQUIREMENTS, "what it must support"),
     ):
-        listed = f"{meaning}: one or more of {','.join(known)}"
-        add(flag, type=_names(known), action="extend", metavar="NAMES", help=listed)
-    listed = "causes that only warn, so that the run goes on, such as finite-fill"
-    add("--allow", type=_names(CAUSES), action="extend", metavar="CAUSES", help=listed)
+        text = f"{meaning}: one or more of {','.join(known)}"
+        add(flag, type=_names(known), action="extend", metavar="NAMES", help=text)
+    text = "causes that only warn, so that the run goes on, such as finite-fill"
+    add("--allow", type=_names(CAUSES), action="extend", metavar="CAUSES", help=text)
 
     add = parser.add_argument_group("fixed sizes of the target").add_argument
     add("--heads", type=int, metavar="N", help="query heads")
@@ -153,14 +152,15 @@ def run(args: argparse.Namespace) -> int:
     if args.save_input:
         files.write_input(args.save_input, reports)
     if args.json:
-        head = {
+        summary = {
             "passed": passed,
             "mode": mode,
             "seed": job.seed,
             "versions": show.versions(reports),
+            "not_checked": show.not_checked(reports),
+            "reports": [report.to_dict() for report in reports],
         }
-        body = {"not_checked": show.not_checked(reports), "reports": [r.to_dict() for r in reports]}
-        print(json.dumps(head | body, indent=2))
+        print(json.dumps(summary, indent=2))
     else:
         show.print_reports(make_console(), mode, reports, passed)
     return 0 if passed else 1
@@ -223,6 +223,5 @@ def _progress() -> Iterator[Callable[[str], None]]:
     columns = SpinnerColumn(), TimeElapsedColumn(), TextColumn("{task.description}", markup=False)
     with Progress(*columns, console=console, transient=True) as display:
         task = display.add_task("starting", total=None)
-        yield lambda text: display.update(
-            task, description=one_line(text, max(console.width - 12, 20))
-        )
+        width = max(console.width - 12, 20)
+        yield lambda text: display.update(task, description=one_line(text, width))

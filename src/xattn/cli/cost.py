@@ -12,8 +12,9 @@ from pathlib import Path
 from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
 
 from xattn._backends.loading import BACKENDS, DTYPES, LoadedFramework, load
+from xattn._text import one_line
 from xattn.cli import _cost_report
-from xattn.cli._console import UsageError, make_console, one_line
+from xattn.cli._console import UsageError, make_console
 from xattn.cli._cost_words import Json, mask_words
 from xattn.cost import _config, _files, _read
 from xattn.cost._api import make_layer

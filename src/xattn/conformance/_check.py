@@ -116,7 +116,8 @@ def check(
     )
     framework = load(backend, device)
     names = choose_dtypes(framework, dtypes)
-    return run(fn, framework, spec, names, name_of(fn), Settings(int(seed), strict, effort))
+    settings = Settings(seed=int(seed), strict=strict, effort=effort)
+    return run(fn, framework, spec, names, name_of(fn), settings)
 
 
 def assert_conforms(fn: Function, *, backend: str, **declared: Any) -> Report:
@@ -138,10 +139,9 @@ def choose_dtypes(framework: LoadedFramework, dtypes: object) -> list[str]:
     """The names of the dtypes to check."""
     if dtypes is None:
         return [name for name in DTYPE_ORDER if name in framework.dtypes]
-    given = (
-        dtypes if isinstance(dtypes, Iterable) and not isinstance(dtypes, str | type) else [dtypes]
-    )
-    names = [getattr(dtype, "__name__", str(dtype)).rpartition(".")[2] for dtype in given]
+    if isinstance(dtypes, str | type) or not isinstance(dtypes, Iterable):
+        dtypes = [dtypes]
+    names = [getattr(dtype, "__name__", str(dtype)).rpartition(".")[2] for dtype in dtypes]
     if not names:
         raise ValueError("dtypes is empty: name at least one, or pass None for all")
     for name in names:

@@ -10,11 +10,11 @@ from typing import Any
 
 from array_api_compat import array_namespace, device, is_array_api_obj
 
-Array = Any
+Array = Any  # Of any namespace. An option's may also be a number or a list.
 
 
 def reference_attention(
-    q: Array, k: Array, v: Array, /, *, layout: str = "bhsd", **options: Any
+    q: Array, k: Array, v: Array, /, *, layout: str = "bhsd", **options: Array
 ) -> tuple[Array, Array]:
     """Return `(out, lse)` in float64.
 
@@ -34,7 +34,7 @@ def reference_attention(
     return (xp.moveaxis(out, -3, -2) if layout == "bshd" else out), lse
 
 
-def reference_weights(q: Array, k: Array, /, *, layout: str = "bhsd", **options: Any) -> Array:
+def reference_weights(q: Array, k: Array, /, *, layout: str = "bhsd", **options: Array) -> Array:
     """Return the weights, `(..., Hq, L, S)`, in float64.
 
         weights = reference_weights(q, k, causal=True)
@@ -65,19 +65,19 @@ def weights_and_lse(
     *,
     causal: bool = False,
     window: tuple[int | None, int | None] | None = None,
-    q_offset: Any = None,
-    kv_lengths: Any = None,
-    segment_ids: Any = None,
-    mask: Any = None,
+    q_offset: Array = None,
+    kv_lengths: Array = None,
+    segment_ids: Array = None,
+    mask: Array = None,
     scale: float | None = None,
     softcap: float | None = None,
-    bias: Any = None,
-    alibi: Any = None,
-    sinks: Any = None,
+    bias: Array = None,
+    alibi: Array = None,
+    sinks: Array = None,
     dropout: float = 0.0,
-    keep: Any = None,
+    keep: Array = None,
     # These three do not change the mathematics; they let a caller pass on one set of options.
-    seed: Any = None,
+    seed: object = None,
     return_lse: bool = False,
     implementation: str = "auto",
 ) -> tuple[Array, Array]:
@@ -85,12 +85,12 @@ def weights_and_lse(
     xp, where = array_namespace(q), device(q)
     (heads, queries, head_dim), keys = q.shape[-3:], k.shape[-2]
 
-    def array(x: Any, dtype: Any) -> Array:
+    def array(x: Array, dtype: object) -> Array:
         if is_array_api_obj(x) and array_namespace(x) is xp:
             return xp.astype(x, dtype)
         return xp.asarray(x, dtype=dtype, device=where, copy=True)
 
-    def per_item(x: Any) -> Array:
+    def per_item(x: Array) -> Array:
         return array(x, xp.int64)[..., None, None, None]
 
     j = xp.arange(keys, dtype=xp.int64, device=where)

@@ -6,11 +6,13 @@ import math
 import textwrap
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TypeAlias
 
 import numpy as np
 
 from xattn._text import one_line
+
+Keyword: TypeAlias = np.ndarray | tuple[np.ndarray, ...] | float  # The value of a feature
 
 # Every value of `Result.cause` that `check` gives, and so every name that `allow` takes.
 CAUSES = (
@@ -48,23 +50,24 @@ class Example:
     description: str
     inputs: dict[str, np.ndarray] = field(repr=False)
     changed: dict[str, np.ndarray] | None = field(default=None, repr=False)
-    options: dict[str, Any] = field(default_factory=dict, repr=False)
+    options: dict[str, Keyword] = field(default_factory=dict, repr=False)
 
     def __str__(self) -> str:
-        arguments = [
-            f"{name}={x.tolist()}" if x.dtype == np.int32 and x.size <= 16 else f"{name} {x.shape}"
-            for name, x in self.inputs.items()
-        ] + [
-            f"{name}={np.asarray(x).tolist()}" if np.ndim(x) < 2 else f"{name} {x.shape}"
-            for name, x in self.flat_options().items()
-        ]
+        arguments = []
+        for name, x in self.inputs.items():
+            is_short = x.dtype == np.int32 and x.size <= 16
+            arguments.append(f"{name}={x.tolist()}" if is_short else f"{name} {x.shape}")
+        for name, option in self.flat_options().items():
+            x = np.asarray(option)
+            arguments.append(f"{name}={x.tolist()}" if x.ndim < 2 else f"{name} {x.shape}")
         return f"seed {self.seed}; {', '.join(arguments)}; {self.description}"
 
-    def flat_options(self) -> dict[str, Any]:
+    def flat_options(self) -> dict[str, Keyword]:
         """`options`, with a pair of segment ids as `query_ids` and `key_ids`."""
         options = dict(self.options)
-        if isinstance(options.get("segment_ids"), tuple):
-            options["query_ids"], options["key_ids"] = options.pop("segment_ids")
+        if isinstance(ids := options.get("segment_ids"), tuple):
+            del options["segment_ids"]
+            options["query_ids"], options["key_ids"] = ids
         return options
 
 
@@ -89,11 +92,14 @@ class Result:
 
     def explain(self) -> str:
         """The message, with the picture, the cause and the way to reproduce it."""
-        cause = self.cause and f"cause: {self.cause}"
-        parts = [self.message, self.picture, cause, self.example and f"reproduce: {self.example}"]
-        return "\n".join(str(part) for part in parts if part)
+        lines = [self.message, self.picture]
+        if self.cause:
+            lines.append(f"cause: {self.cause}")
+        if self.example:
+            lines.append(f"reproduce: {self.example}")
+        return "\n".join(filter(None, lines))
 
-    def to_dict(self) -> dict[str, Any]:
+    def to_dict(self) -> dict[str, object]:
         example = self.example and {
             "seed": self.example.seed,
             "description": self.example.description,
@@ -102,9 +108,7 @@ class Result:
                 for name, x in (self.example.inputs | self.example.flat_options()).items()
             },
         }
-        # JSON has no infinity.
-        error = self.error if self.error is None or math.isfinite(self.error) else None
-        return vars(self) | {"error": error, "example": example}
+        return vars(self) | {"error": _finite(self.error), "example": example}
 
 
 @dataclass(frozen=True, repr=False)
@@ -146,14 +150,12 @@ class Report:
 
     def __str__(self) -> str:
         verdict = "PASS" if self.passed else "FAIL" if self.failures else "INCONCLUSIVE"
-        dtypes = ", ".join(
-            dict.fromkeys(r.dtype for r in self.results if r.status != "unsupported")
-        )
-        lines = [f"{verdict} {one_line(self.name)} ({self.backend} on {self.device}; {dtypes})"]
+        dtypes = dict.fromkeys(r.dtype for r in self.results if r.status != "unsupported")
+        where = f"{self.backend} on {self.device}; {', '.join(dtypes)}"
+        lines = [f"{verdict} {one_line(self.name)} ({where})"]
         # Beside a failure, all else would only hide it.
-        lines += [
-            f"{heading}\n{body}" for _, heading, body in findings(self.failures or self.results)
-        ]
+        for _, heading, body in findings(self.failures or self.results):
+            lines += [heading, body]
         if not self.failures:
             lines += [f"{topic}: {found}" for topic, found in self.conventions.items()]
         if self.not_checked:
@@ -162,7 +164,7 @@ class Report:
 
     __repr__ = __str__
 
-    def to_dict(self) -> dict[str, Any]:
+    def to_dict(self) -> dict[str, object]:
         """Everything but the example arrays, ready for `json.dumps`."""
         entropy = [
             {"head_dim": head_dim, "scaled": _finite(scaled), "unscaled": _finite(unscaled)}
@@ -209,8 +211,9 @@ def merge_gaps(gaps: Mapping[str, Iterable[str]]) -> tuple[str, ...]:
     return (*shared, *(f"{', '.join(items)} [{where}]" for where, items in rest.items()))
 
 
-def _finite(number: float) -> float | None:
-    return number if math.isfinite(number) else None
+def _finite(number: float | None) -> float | None:
+    """JSON has no infinity."""
+    return number if number is not None and math.isfinite(number) else None
 
 
 def findings(results: Iterable[Result]) -> list[tuple[str, str, str]]:
@@ -218,14 +221,11 @@ def findings(results: Iterable[Result]) -> list[tuple[str, str, str]]:
     groups: dict[tuple[str, str, str | None], list[Result]] = {}
     for result in results:
         groups.setdefault((result.status, result.check, result.cause), []).append(result)
-    return [
-        (
-            status,
-            f"{status}: {check}{f' with {group[0].form}' if group[0].form else ''} "
-            f"[{', '.join(result.dtype for result in group)}]",
-            textwrap.indent(group[0].explain(), "  "),
-        )
-        for wanted in ("fail", "warn", "unsupported")
-        for (status, check, _), group in groups.items()
-        if status == wanted
-    ]
+    found = []
+    for status in ("fail", "warn", "unsupported"):
+        for group in groups.values():
+            if (first := group[0]).status == status:
+                what = f"{first.check} with {first.form}" if first.form else first.check
+                heading = f"{status}: {what} [{', '.join(result.dtype for result in group)}]"
+                found.append((status, heading, textwrap.indent(first.explain(), "  ")))
+    return found

@@ -10,7 +10,7 @@ import numpy as np
 
 from xattn._backends.loading import Native
 from xattn.conformance._check import name_of
-from xattn.conformance._models import results
+from xattn.conformance._models import outputs
 from xattn.conformance._report import CausalReport, Example, Result
 from xattn.conformance._runner.spec import require_integer
 
@@ -48,9 +48,9 @@ def check_causal(
         raise TypeError(f"model must be a function of x, got {type(model).__name__}")
     require_integer("max_cuts", max_cuts, 1)
     require_integer("seed", seed, 0)
-    results.require_tolerance("atol", atol)
-    framework, xp = results.framework_of(x), compat.array_namespace(x)
-    axis, dtype = results.sequence_axis(x, axis), framework.dtype_of(x)
+    outputs.require_tolerance("atol", atol)
+    framework, xp = outputs.framework_of(x), compat.array_namespace(x)
+    axis, dtype = outputs.sequence_axis(x, axis), framework.dtype_of(x)
     tokens = "int" in dtype
     values = framework.to_numpy(x).astype(np.int64 if tokens else np.float64)
     length, out_axis = values.shape[axis], axis if out_axis is None else out_axis
@@ -67,8 +67,8 @@ def check_causal(
         """The model's output as `(length, features)`."""
         array = xp.asarray(inputs.copy(), dtype=x.dtype, device=compat.device(x))
         with framework.no_grad():
-            out = results.output_array(model(array), "the model")
-        return results.by_position(out, out_axis, length, "the model").reshape(length, -1)
+            out = outputs.output_array(model(array), "the model")
+        return outputs.by_position(out, out_axis, length, "the model").reshape(length, -1)
 
     baseline = output(values)
 
@@ -79,6 +79,12 @@ def check_causal(
             gaps = np.where(out == baseline, 0, np.abs(out - baseline)).max(axis=1)
         return np.where(gaps <= atol, 0, gaps)
 
+    def first_source(at: int, cut: int) -> int:
+        """The first input from `cut` on whose change reaches the output `at`."""
+        later = range(cut, length)
+        unseen = bisect.bisect(later, False, key=lambda j: changes(scrambled(cut, j + 1))[at] != 0)
+        return later[unseen]
+
     def report(
         message: str,
         cause: str | None = None,
@@ -87,11 +93,10 @@ def check_causal(
     ) -> CausalReport:
         status = "fail" if cause else "pass"
         result = Result("leak", dtype, status, message, cause, example=example)
-        gaps = [f"{length - 1 - max_cuts} cuts"] * (length - 1 > max_cuts)
-        gaps.append(f"more than {length} positions")
-        return results.make_report(
-            CausalReport, name_of(model), [framework], result, gaps, seed, first_leak=at
-        )
+        skipped = [f"{length - 1 - max_cuts} cuts"] if length - 1 > max_cuts else []
+        gaps = [*skipped, f"more than {length} positions"]
+        found = outputs.make_report(name_of(model), [framework], result, gaps, seed)
+        return CausalReport(**vars(found), first_leak=at)
 
     if np.isnan(baseline).any():
         return report("the output holds NaN, so a leak could not be seen", "not-finite")
@@ -107,16 +112,9 @@ def check_causal(
         responds |= bool(gaps[cut:].any())
         if gaps[:cut].any():
             at = int(np.flatnonzero(gaps)[0])
-            ends = range(cut, length)
-            source = ends[
-                bisect.bisect(ends, False, key=lambda j: changes(scrambled(cut, j + 1))[at] != 0)
-            ]
-            example = Example(
-                seed,
-                f"x, then other values from position {cut} on",
-                {"x": values},
-                {"x": scrambled(cut)},
-            )
+            source = first_source(at, cut)
+            recipe = f"x, then other values from position {cut} on"
+            example = Example(seed, recipe, inputs={"x": values}, changed={"x": scrambled(cut)})
             message = (
                 f"position {at} sees position {source}: its output changes by {gaps[at]:.2g} "
                 f"when the input changes from position {cut} on"

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import dataclasses
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import fields, is_dataclass, replace
 
 import array_api_compat as compat
 import numpy as np
@@ -11,7 +11,7 @@ import numpy as np
 from xattn._backends.loading import LoadedFramework, load
 from xattn._text import one_line
 from xattn.conformance._check import name_of
-from xattn.conformance._models import noise, results
+from xattn.conformance._models import noise, outputs
 from xattn.conformance._probes.locate import first, only_at
 from xattn.conformance._report import CompareReport, Result
 
@@ -41,15 +41,13 @@ def compare(
         reference: `a` in float32, which shows how much a 16-bit model rounds. Without it, an error
             that could be rounding or a fault makes the report inconclusive.
     """
-    for name, fn in (("a", a), ("b", b), ("reference", a if reference is None else reference)):
-        if not callable(fn):
-            raise TypeError(f"{name} must be a function, got {type(fn).__name__}")
+    outputs.require_functions(a=a, b=b, reference=a if reference is None else reference)
     if not isinstance(backends, tuple | list) or len(backends) != 2:
         raise ValueError(f'backends must be a pair such as ("torch", "jax"), got {backends!r}')
-    results.require_tolerance("tolerance", tolerance)
+    outputs.require_tolerance("tolerance", tolerance)
     frameworks = [load(name) for name in backends]
     dtypes = {x.dtype.name for _, x in _leaves(inputs, "") if isinstance(x, np.ndarray)}
-    ours, theirs = (_run(*pair, inputs, dtypes) for pair in zip((a, b), frameworks, strict=True))
+    ours, theirs = _run(a, frameworks[0], inputs, dtypes), _run(b, frameworks[1], inputs, dtypes)
     exact = None if reference is None else _run(reference, frameworks[0], inputs, dtypes, wide=True)
     if not any(values.size for _, values in (*ours.values(), *theirs.values())):
         raise ValueError("the functions returned no numbers, so there is nothing to compare")
@@ -58,11 +56,11 @@ def compare(
         result: Result, leaf: str | None = None, index: tuple[int, ...] | None = None
     ) -> CompareReport:
         name, gaps = f"{name_of(a)} and {name_of(b)}", ["other inputs", "gradients"]
-        return results.make_report(
-            CompareReport, name, frameworks, result, gaps, leaf=leaf, index=index
-        )
+        found = outputs.make_report(name, frameworks, result, gaps)
+        return CompareReport(**vars(found), leaf=leaf, index=index)
 
-    closest = Result("compare", next(iter((ours | theirs).values()))[0], "pass", "", None, 0, 0)
+    first_dtype, _ = next(iter((ours | theirs).values()))
+    closest = Result("compare", first_dtype, "pass", error=0, tolerance=0)
     doubts: list[Result] = []
     for leaf in ours | theirs:
         if leaf not in ours or leaf not in theirs:
@@ -74,43 +72,43 @@ def compare(
             return report(Result("compare", dtype, "fail", message, "structure"), leaf)
         if not wanted.size:
             continue
-        size, rounding = results.natural_size(wanted), None
-        errors = results.relative_errors(found, wanted, size)
-        if not noise.tolerance_for(dtype, other_dtype):
-            limits = noise.Limits(0, 0)  # Integers must be equal.
-        else:
-            if exact is not None:
-                if leaf not in exact or exact[leaf][1].shape != wanted.shape:
-                    raise ValueError(f"reference must return what a does, but its {leaf} differs")
-                rounding = noise.require_near(
-                    results.relative_errors(exact[leaf][1], wanted, size), "a"
-                )
+        errors = outputs.relative_errors(found, wanted, outputs.natural_size(wanted))
+        limits = noise.Limits(0, 0)  # Integers must be equal.
+        if noise.tolerance_for(dtype, other_dtype):
             # Floats are as coarse as the coarsest that went into them.
             usual = noise.tolerance_for(dtype, other_dtype, *dtypes)
+            rounding = None if exact is None else _rounding(exact, leaf, wanted)
             limits = noise.limits(usual, np.atleast_1d(errors).max(axis=-1), rounding, tolerance)
-        result = Result("compare", dtype, "pass", "", None, float(errors.max()), limits.passes)
+        worst = float(errors.max())
+        result = Result("compare", dtype, "pass", error=worst, tolerance=limits.passes)
         if (wrong := errors > limits.fails).any():
             index = first(wrong) if wrong.ndim else ()
             message = (
                 f"{leaf} first differs at index {index}: a gives {wanted[index]:.7g} and b "
-                f"{found[index]:.7g}. Errors reach {errors.max():.2g}, where rounding explains "
+                f"{found[index]:.7g}. Errors reach {worst:.2g}, where rounding explains "
                 f"{limits.fails:.2g}"
                 + only_at(wrong, *(f"axis {n}, index" for n in range(wrong.ndim)))
             )
-            failure = dataclasses.replace(result, status="fail", message=message, cause="mismatch")
+            failure = replace(result, status="fail", message=message, cause="mismatch")
             return report(failure, leaf, index)
-        if errors.max() > limits.passes:
-            message = f"in {leaf}, {noise.inconclusive(errors.max(), limits, '`a`')}"
-            doubts.append(
-                dataclasses.replace(result, status="warn", message=message, cause="inconclusive")
-            )
+        if worst > limits.passes:
+            message = f"in {leaf}, {noise.inconclusive(worst, limits, '`a`')}"
+            doubts.append(replace(result, status="warn", message=message, cause="inconclusive"))
         closest = max(result, closest, key=lambda r: (r.error or 0) / (r.tolerance or 1))
     if all(np.isnan(values).all() for _, values in ours.values()):
         message = "both give only NaN, so a difference could not be seen"
         return report(Result("compare", closest.dtype, "fail", message, "not-finite"))
     if doubts:
         return report(doubts[0])
-    return report(dataclasses.replace(closest, message=f"all {len(ours)} arrays agree"))
+    return report(replace(closest, message=f"all {len(ours)} arrays agree"))
+
+
+def _rounding(exact: Leaves, leaf: str, wanted: np.ndarray) -> float:
+    """How far one of `a`'s arrays is from the reference's."""
+    if leaf not in exact or exact[leaf][1].shape != wanted.shape:
+        raise ValueError(f"reference must return what a does, but its {leaf} differs")
+    errors = outputs.relative_errors(exact[leaf][1], wanted, outputs.natural_size(wanted))
+    return noise.require_near(errors, "a")
 
 
 def _run(
@@ -130,9 +128,8 @@ def _run(
         if isinstance(x, tuple | list):
             return getattr(type(x), "_make", type(x))(map(convert, x))
         if compat.is_array_api_obj(x) and not isinstance(x, np.generic):
-            raise TypeError(
-                f"inputs must be NumPy arrays, got {type(x).__name__}: convert it first"
-            )
+            kind = type(x).__name__
+            raise TypeError(f"inputs must be NumPy arrays, got {kind}: convert it first")
         return x
 
     with framework.context("float64" if "float64" in dtypes else "float32"), framework.no_grad():
@@ -144,7 +141,7 @@ def _run(
                     f"{path} of {name_of(fn)} is {type(x).__name__}, expected an array: "
                     "return only arrays, in tuples, lists, dicts or dataclasses"
                 )
-            owner = results.framework_of(x)
+            owner = outputs.framework_of(x)
             if "complex" in (dtype := owner.dtype_of(x)):
                 raise TypeError(f"{path} of {name_of(fn)} is {dtype}: return its two parts")
             found[path] = dtype, owner.to_numpy(x)
@@ -153,8 +150,8 @@ def _run(
 
 def _leaves(nest: object, path: str) -> Iterator[tuple[str, object]]:
     """Each leaf that is not None, with a path such as `result['layers'][3]`."""
-    if dataclasses.is_dataclass(nest) and not isinstance(nest, Mapping):
-        nest = {field.name: getattr(nest, field.name) for field in dataclasses.fields(nest)}
+    if is_dataclass(nest) and not isinstance(nest, Mapping):
+        nest = {field.name: getattr(nest, field.name) for field in fields(nest)}
     if isinstance(nest, Mapping | tuple | list):
         for key, value in nest.items() if isinstance(nest, Mapping) else enumerate(nest):
             yield from _leaves(value, f"{path}[{one_line(repr(key))}]")

@@ -13,7 +13,7 @@ import numpy as np
 from xattn._backends.loading import Native
 from xattn._text import describe_error
 from xattn.conformance._check import name_of
-from xattn.conformance._models import noise, results
+from xattn.conformance._models import noise, outputs
 from xattn.conformance._report import DecodingReport, Example, Result
 from xattn.conformance._runner.spec import require_integer
 
@@ -26,6 +26,13 @@ class _Split(NamedTuple):
     cuts: tuple[int, ...]
     errors: np.ndarray
     raised: str | None = None
+
+
+class _Fault(NamedTuple):
+    position: int
+    cause: str
+    message: str
+    recipe: str
 
 
 def check_decoding(
@@ -63,17 +70,13 @@ def check_decoding(
             error that could be rounding or a fault makes the report inconclusive.
         seed: The same seed gives the same splits.
     """
-    for name, fn in (
-        ("full", full),
-        ("step", step),
-        ("reference", full if reference is None else reference),
-    ):
-        if not callable(fn):
-            raise TypeError(f"{name} must be a function, got {type(fn).__name__}")
+    outputs.require_functions(
+        full=full, step=step, reference=full if reference is None else reference
+    )
     require_integer("seed", seed, 0)
-    results.require_tolerance("tolerance", tolerance)
-    framework, xp = results.framework_of(x), compat.array_namespace(x)
-    axis = results.sequence_axis(x, axis)
+    outputs.require_tolerance("tolerance", tolerance)
+    framework, xp = outputs.framework_of(x), compat.array_namespace(x)
+    axis = outputs.sequence_axis(x, axis)
     length, out_axis = x.shape[axis], axis if out_axis is None else out_axis
 
     def piece(start: int, stop: int) -> Native:
@@ -81,25 +84,25 @@ def check_decoding(
 
     def whole() -> Native:
         with framework.no_grad():
-            return results.output_array(full(piece(0, length)), "full")
+            return outputs.output_array(full(piece(0, length)), "full")
 
     x = x.detach() if framework.name == "torch" else x
     out = whole()
-    dtype = results.framework_of(out).dtype_of(out)
+    dtype = outputs.framework_of(out).dtype_of(out)
     usual = noise.tolerance_for(dtype, framework.dtype_of(x))
-    wanted = results.by_position(out, out_axis, length, "full")
-    size = results.natural_size(wanted.reshape(length, 1) if wanted.ndim == 1 else wanted)
+    wanted = outputs.by_position(out, out_axis, length, "full")
+    size = outputs.natural_size(wanted.reshape(length, 1) if wanted.ndim == 1 else wanted)
     size = size.reshape(wanted.shape)
 
     def errors_of(y: Native, start: int, stop: int, who: str) -> np.ndarray:
         """The largest error at each of these positions."""
-        found = results.by_position(y, out_axis, stop - start, who)
+        found = outputs.by_position(y, out_axis, stop - start, who)
         if found.shape[1:] != wanted.shape[1:]:
             raise ValueError(
                 f"{who} returned shape {tuple(y.shape)}, but full returned {tuple(out.shape)}: "
                 f"they may differ only along axis {out_axis}"
             )
-        errors = results.relative_errors(found, wanted[start:stop], size[start:stop])
+        errors = outputs.relative_errors(found, wanted[start:stop], size[start:stop])
         return np.asarray(errors.reshape(stop - start, -1).max(axis=1))
 
     def run(cuts: tuple[int, ...]) -> _Split:
@@ -112,15 +115,14 @@ def check_decoding(
                 return _Split(cuts, errors[:start], describe_error(error))
             if not isinstance(result, tuple | list) or len(result) != 2:
                 raise TypeError(f"step must return (y_new, state), got {type(result).__name__}")
-            y, state = results.output_array(result[0], "step"), result[1]
+            y, state = outputs.output_array(result[0], "step"), result[1]
             errors[start:stop] = errors_of(y, start, stop, "step")
         return _Split(cuts, errors)
 
     def report(result: Result, at: int | None = None) -> DecodingReport:
         gaps = [f"more than {length} positions"]
-        return results.make_report(
-            DecodingReport, name_of(step), [framework], result, gaps, seed, first_mismatch=at
-        )
+        found = outputs.make_report(name_of(step), [framework], result, gaps, seed)
+        return DecodingReport(**vars(found), first_mismatch=at)
 
     def failure(cause: str, message: str) -> DecodingReport:
         return report(Result("decoding", dtype, "fail", message, cause))
@@ -135,7 +137,7 @@ def check_decoding(
         wide = piece(0, length)
         wide = xp.astype(wide, xp.float32) if framework.dtype_of(x).endswith("float16") else wide
         with framework.no_grad():
-            exact = results.output_array(reference(wide), "reference")
+            exact = outputs.output_array(reference(wide), "reference")
         rounding = noise.require_near(errors_of(exact, 0, length, "reference"), "full")
 
     splits = [run(cuts) for cuts in dict.fromkeys(_splits(length, np.random.default_rng(seed)))]
@@ -143,12 +145,10 @@ def check_decoding(
     limits = noise.limits(usual, worst, rounding, tolerance)
     result = Result("decoding", dtype, "pass", error=float(worst.max()), tolerance=limits.passes)
     if fault := _first_fault(splits, limits.fails):
-        at, cause, message, how = fault
         values = framework.to_numpy(x).astype(int if "int" in framework.dtype_of(x) else float)
-        result = replace(
-            result, status="fail", message=message, cause=cause, tolerance=limits.fails
-        )
-        return report(replace(result, example=Example(seed, how, {"x": values})), at)
+        result = replace(result, status="fail", message=fault.message, cause=fault.cause)
+        example = Example(seed, fault.recipe, {"x": values})
+        return report(replace(result, tolerance=limits.fails, example=example), fault.position)
     if worst.max() > limits.passes:
         message = noise.inconclusive(worst.max(), limits, "`full`")
         return report(replace(result, status="warn", message=message, cause="inconclusive"))
@@ -156,30 +156,34 @@ def check_decoding(
     return report(replace(result, message=message))
 
 
-def _first_fault(splits: Sequence[_Split], limit: float) -> tuple[int, str, str, str] | None:
-    """The earliest wrong position of any split, its cause and message, and how to reproduce it."""
+def _first_fault(splits: Sequence[_Split], limit: float) -> _Fault | None:
+    """The earliest wrong position of any split."""
 
     def first_wrong(split: _Split) -> float:
         wrong = np.flatnonzero(split.errors > limit)
-        return wrong[0] if len(wrong) else len(split.errors) if split.raised else np.inf
+        if len(wrong):
+            return wrong[0]
+        return len(split.errors) if split.raised else np.inf
 
     split = min(splits, key=first_wrong)
     if first_wrong(split) == np.inf:
         return None
     at = int(first_wrong(split))
     start, stop = next(piece for piece in pairwise(split.cuts) if piece[1] > at)
-    cause = kind = _kind(start, stop)
+    cause, place = _kind(start, stop)
     if at < len(split.errors):
         evidence = f"it is {split.errors[at]:.2g} from the full pass, above {limit:.2g}"
     else:
         cause, evidence = "raises", f"step raises {split.raised}"
-    place = {"prefill": "the prefill", "chunk": "a chunk", "single-step": "a single step"}[kind]
-    how = f"x in pieces of {_sizes([cut for cut in split.cuts if cut <= stop])}"
-    return at, cause, f"position {at} is wrong, in {place}: {evidence}", how
+    recipe = f"x in pieces of {_sizes([cut for cut in split.cuts if cut <= stop])}"
+    return _Fault(at, cause, f"position {at} is wrong, in {place}: {evidence}", recipe)
 
 
-def _kind(start: int, stop: int) -> str:
-    return "prefill" if start == 0 else "single-step" if stop - start == 1 else "chunk"
+def _kind(start: int, stop: int) -> tuple[str, str]:
+    """The cause and the words for a piece."""
+    if start == 0:
+        return "prefill", "the prefill"
+    return ("single-step", "a single step") if stop - start == 1 else ("chunk", "a chunk")
 
 
 def _sizes(cuts: Sequence[int]) -> str:

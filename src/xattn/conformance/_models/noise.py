@@ -40,7 +40,8 @@ def limits(
         return Limits(tolerance, tolerance)
     if noise is not None:
         # Two right results may each be that far from the truth, on opposite sides.
-        return Limits(max(usual, 2 * noise), max(usual, 2 * noise))
+        limit = max(usual, 2 * noise)
+        return Limits(limit, limit)
     if usual <= TOLERANCES["float32"]:
         return Limits(usual, usual)
     # The better rows show the noise of this model, unless a fault is in nearly all of them.

@@ -17,11 +17,7 @@ from xattn.conformance._probes.weights import (
     with_dropout_pattern,
     with_products,
 )
-from xattn.conformance._runner.call import (
-    Call,
-    Failure,
-    Inputs,
-)
+from xattn.conformance._runner.call import Call, Failure, Inputs
 from xattn.conformance._runner.case import Case
 from xattn.conformance._runner.notes import Notes
 from xattn.conformance._runner.options import Options
@@ -147,22 +143,21 @@ def _name_misuse(case: Case, inputs: Inputs, found: np.ndarray, limit: float) ->
 
 def _misuses(options: Options, scale: float) -> Iterator[tuple[str, Options]]:
     for name in ("bias", "alibi", "sinks"):
-        if (x := options.arrays.get(name)) is not None:
-            for words, changed in (
-                ("is ignored", -np.inf * np.ones_like(x) if name == "sinks" else 0 * x),
-                ("has the wrong sign", -x),
-                ("is multiplied by the scale", scale * x),
-                ("is applied twice", 2 * x),
-                ("is taken in base 2", np.log(2) * x),
-                (
-                    "is taken from head 0 for all heads",
-                    0 * x + (x[:1] if x.ndim == 1 else x[:, :1]),
-                ),
-            ):
-                yield (
-                    f"{name} {words}",
-                    options.with_arrays(**{name: np.where(np.isinf(x), x, changed)}),
-                )
+        if (x := options.arrays.get(name)) is None:
+            continue
+        misused = {
+            "is ignored": np.full_like(x, -np.inf if name == "sinks" else 0),
+            "has the wrong sign": -x,
+            "is multiplied by the scale": scale * x,
+            "is applied twice": 2 * x,
+            "is taken in base 2": np.log(2) * x,
+            "is taken from head 0 for all heads": x[:1] if x.ndim == 1 else x[:, :1],
+        }
+        for words, changed in misused.items():
+            yield (
+                f"{name} {words}",
+                options.with_arrays(**{name: np.where(np.isinf(x), x, changed)}),
+            )
     if "dropout" in options.numbers:
         yield "kept weights are not divided by 1 - dropout", options.with_numbers(dropout=0)
 
@@ -187,7 +182,7 @@ def rescaling(case: Case, notes: Notes) -> None:
         size = np.sqrt(mask.total(terms**2))[:, None]
         found, wanted = case(q, k, v), sums / row_sum
         errors = _errors(case, found, wanted, size / row_sum)
-        if agrees(case, notes, case.call((q, k, v)), errors, 2):
+        if agrees(case, notes, case.call((q, k, v)), errors, slack=2):
             return None
         return describe(found, wanted, errors, 2 * case.limit, "query")
 

@@ -2,16 +2,15 @@
 
 from __future__ import annotations
 
+import math
+
 import numpy as np
 
 from xattn.conformance._probes.accuracy import rescaling
 from xattn.conformance._probes.expected import expected_weights
 from xattn.conformance._probes.locate import ROW_AXES, first, only_at, worst
 from xattn.conformance._probes.weights import is_short
-from xattn.conformance._runner.call import (
-    Failure,
-    Inputs,
-)
+from xattn.conformance._runner.call import Failure, Inputs
 from xattn.conformance._runner.case import Case
 from xattn.conformance._runner.notes import Notes
 
@@ -37,7 +36,7 @@ def distribution(case: Case, notes: Notes) -> None:
     weights = case.weights(*zeros)
     errors = np.where(visible, np.abs(weights * mask.count[:, None] - 1), 0)
     at = worst(errors)
-    inputs = (*zeros, case.identity(at[3] - at[3] % shape.value_dim))
+    inputs = case.flat_inputs(at[3])
     if not notes.accepts(case, case.call(inputs), errors):
         raise case.failure(
             "unequal-weights",
@@ -55,7 +54,7 @@ def distribution(case: Case, notes: Notes) -> None:
         if flags.any():
             at = first(flags)
             message = f"{fault}: query {at[2]} sees key {at[3]} with weight {weights[at]:.3g}"
-            inputs = (*normal, case.identity(at[3] - at[3] % shape.value_dim))
+            inputs = (*normal, case.identity(at[3]))
             raise case.failure(cause, message, "standard-normal q and k" + recipe, inputs)
 
 
@@ -92,7 +91,7 @@ def entropy(case: Case, notes: Notes) -> None:
     """
     shape = case.shape
     rng = case.rng("entropy", shape.head_dim)
-    draws = -(-_ENTROPY_ROWS // (shape.batch * shape.heads * shape.queries))
+    draws = math.ceil(_ENTROPY_ROWS / (shape.batch * shape.heads * shape.queries))
     gains = (1, 1 / case.scale)
     found, wanted = np.zeros((2, len(gains)))
     for _ in range(draws):
@@ -103,7 +102,7 @@ def entropy(case: Case, notes: Notes) -> None:
             wanted[column] += _mean_entropy(expected_weights(case, scaled, k)) / draws
     notes.entropy[shape.head_dim] = float(found[0]), float(found[1])
     # Rounding grows with the scores, but it averages out over rows.
-    inputs = scaled, k, case.identity(0)
+    inputs = scaled, k, case.identity()
     if not notes.accepts(case, case.call(inputs), np.abs(found - wanted), slack=2):
         column = worst(np.abs(found - wanted))[0]
         raise case.failure(

@@ -24,7 +24,7 @@ def dropout(case: Case, notes: Notes) -> None:
         # As in `varlen_attention`, the sequences may share one pattern. So only one is judged.
         longest = np.arange(shape.batch) == np.argmax(visible.sum(axis=(1, 2, 3)))
         visible = visible & longest[:, None, None, None]
-    inputs = (*case.zeros(), case.identity(0))
+    inputs = case.flat_inputs()
     count, found = visible.sum(), 1 - keep[visible].mean()
     # With few weights the binomial has a longer tail than the normal, hence the one weight more.
     if abs(found - rate) > (_DEVIATIONS - 1.5) * np.sqrt(rate * (1 - rate) / count) + 1 / count:

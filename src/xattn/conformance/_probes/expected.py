@@ -8,14 +8,12 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any, TypeVar, cast
+from typing import TypeVar, cast
 
 import numpy as np
 
-from xattn.conformance._reference import weights_and_lse
-from xattn.conformance._runner.call import (
-    Inputs,
-)
+from xattn.conformance._reference import Array, weights_and_lse
+from xattn.conformance._runner.call import Inputs
 from xattn.conformance._runner.case import Case
 
 T = TypeVar("T")
@@ -37,24 +35,24 @@ class Block:
 def blocks(case: Case, q: np.ndarray, k: np.ndarray) -> Iterator[Block]:
     shape, spec, options, stop = case.shape, case.spec, case.options, case.mask.stop
     keywords = options.arrays if options else {}
+    window = None if options else spec.band  # `options.visible` holds it
+    scale, cap = spec.scale, spec.softcap
     for head, key_head in enumerate(spec.key_heads(shape).tolist()):
         for start in range(0, shape.queries, _BLOCK):
             rows = np.s_[:, head, start : start + _BLOCK]
             keys = np.s_[:, key_head, : None if options else max(stop[rows[2]][-1], 1)]
-            given: dict[str, Any] = {"window": spec.band, "q_offset": case.offset + start}
+            given: dict[str, Array] = {"q_offset": case.offset + start}
             dropout: np.ndarray | float = 1.0
             if options:
-                given = {
-                    "mask": options.visible[rows][:, None],
-                    "q_offset": options.offsets + start,
-                }
+                mask = options.visible[rows][:, None]
+                given = {"mask": mask, "q_offset": options.offsets + start}
                 given |= {n: keywords[n][[head]] for n in ("alibi", "sinks") if n in keywords}
                 if "bias" in keywords:
                     given["bias"] = np.broadcast_to(keywords["bias"], shape.scores)[rows][:, None]
                 if options.keep is not None:
                     dropout = options.keep[rows] / (1 - options.numbers["dropout"])
             weights, lse = weights_and_lse(
-                q[rows][:, None], k[keys][:, None], scale=spec.scale, softcap=spec.softcap, **given
+                q[rows][:, None], k[keys][:, None], window=window, scale=scale, softcap=cap, **given
             )
             yield Block(rows, keys, weights[:, 0], lse[:, 0], dropout)
 
@@ -86,8 +84,10 @@ def expected_gradients(
     shape, scale, cap = case.shape, case.scale, case.spec.softcap
     keywords = case.options.arrays if case.options else {}
     shapes = {name: x.shape for name, x in zip("qkv", inputs, strict=True)}
-    shapes |= {"bias": shape.scores} if "bias" in keywords else {}
-    shapes |= {"sinks": (1, shape.heads, 1, 1)} if "sinks" in keywords else {}
+    if "bias" in keywords:
+        shapes["bias"] = shape.scores
+    if "sinks" in keywords:
+        shapes["sinks"] = (1, shape.heads, 1, 1)
     grad = {name: np.zeros(size) for name, size in shapes.items()}
     power = {n: np.zeros(size if n == "bias" else (*size[:3], 1)) for n, size in shapes.items()}
     q_power, k_power = np.mean(inputs[0] ** 2), np.mean(inputs[1] ** 2)

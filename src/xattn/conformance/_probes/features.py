@@ -11,10 +11,7 @@ from xattn.conformance._probes.gradients import compare_gradients
 from xattn.conformance._probes.locate import first
 from xattn.conformance._probes.mask_names import Recovered, draw
 from xattn.conformance._probes.weights import IDENTITY, NORMAL
-from xattn.conformance._runner.call import (
-    CallError,
-    Inputs,
-)
+from xattn.conformance._runner.call import CallError, Inputs
 from xattn.conformance._runner.case import Case
 from xattn.conformance._runner.notes import Notes
 
@@ -32,7 +29,7 @@ def visibility(case: Case, notes: Notes) -> None:
     expected = options.visible & (weights != 0) if "dropout" in shape.features else options.visible
     found = Recovered(np.arange(shape.keys), weights, expected, case.sees())
     if found.wrong.any():
-        inputs = (*case.zeros(), case.identity(found.focus[3] - found.focus[3] % shape.value_dim))
+        inputs = case.flat_inputs(found.focus[3])
         message = f"the wrong keys are visible: {found.evidence()}"
         flat = case.with_options(options.scaled(0))
         raise flat.failure(feature_cause(shape), message, IDENTITY, inputs, picture=draw(found))
@@ -54,16 +51,14 @@ def empty_rows(case: Case, notes: Notes) -> None:
         return
     recipe = f"{NORMAL}, and options that leave some queries no key"
     if gives == "hidden values":
-        _zero_length(case, inputs, out, empty)
+        _probe_zero_length(case, inputs, out, empty)
     message, (item, _, query) = None, first(empty)
     if gives != "zeros":
         message = f"query {query} of batch item {item} sees no key, and gives {gives}, not zeros"
-    elif (
-        "lse" in found
-        and "sinks" not in shape.features
-        and (lse := found["lse"][empty].max()) != -np.inf
-    ):
-        message = f"a query that sees no key has an lse of {lse:g}, not minus infinity"
+    elif "lse" in found and "sinks" not in shape.features:
+        lse = found["lse"][empty].max()
+        if lse != -np.inf:
+            message = f"a query that sees no key has an lse of {lse:g}, not minus infinity"
     if message and shape.sequences:
         # `varlen_attention` promises zeros: servers pad batches, and join results by their lse.
         raise case.failure("empty-rows", message, NORMAL, inputs)
@@ -75,7 +70,7 @@ def empty_rows(case: Case, notes: Notes) -> None:
             compare_gradients(case, notes, inputs, recipe)
 
 
-def _zero_length(case: Case, inputs: Inputs, out: np.ndarray, empty: np.ndarray) -> None:
+def _probe_zero_length(case: Case, inputs: Inputs, out: np.ndarray, empty: np.ndarray) -> None:
     """Fail if an item of length 0 attends as one of full length does."""
     shape, options = case.shape, case.options
     # An added fill does this too, if it is small enough to leave the scores their digits.

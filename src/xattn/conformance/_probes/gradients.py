@@ -11,16 +11,11 @@ from xattn.conformance._probes.accuracy import agrees, describe
 from xattn.conformance._probes.expected import cached, expected_gradients
 from xattn.conformance._probes.locate import ROW_AXES, first, only_at
 from xattn.conformance._probes.weights import NORMAL, is_short, with_dropout_pattern
-from xattn.conformance._runner.arrays import ZERO_STRIDES
-from xattn.conformance._runner.call import (
-    Backward,
-    CallError,
-    Failure,
-    Inputs,
-)
+from xattn.conformance._runner.call import Backward, CallError, Failure, Inputs
 from xattn.conformance._runner.case import Case
-from xattn.conformance._runner.forms import SHORT
 from xattn.conformance._runner.notes import Notes
+from xattn.conformance._runner.shape import SHORT
+from xattn.conformance._runner.tags import ZERO_STRIDES
 from xattn.conformance._runner.target import GRADIENT_RECIPE
 
 # The axes along which a loss makes d_out a broadcast view.
@@ -38,7 +33,7 @@ def gradients(case: Case, notes: Notes) -> None:
     if shape.queries > shape.keys and case(*inputs)[~case.sees()].any():
         return  # What a query with no keys gives is a convention, and only zeros have a gradient.
     if is_short(shape) and shape.is_plain:
-        _leak(case, inputs)
+        _require_no_leak(case, inputs)
     compare_gradients(case, notes, inputs, recipe)
     notes.traits = replace(notes.traits, has_gradients=True)
     if is_short(shape):
@@ -46,7 +41,7 @@ def gradients(case: Case, notes: Notes) -> None:
         larger = (4 * inputs[0], *inputs[1:])
         compare_gradients(case, notes, larger, f"{recipe}, with q 4 times as large", score_std=4)
     if shape.keys <= SHORT + 1:
-        _finite(case, (64 * inputs[0], *inputs[1:]))
+        _require_finite(case, (64 * inputs[0], *inputs[1:]))
     if "lse" in shape.features:
         backward = _backward(case, d_lse=4)
         compare_gradients(case, notes, inputs, f"{recipe}, and an lse gradient of 4", backward)
@@ -65,7 +60,7 @@ def backward_state(case: Case, notes: Notes) -> None:
 
     compare_gradients(case, notes, inputs, GRADIENT_RECIPE)
     # The other layer has the same shape, and other numbers, lengths and options.
-    other = replace(case, seed=case.seed + 1, given=None)
+    other = replace(case, seed=case.seed + 1, fixed_options=None)
     between = replace(backward, between=other.call(other.normal("gradients")))
     compare(between, "after another forward call between the two passes")
     for name in "qkv":
@@ -86,7 +81,7 @@ def _backward(case: Case, *, d_lse: float = 0, constant: tuple[int, ...] = ()) -
     return Backward(np.broadcast_to(d_out, case.shape.out), d_lse * case.sees().astype(float))
 
 
-def _leak(case: Case, inputs: Inputs) -> None:
+def _require_no_leak(case: Case, inputs: Inputs) -> None:
     shape, backward = case.shape, _backward(case)
     early = np.arange(shape.queries) <= shape.queries // 2
     unseen = ~case.mask.at(np.arange(shape.keys))[early].any(axis=0)
@@ -107,7 +102,7 @@ def _leak(case: Case, inputs: Inputs) -> None:
             )
 
 
-def _finite(case: Case, inputs: Inputs) -> None:
+def _require_finite(case: Case, inputs: Inputs) -> None:
     """A hidden or padded score may lie so far above a row's lse that its exponential overflows."""
     call = case.call(inputs, _backward(case))
     for name, gradient in case.target.run(call).items():

@@ -12,11 +12,11 @@ from xattn.conformance._probes.locate import first
 from xattn.conformance._probes.weights import NORMAL
 from xattn.conformance._runner.call import Failure, Inputs, Refusal
 from xattn.conformance._runner.case import Case
-from xattn.conformance._runner.forms import SHORT
 from xattn.conformance._runner.notes import Notes
-from xattn.conformance._runner.shape import UNEQUAL
+from xattn.conformance._runner.shape import SHORT
+from xattn.conformance._runner.tags import UNEQUAL
 
-TOPIC = "batch invariance"
+_TOPIC = "batch invariance"
 _CROWDS = (5, 33)  # Batches for which a kernel may choose other tiles or splits
 
 
@@ -35,11 +35,8 @@ def batch_invariance(case: Case, notes: Notes) -> None:
     shape, inputs = case.shape, case.normal("invariance")
     is_required = "batch-invariance" in case.spec.require
     out, causes = case(*inputs)[-1], list[str]()
-    for variant in (
-        *_batches(case, inputs, is_required),
-        *_chunks(case, inputs),
-        *_pages(case, inputs),
-    ):
+    variants = [*_batches(case, inputs, is_required), *_chunks(case, inputs), *_pages(case, inputs)]
+    for variant in variants:
         if variant.depends_on in causes:
             continue
         try:
@@ -64,9 +61,9 @@ def batch_invariance(case: Case, notes: Notes) -> None:
     if is_required and shape.batch > 1 and case.spec.storage != "dense":
         _beside_other_lengths(case)
     if causes:
-        notes.found(TOPIC, f"bits depend on {' and '.join(causes)}", weight=np.inf)
+        notes.found(_TOPIC, f"bits depend on {' and '.join(causes)}", weight=np.inf)
     else:
-        notes.found(TOPIC, f"holds at {shape.keys} keys", weight=shape.keys)
+        notes.found(_TOPIC, f"holds at {shape.keys} keys", weight=shape.keys)
 
 
 def _batches(case: Case, inputs: Inputs, is_required: bool) -> Iterator[Variant]:

@@ -8,11 +8,10 @@ import numpy as np
 
 from xattn.conformance._probes.locate import ROW_AXES, first, only_at
 from xattn.conformance._probes.weights import NORMAL, with_products
-from xattn.conformance._runner.call import (
-    Inputs,
-)
+from xattn.conformance._runner.call import Inputs
 from xattn.conformance._runner.case import Case
 from xattn.conformance._runner.notes import Notes
+from xattn.conformance._runner.shape import tile_edge
 
 # Larger than what they replace, so that a shared maximum moves and a faint leak shows.
 _GAINS = (2, 8, 256)
@@ -25,11 +24,10 @@ def leak(case: Case, notes: Notes) -> None:
     out, live = case(*inputs), case.sees()
 
     def scrambled(names: str, queries: np.ndarray, keys: np.ndarray) -> Inputs:
+        places = {"q": queries, "k": keys, "v": keys}
         return tuple(
-            np.where(where[..., None], other, x) if name in names else x
-            for name, x, other, where in zip(
-                "qkv", inputs, others, (queries, keys, keys), strict=True
-            )
+            np.where(places[name][..., None], other, x) if name in names else x
+            for name, x, other in zip("qkv", inputs, others, strict=True)
         )
 
     for side, queries, keys in _cuts(case):
@@ -41,7 +39,7 @@ def leak(case: Case, notes: Notes) -> None:
         changed = scrambled(names, queries, keys)
         moved = case.differs(out, case(*changed))
         if (moved & blind).any():
-            for name in (*names, names):
+            for name in (*names, names):  # The one input that leaks, or else all together
                 found = case(*(changed := scrambled(name, queries, keys)))
                 if (leaks := case.differs(out, found) & blind).any():
                     break
@@ -67,9 +65,8 @@ def _cuts(case: Case) -> Iterator[tuple[str, np.ndarray, np.ndarray]]:
     length = shape.keys
     cuts = set(range(1, length))
     if length > 40:
-        edge = 2 ** ((length - 2).bit_length() - 1)
         inside = int(case.rng("cut", length).integers(1, length))
-        cuts &= {edge, inside, length - 1}
+        cuts &= {tile_edge(length - 1), inside, length - 1}
     key, position = np.arange(length), np.arange(shape.queries) + case.offset
     for cut in sorted(cuts):
         if position[0] < cut:

@@ -9,15 +9,8 @@ import numpy as np
 
 from xattn.conformance._probes.locate import ROW_AXES, first, only_at
 from xattn.conformance._probes.precision import FLOAT16_PRODUCT, roughly
-from xattn.conformance._probes.weights import (
-    as_values,
-    power_of_two,
-    with_products,
-)
-from xattn.conformance._runner.call import (
-    Failure,
-    Inputs,
-)
+from xattn.conformance._probes.weights import as_values, power_of_two, with_products
+from xattn.conformance._runner.call import Failure, Inputs
 from xattn.conformance._runner.case import EPS, Case
 from xattn.conformance._runner.notes import Notes
 from xattn.conformance._runner.shape import Shape
@@ -42,7 +35,10 @@ def magnitude(case: Case, notes: Notes) -> None:
             notes.traits = replace(notes.traits, finite_fill=True)
             return
         for sign in (1, -1):
-            (_equal_scores if shape.is_plain else _finite)(case, sign * product)
+            if shape.is_plain:
+                _equal_scores(case, sign * product)
+            else:
+                _require_finite(case, sign * product)
         if 100 < product * scale < 2e6 and not case.spec.softcap and shape.is_plain:
             for sign in (1, -1):
                 _wide_gap(case, sign * product)
@@ -50,7 +46,7 @@ def magnitude(case: Case, notes: Notes) -> None:
         _extreme_scores(case, notes)
 
 
-def _finite(case: Case, product: float) -> None:
+def _require_finite(case: Case, product: float) -> None:
     """Large scores overflow nothing beside features, nor do large biases, slopes and sinks."""
     options, score = case.options, product * case.scale
     assert options
@@ -82,15 +78,11 @@ def _extreme_scores(case: Case, notes: Notes) -> None:
     # A running maximum that starts at a finite number fails only on the negative side.
     for sign in (-1, 1) if case.shape.keys <= 64 else (-1,):
         if breaks(sign * _LADDER[-1]):
-            score = next(
-                (sign * size for size in _LADDER if breaks(sign * size)), sign * _LADDER[-1]
-            )
+            score = sign * next((size for size in _LADDER if breaks(sign * size)), _LADDER[-1])
             why = "the running maximum starts above them" if sign < 0 else "exp overflows"
             message = f"with all scores equal to {score:.2g}, a row is NaN or zero, as when {why}"
-            recipe, inputs = (
-                f"every q . k = {score / case.scale:g}",
-                _marked(case, score / case.scale),
-            )
+            product = score / case.scale
+            recipe, inputs = f"every q . k = {product:g}", _marked(case, product)
             notes.warn("magnitude", case.failure("extreme-scores", message, recipe, inputs))
             return
 
@@ -196,19 +188,18 @@ def overflow(case: Case, notes: Notes) -> None:
     """In float16, no step overflows where the inputs, the scores and the output all fit."""
     shape = case.shape
     entry = math.ceil(math.sqrt(66000 / shape.head_dim))
-    trials = [(0, 0, 32768, "the values are summed in float16 before they are divided")]
     if entry**2 * shape.head_dim * case.scale < 32768:
-        trials[:0] = [
-            (entry, sign * entry, 1, "q . k overflows before the scale") for sign in (1, -1)
-        ]
-    for q, k, v, fault in trials:
-        inputs = tuple(
-            np.full(size, float(x)) for size, x in ((shape.q, q), (shape.k, k), (shape.v, v))
-        )
-        out = case(*inputs)
-        if (broken := ~(np.isfinite(out) & (out > 0)) & case.sees()[..., None]).any():
-            at = first(broken)
-            message = f"{fault}: query {at[2]} gives {out[at]:g}, expected {v}"
-            raise case.failure(
-                "overflow", message, f"q = {q}, k = {k} and v = {v} everywhere", inputs
-            )
+        for sign in (1, -1):
+            _try_constants(case, "q . k overflows before the scale", q=entry, k=sign * entry, v=1)
+    fault = "the values are summed in float16 before they are divided"
+    _try_constants(case, fault, q=0, k=0, v=32768)
+
+
+def _try_constants(case: Case, fault: str, *, q: float, k: float, v: float) -> None:
+    shape = case.shape
+    inputs = np.full(shape.q, q, float), np.full(shape.k, k, float), np.full(shape.v, v, float)
+    out = case(*inputs)
+    if (broken := ~(np.isfinite(out) & (out > 0)) & case.sees()[..., None]).any():
+        at = first(broken)
+        message = f"{fault}: query {at[2]} gives {out[at]:g}, expected {v}"
+        raise case.failure("overflow", message, f"q = {q}, k = {k} and v = {v} everywhere", inputs)

@@ -102,8 +102,8 @@ def _guesses(case: Case, found: Recovered, seen: np.ndarray) -> Iterator[Guess]:
     left, right = case.spec.band
     position = np.arange(shape.queries) + offset
 
-    def band(cause: str, summary: str, *sides: int | None) -> Guess:
-        guess = Mask.band(shape, sides[0], sides[1], offset)
+    def band(cause: str, summary: str, back: int | None, ahead: int | None) -> Guess:
+        guess = Mask.band(shape, back, ahead, offset)
         return Guess(cause, summary, guess, guess.live)
 
     if shape.queries != shape.keys:

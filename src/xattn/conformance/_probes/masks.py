@@ -16,13 +16,10 @@ from xattn.conformance._probes.weights import (
     power_of_two,
     with_products,
 )
-from xattn.conformance._runner.call import (
-    Failure,
-    Refusal,
-)
+from xattn.conformance._runner.call import Failure, Refusal
 from xattn.conformance._runner.case import Case
 from xattn.conformance._runner.notes import Notes
-from xattn.conformance._runner.shape import Mask
+from xattn.conformance._runner.shape import LONG, Mask
 from xattn.conformance._runner.spec import ALIGNMENTS
 
 _MOST_CALLS = 24
@@ -43,7 +40,7 @@ def mask(case: Case, notes: Notes) -> None:
     seen = found.seen
     if shape.queries == shape.keys and (seen.all() or not seen.any()):
         # A short input fits inside one block, where faults of tiling look like faults of masking.
-        for length in (299, 1091):
+        for length in (299, LONG):
             longer = case.with_shape(case.spec.shape(1, 1, length, shape.head_dim))
             try:
                 other = _find_fault(longer) if longer.shape.keys > shape.keys else None
@@ -66,12 +63,12 @@ def alignment(case: Case, notes: Notes) -> None:
     if len(fitting) != 1:
         return
     (found,) = fitting
-    notes.found("causal alignment" + " of a lone query" * single, found)
-    notes.traits = (
-        replace(traits, single_alignment=found)
-        if single
-        else replace(traits, chunk_alignment=found)
-    )
+    if single:
+        notes.found("causal alignment of a lone query", found)
+        notes.traits = replace(traits, single_alignment=found)
+    else:
+        notes.found("causal alignment", found)
+        notes.traits = replace(traits, chunk_alignment=found)
     expected = spec.alignment or (chunks if chunks == "bottom-right" else None)
     if expected not in (None, found) and (fault := _find_fault(case)):
         if "alignment" not in spec.allow:
@@ -81,7 +78,7 @@ def alignment(case: Case, notes: Notes) -> None:
         raise replace(_failure(case, notes, fault), cause="alignment", message=message)
     if single and "top-left" in (found, chunks):
         cause = "top-left-query" if found == "top-left" else "top-left-chunks"
-        inputs = (*case.zeros(), case.identity(0))
+        inputs = case.flat_inputs()
         notes.warn("alignment", case.failure(cause, _TOP_LEFT[cause], IDENTITY, inputs))
 
 
@@ -101,14 +98,11 @@ def _find_fault(case: Case) -> Recovered | None:
     q, k = case.zeros()
     parts: dict[int, np.ndarray] = {}
     starts = range(0, shape.keys, shape.value_dim)
-    culprit = None
     for start in starts if is_short(shape) else _suspects(case, expected):
         parts[start] = case.weights_from(q, k, start)
-        part = _recovered(case, {start: parts[start]})
-        if part.wrong.any():
-            culprit = start
+        if _recovered(case, {start: parts[start]}).wrong.any():
             break
-    if culprit is None:
+    else:
         return None
     # Both ends of the mask tell how wide a band is, and a short mask is worth having whole.
     for start in starts if is_short(shape) else (0, starts[-1]):
@@ -157,10 +151,8 @@ def _failure(case: Case, notes: Notes, found: Recovered) -> Failure:
     start = key - key % case.shape.value_dim
     if cause in ("no-mask", "mask") and (better := _with_equal_scores(case, start)):
         cause, summary = better
-    inputs = (*case.zeros(), case.identity(start))
-    return case.failure(
-        cause, f"{summary}: {found.evidence()}", IDENTITY, inputs, picture=draw(found)
-    )
+    message = f"{summary}: {found.evidence()}"
+    return case.failure(cause, message, IDENTITY, case.flat_inputs(key), picture=draw(found))
 
 
 def _with_equal_scores(case: Case, start: int) -> tuple[str, str] | None:

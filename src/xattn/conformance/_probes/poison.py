@@ -102,7 +102,7 @@ def spare_slots(case: Case, notes: Notes) -> None:
     inputs = case.normal("spare")
     before = case.outputs(inputs)
     for cause, words, paging in _rubbish(case.shape.paging, case.spec.band[0] is not None):
-        other = replace(case, shape=replace(case.shape, paging=paging), given=case.options)
+        other = case.with_paging(paging)
         calls, recipe = (case.call(inputs), other.call(inputs)), f"{NORMAL}; then {words}"
         try:
             found = other.outputs(inputs)
@@ -122,15 +122,15 @@ def spare_slots(case: Case, notes: Notes) -> None:
 
 def _rubbish(paging: Paging, has_window: bool) -> Iterator[tuple[str, str, Paging]]:
     """A cause, the words and the pages for each kind of rubbish, the mildest first."""
-    for frees_window in (False, True)[: 1 + has_window]:
+    for frees_window in (False, True) if has_window else (False,):
         where = "behind the window" if frees_window else "past the lengths"
         clean = replace(paging, frees_window=frees_window)
-        stale = replace(clean, spare_keys=64.0, spare_values=64.0)
-        yield "spare-slots", f"old keys and values in the slots {where}", stale
-        words = f"NaN in the slots {where}"
-        yield "padding-nan", words, replace(clean, spare_keys=np.nan, spare_values=np.nan)
-        words = f"infinity in the slots {where}"
-        yield "padding-nan", words, replace(clean, spare_keys=np.inf, spare_values=np.inf)
+        for cause, what, value in (
+            ("spare-slots", "old keys and values", 64.0),
+            ("padding-nan", "NaN", np.nan),
+            ("padding-nan", "infinity", np.inf),
+        ):
+            yield cause, f"{what} in the slots {where}", replace(clean, spare_slot=value)
         for entry in _WILD_ENTRIES:
             words = f"{entry} in the entries of block_table {where}"
             yield "spare-entries", words, replace(clean, spare_entry=entry)

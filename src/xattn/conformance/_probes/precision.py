@@ -62,7 +62,8 @@ def precision(case: Case, notes: Notes) -> None:
             raise case.failure("clamp", f"scores are clamped: {evidence}", recipe, inputs)
         message = f"scores are kept in 16 bits: {evidence}"
         if not case.is_16_bit:
-            message += ". On a GPU, TF32 matrix products do this too" * case.target.framework.gpu
+            if case.target.framework.gpu:
+                message += ". On a GPU, TF32 matrix products do this too"
             raise case.failure("16-bit-scores", message, recipe, inputs)
         notes.traits = in_16_bits
         notes.warn("precision", case.failure("16-bit-scores", message, recipe, inputs))

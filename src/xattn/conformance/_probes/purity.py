@@ -8,26 +8,17 @@ import numpy as np
 
 from xattn.conformance._probes.locate import ROW_AXES, first, only_at
 from xattn.conformance._probes.weights import NORMAL
-from xattn.conformance._runner.call import (
-    Failure,
-    Inputs,
-)
+from xattn.conformance._runner.call import Failure, Inputs
 from xattn.conformance._runner.case import Case
 from xattn.conformance._runner.notes import Notes
 from xattn.conformance._runner.spec import GROUPINGS
-
-
-def call(case: Case, notes: Notes) -> None:
-    """The function takes this shape at all."""
-    case(*case.normal("call"))
 
 
 def repeatability(case: Case, notes: Notes) -> None:
     """The inputs come back unchanged, and a second call gives the same output."""
     if paging := case.shape.paging:
         # Spare slots are the caller's too, and zeros there would hide a kernel that clears them.
-        paging = replace(paging, spare_keys=1.0, spare_values=1.0)
-        case = replace(case, shape=replace(case.shape, paging=paging), given=case.options)
+        case = case.with_paging(replace(paging, spare_slot=1.0))
     target, framework, inputs = case.target, case.target.framework, case.normal("repeat")
     call, read = case.call(inputs), framework.to_numpy
     arguments, keywords = target.arguments(call), target.keywords(call)
@@ -43,9 +34,8 @@ def repeatability(case: Case, notes: Notes) -> None:
             continue
         deleted = hasattr(array, "is_deleted") and array.is_deleted()
         if deleted or not np.array_equal(read(array), read(fresh[name])):
-            raise failure(
-                "writes-input", f"the function writes to its input: {name} is changed by the call"
-            )
+            message = f"the function writes to its input: {name} is changed by the call"
+            raise failure("writes-input", message)
     if (device := framework.device_of(result)) != framework.device:
         message = f"the output is on {device}, but the inputs are on {framework.device}"
         raise failure("output-device", message)
@@ -80,11 +70,12 @@ def independence(case: Case, notes: Notes) -> None:
     reads = case.spec.key_heads(shape)
 
     def reached(names: str, axis: int, index: int) -> np.ndarray:
-        changed = _replace(inputs, others, names, axis, index)
+        changed = _with_other_numbers(inputs, others, names, axis, index)
         return np.asarray((case.differs(out, case(*changed)) & case.sees()).any(axis=(1 - axis, 2)))
 
     grouped = shape.kv_heads != shape.heads
     items, heads = np.arange(shape.batch), np.arange(shape.heads)
+    # The inputs to change, the axis, and for each output along it the index that it may read
     trials = [("qkv", 0, items)]
     trials += [("q", 1, heads), ("kv", 1, reads)] if grouped else [("qkv", 1, heads)]
     for names, axis, owners in trials:
@@ -106,13 +97,15 @@ def independence(case: Case, notes: Notes) -> None:
                 if (seen.sum(axis=0) == 1).all():
                     cause, message = _name_grouping(case, notes, name, seen.argmax(axis=0))
             recipe = f"{NORMAL}, then other numbers in {noun} {index} of {name}"
-            changed = _replace(inputs, others, name, axis, index)
+            changed = _with_other_numbers(inputs, others, name, axis, index)
             raise case.failure(cause, message, recipe, inputs, changed=changed)
     if 1 < shape.kv_heads < shape.heads:
         notes.found("head grouping", case.spec.grouping)
 
 
-def _replace(inputs: Inputs, others: Inputs, names: str, axis: int, index: int) -> Inputs:
+def _with_other_numbers(
+    inputs: Inputs, others: Inputs, names: str, axis: int, index: int
+) -> Inputs:
     changed = tuple(x.copy() for x in inputs)
     where = (slice(None),) * axis + (index,)
     for name, x, other in zip("qkv", changed, others, strict=True):

@@ -8,14 +8,8 @@ from dataclasses import replace
 import numpy as np
 
 from xattn.conformance._probes.locate import ROW_AXES, only_at, worst
-from xattn.conformance._probes.weights import (
-    as_values,
-    power_of_two,
-    with_products,
-)
-from xattn.conformance._runner.call import (
-    Inputs,
-)
+from xattn.conformance._probes.weights import as_values, power_of_two, with_products
+from xattn.conformance._runner.call import Inputs
 from xattn.conformance._runner.case import Case
 from xattn.conformance._runner.notes import Notes
 

@@ -12,11 +12,11 @@ from xattn.conformance._runner.shape import Shape
 NORMAL = "standard-normal q, k and v"
 IDENTITY = "q = k = 0, and columns of the identity as v, so that the output is the weights"
 # Beyond this many calls for one weight matrix, probes use sums over keys instead.
-FEW_CALLS = 5
+_FEW_CALLS = 5
 
 
 def is_short(shape: Shape) -> bool:
-    return shape.keys <= FEW_CALLS * shape.value_dim
+    return shape.keys <= _FEW_CALLS * shape.value_dim
 
 
 def as_values(columns: np.ndarray, shape: Shape) -> np.ndarray:

@@ -9,16 +9,7 @@ from array_api_compat import array_namespace
 from numpy.typing import ArrayLike
 
 from xattn._backends.loading import Native
-
-# Heads and length swapped in memory; slices of larger arrays; the last two axes swapped; and the
-# first kind for k and d_out alone, so that the strides of one array will not do for another.
-VIEWS = ("strides", "sliced strides", "column-major strides", "mixed strides")
-# Views that only some inputs can have, so that each gets calls of its own.
-ZERO_STRIDES, FAR_OFFSETS, HIGH_PAGES = RARE_VIEWS = (
-    "zero strides",
-    "offsets past 2**31",
-    "page numbers past 2**16",
-)
+from xattn.conformance._runner import tags
 
 
 def round_to(x: ArrayLike, dtype: str) -> np.ndarray:
@@ -37,18 +28,20 @@ def without_missing_axes(x: np.ndarray, layout: str) -> np.ndarray:
 def as_view(
     make: Callable[[np.ndarray], Native], x: np.ndarray, view: str | None, index: int
 ) -> Native:
-    """`make(x)`, as that kind of view of another array. `index` counts the arrays of a call."""
-    if view == ZERO_STRIDES:
-        # Only d_out, the fourth array, is broadcast along a head's own axis too.
-        axes = [axis for axis in range(x.ndim - (index < 3)) if (x == x.take([0], axis)).all()]
+    """`make(x)`, as that kind of view of another array. `index` counts q, k, v and d_out."""
+    if view == tags.ZERO_STRIDES:
+        # Only d_out is broadcast along a head's own axis too.
+        candidates = range(x.ndim if index == 3 else x.ndim - 1)
+        axes = [axis for axis in candidates if (x == x.take([0], axis)).all()]
         least = make(x[tuple(slice(1 if axis in axes else None) for axis in range(x.ndim))])
         return array_namespace(least).broadcast_to(least, x.shape)
-    if view not in VIEWS or (view == "mixed strides" and index % 2 == 0):
+    # Where they are mixed, the strides of one array will not do for the next.
+    if view not in tags.VIEWS or (view == tags.MIXED and index % 2 == 0):
         return make(x)
-    if view == "sliced strides":
+    if view == tags.SLICED:
         # Multiples of 8 keep the rows aligned, as fast kernels demand.
         rows, columns = index + 1, 8 * (index + 1)
         padding = [(0, 0)] * (x.ndim - 2) + [(0, rows), (columns, 0)]
         return make(np.pad(x, padding, constant_values=7))[..., :-rows, columns:]
-    other = -1 if view == "column-major strides" else max(x.ndim - 3, 0)
+    other = -1 if view == tags.COLUMN_MAJOR else max(x.ndim - 3, 0)
     return make(x.swapaxes(other, -2)).swapaxes(other, -2)

@@ -7,8 +7,8 @@ from typing import TypeAlias
 
 import numpy as np
 
-from xattn.conformance._report import Example
-from xattn.conformance._runner.options import Keyword, Options
+from xattn.conformance._report import Example, Keyword
+from xattn.conformance._runner.options import Options
 from xattn.conformance._runner.storage import Dense
 
 Inputs: TypeAlias = tuple[np.ndarray, ...]  # q, k and v, `(B, H, n, D)` in float64
@@ -41,7 +41,7 @@ class Call:
         paging = [f"pages of {shape.paging.size}", shape.paging.placement] if shape.paging else []
         extras = ", ".join(filter(None, [shape.view, *shape.sequences, *paging, *shape.features]))
         which = "backward" if self.backward else "forward"
-        return f"a {which} call at {shape}" + f" ({extras})" * bool(extras)
+        return f"a {which} call at {shape}" + (f" ({extras})" if extras else "")
 
     def arguments(self) -> dict[str, np.ndarray]:
         """The positional arguments by name, and d_out for a backward pass."""

@@ -10,13 +10,14 @@ from functools import cached_property
 import numpy as np
 from numpy.typing import ArrayLike
 
-from xattn.conformance._runner.arrays import ZERO_STRIDES, round_to
+from xattn.conformance._runner.arrays import round_to
 from xattn.conformance._runner.call import Backward, Call, Failure, Inputs, Outputs
-from xattn.conformance._runner.options import PADDINGS, Options, draw_options
+from xattn.conformance._runner.options import OFFSET_RULES, Options, draw_options
 from xattn.conformance._runner.sequences import Lengths, draw_lengths
-from xattn.conformance._runner.shape import Mask, Shape
+from xattn.conformance._runner.shape import Mask, Paging, Shape
 from xattn.conformance._runner.spec import Spec
 from xattn.conformance._runner.storage import Dense, Packed, Paged
+from xattn.conformance._runner.tags import ZERO_STRIDES
 from xattn.conformance._runner.target import Target
 
 EPS = {"float64": 2.0**-52, "float32": 2.0**-23, "float16": 2.0**-10, "bfloat16": 2.0**-7}
@@ -39,7 +40,7 @@ class Traits:
     scale_was_right: bool = False
     chunk_alignment: str | None = None
     single_alignment: str | None = None
-    paddings: tuple[str, ...] = PADDINGS  # Those not yet ruled out. A case uses the first.
+    offset_rules: tuple[str, ...] = OFFSET_RULES  # Those not ruled out. A case uses the first.
 
 
 @dataclass(frozen=True, eq=False)
@@ -50,7 +51,7 @@ class Case:
     shape: Shape
     seed: int = 0
     traits: Traits = field(default_factory=Traits)
-    given: Options | None = None  # Options in place of those that the shape draws
+    fixed_options: Options | None = None  # In place of those that the shape draws
 
     def __call__(self, q: np.ndarray, k: np.ndarray, v: np.ndarray) -> np.ndarray:
         return self.outputs((q, k, v))["out"]
@@ -76,10 +77,14 @@ class Case:
         return Failure(cause, message, recipe, self.call(inputs), other, picture)
 
     def with_options(self, options: Options) -> Case:
-        return replace(self, given=options)
+        return replace(self, fixed_options=options)
 
     def with_shape(self, shape: Shape) -> Case:
-        return replace(self, shape=shape, given=None)
+        return replace(self, shape=shape, fixed_options=None)
+
+    def with_paging(self, paging: Paging) -> Case:
+        """The same sequences and options, on other pages."""
+        return replace(self, shape=replace(self.shape, paging=paging), fixed_options=self.options)
 
     def declaring(self, spec: Spec) -> Case:
         return replace(self, target=replace(self.target, spec=spec))
@@ -138,12 +143,19 @@ class Case:
     @cached_property
     def options(self) -> Options | None:
         """The values of the shape's features, and the keys that each query then sees."""
-        return self.given or (None if self.shape.is_plain else self.draw_options())
+        return self.fixed_options or (None if self.shape.is_plain else self.draw_options())
 
     def draw_options(self, *, empty_rows: bool = False) -> Options:
-        rng, padding = self.rng("options", str(self.shape)), self.traits.paddings[0]
-        given = (self.spec.band, self.lengths, self.offsets, padding, self.dtype, rng)
-        return draw_options(self.shape, *given, empty_rows=empty_rows)
+        return draw_options(
+            self.shape,
+            self.rng("options", str(self.shape)),
+            band=self.spec.band,
+            sequences=self.lengths,
+            offsets=self.offsets,
+            offset_rule=self.traits.offset_rules[0],
+            dtype=self.dtype,
+            empty_rows=empty_rows,
+        )
 
     @cached_property
     def flat_weights(self) -> np.ndarray:
@@ -154,10 +166,14 @@ class Case:
         flat = self.with_options(self.options.scaled(0)) if self.options else self
         return flat.weights(*self.zeros())
 
-    def identity(self, start: int) -> np.ndarray:
-        """The values for which the output is the weights of the keys from `start` on."""
-        columns = np.eye(self.shape.keys, self.shape.value_dim, -start)
-        return np.broadcast_to(columns, self.shape.v)
+    def identity(self, key: int = 0) -> np.ndarray:
+        """The values for which the output is the weights of the run of Dv keys that holds `key`."""
+        start = key - key % self.shape.value_dim
+        return np.broadcast_to(np.eye(self.shape.keys, self.shape.value_dim, -start), self.shape.v)
+
+    def flat_inputs(self, key: int = 0) -> Inputs:
+        """The inputs for which the output is that run of `flat_weights`."""
+        return *self.zeros(), self.identity(key)
 
     def weights_from(self, q: np.ndarray, k: np.ndarray, start: int) -> np.ndarray:
         """As many of the weights as one call can tell: `(B, H, L, <= Dv)`."""
@@ -184,7 +200,8 @@ class Case:
     @property
     def offsets(self) -> np.ndarray:
         """The same for each item, whose lengths may be less than the shape's."""
-        return (self.lengths.keys - self.lengths.queries) * (self.alignment != "top-left")
+        ends = self.lengths.keys - self.lengths.queries
+        return np.zeros_like(ends) if self.alignment == "top-left" else ends
 
     @cached_property
     def mask(self) -> Mask:

@@ -1,23 +1,18 @@
-"""A covering design: a few forms that between them hold every pair of tags."""
+"""A covering design: a few forms that between them hold every pair of tags.
+
+Here a factor's value in the base call has a tag too, such as "default heads", so that it meets the
+values of the other factors like any other.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Iterator
 from itertools import combinations, product
 
-from xattn.conformance._runner.forms import (
-    BROADCASTS,
-    GRADIENTS,
-    HEAD_DIM,
-    LENGTH,
-    LONG,
-    NARROW_VALUES,
-    Form,
-    Forms,
-    Tag,
-    default,
-    size_in,
-)
+from xattn.conformance._runner import tags
+from xattn.conformance._runner.forms import Forms
+from xattn.conformance._runner.shape import LONG
+from xattn.conformance._runner.tags import Form, Tag, size_in
 
 # With many features at once, a function may take a general path that hides a fault of one.
 _FEATURES_A_CALL = 3
@@ -31,58 +26,68 @@ def covering(forms: Forms, *, backward: bool) -> Iterator[Form]:
     other pairs that it held come up again in forms that it takes.
     """
     features = forms.spec.features
-    factors = [(default(index), *tags) for index, tags in enumerate(forms.factors)]
-    defaults = {tags[0] for tags in factors}
+    factors = [(_default(name), *values) for name, values in forms.factors.items()]
     # The pairs of the two largest factors need a form each, so all other pairs ride with them.
     factors.sort(key=len, reverse=True)
     named = [*factors, *((name,) for name in features)]
     wanted = [Form(pair) for a, b in combinations(named, 2) for pair in product(a, b)]
-    wanted += [Form(pair) for pair in product(BROADCASTS, features) if pair[1] in ("mask", "bias")]
+    wanted += map(Form, product(tags.BROADCASTS, [x for x in features if x in ("mask", "bias")]))
 
-    def takes(row: Form) -> bool:
-        length = size_in(row, LENGTH, 0)
-        # Long square calls cost too much to repeat, so the plan has a few of its own.
-        if default(0) in row and not forms.single_query and length >= LONG:
-            return False
-        # Reading a dropout pattern takes a call for each Dv keys.
-        if (
-            "dropout" in row
-            and length > LONG
-            and (NARROW_VALUES in row or size_in(row, HEAD_DIM, 64) < 64)
-        ):
-            return False
-        return not forms.is_refused(row | {GRADIENTS} if backward else row)
+    def takes(form: Form) -> bool:
+        is_refused = forms.is_refused(form | {tags.GRADIENTS} if backward else form)
+        return not is_refused and not _is_too_costly(form, forms)
 
-    def complete(row: Form, left: set[Form]) -> Form | None:
+    def complete(form: Form, left: set[Form]) -> Form | None:
         """Give each open factor the tag that adds the most new pairs. Ties go to the default."""
 
         def gain(tag: Tag) -> int:
-            return sum(Form({tag, other}) in left for other in row)
+            return sum(Form({tag, other}) in left for other in form)
 
-        for tags in factors:
-            if row.isdisjoint(tags):
-                if not (possible := [tag for tag in tags if takes(row | {tag})]):
+        for values in factors:
+            if form.isdisjoint(values):
+                if not (possible := [tag for tag in values if takes(form | {tag})]):
                     return None
-                row |= {max(possible, key=gain)}
-        for tags, most in ((features, _FEATURES_A_CALL), (tuple(BROADCASTS), 1)):
-            while len(row.intersection(tags)) < most:
-                useful = [
-                    tag for tag in tags if tag not in row and gain(tag) and takes(row | {tag})
-                ]
+                form |= {max(possible, key=gain)}
+        for values, most in ((features, _FEATURES_A_CALL), (tuple(tags.BROADCASTS), 1)):
+            while len(form.intersection(values)) < most:
+                useful = [x for x in values if x not in form and gain(x) and takes(form | {x})]
                 if not useful:
                     break
-                row |= {max(useful, key=gain)}
-        return row
+                form |= {max(useful, key=gain)}
+        return form
 
     while True:
-        done = forms.pairs_checked(backward=backward)
+        done = _pairs_checked(forms, backward)
         left = [pair for pair in wanted if pair not in done and takes(pair)]
         if not left:
             return
         starts = left[:_CANDIDATES]
-        rows = [row for pair in starts if (row := complete(pair, set(left)))]
-        best = max(rows, key=lambda row: sum(pair <= row for pair in left), default=None)
-        if best is None:
-            wanted = [pair for pair in wanted if pair not in starts]
+        candidates = [form for pair in starts if (form := complete(pair, set(left)))]
+        if candidates:
+            best = max(candidates, key=lambda form: sum(pair <= form for pair in left))
+            yield best.difference(map(_default, forms.factors))
         else:
-            yield best - defaults
+            wanted = [pair for pair in wanted if pair not in starts]
+
+
+def _default(factor: str) -> str:
+    return f"default {factor}"
+
+
+def _is_too_costly(form: Form, forms: Forms) -> bool:
+    length = size_in(form, tags.LENGTH, 0)
+    if _default("queries") in form and not forms.single_query and length >= LONG:
+        return True  # The plan has a few long square calls of its own.
+    # Reading a dropout pattern takes a call for each Dv keys.
+    is_narrow = tags.NARROW_VALUES in form or size_in(form, tags.HEAD_DIM, 64) < 64
+    return "dropout" in form and length > LONG and is_narrow
+
+
+def _pairs_checked(forms: Forms, backward: bool) -> set[Form]:
+    """Every pair of tags that has been through this pass."""
+    pairs: set[Form] = set()
+    for form in forms.passed:
+        if (tags.GRADIENTS in form) == backward:
+            defaults = [_default(name) for name, x in forms.factors.items() if form.isdisjoint(x)]
+            pairs.update(map(Form, combinations([*form, *defaults], 2)))
+    return pairs

@@ -6,37 +6,13 @@ from dataclasses import replace
 
 from xattn.conformance._probes.accuracy import accuracy
 from xattn.conformance._probes.repeats import require_same
-from xattn.conformance._runner.arrays import FAR_OFFSETS, HIGH_PAGES, VIEWS, ZERO_STRIDES
+from xattn.conformance._runner import tags
 from xattn.conformance._runner.call import Failure, Refusal
-from xattn.conformance._runner.forms import (
-    CHUNK,
-    GRADIENTS,
-    LENGTH,
-    SINGLE,
-    TALL,
-    Form,
-    Forms,
-    Size,
-    Tag,
-    is_length,
-    label,
-)
-from xattn.conformance._runner.shape import COMMON_PREFIX, IN_ORDER, SHARED
+from xattn.conformance._runner.forms import Forms, label
 from xattn.conformance._runner.shrink import MOST_COST, fewer_tags, shrink, smaller_sizes
 from xattn.conformance._runner.steps import Outcome, Step, attempt, probes_for
+from xattn.conformance._runner.tags import GRADIENTS, IN_WORDS, Form, Size, is_length
 
-_IN_WORDS: dict[Tag, str] = {
-    SINGLE: "a single query (L = 1)",
-    CHUNK: "a chunk of queries (L < S)",
-    TALL: "more queries than keys (L > S)",
-    VIEWS[0]: "views whose heads and length are transposed",
-    VIEWS[1]: "slices of larger arrays",
-    VIEWS[2]: "views whose last two axes are transposed",
-    VIEWS[3]: "transposed views of k and d_out alone",
-    ZERO_STRIDES: "broadcast views, whose strides are 0",
-    FAR_OFFSETS: "parts of one allocation, at offsets past 2**31",
-    HIGH_PAGES: "parts of a pool of more than 2**16 pages",
-}
 _REPLAYS = 3  # One replay may well repeat a fault that is frequent.
 # Making such a call again shows nothing new, or hides the cause behind its symptom.
 _NOT_REPLAYED = ("not-repeatable", "dropout-seed", "stale-state", "backward-state")
@@ -44,9 +20,9 @@ _NOT_REPLAYED = ("not-repeatable", "dropout-seed", "stale-state", "backward-stat
 
 def unrepeatable(found: Outcome, forms: Forms) -> Outcome | None:
     """Make the calls of the step that has just run again. A race explains any other symptom."""
-    case, fault = found.case, found.fault
-    if isinstance(fault, Failure) and fault.cause in _NOT_REPLAYED:
+    if found.cause in _NOT_REPLAYED:
         return None
+    case = found.case
     calls, target = list(case.target.journal or ()), replace(case.target, journal=None)
     try:
         for call, outputs in calls * (_REPLAYS if forms.cost(case.shape) < 2e6 else 1):
@@ -66,20 +42,20 @@ def least_form(found: Outcome, forms: Forms) -> Outcome:
 
     def still_fails(step: Step) -> Outcome | None:
         if has_rule and probe not in probes_for(step.shape, dtype):
-            if isinstance(found.fault, Failure) and not found.step.shape.sequences:
+            if found.cause and not found.step.shape.sequences:
                 return None
             step = replace(step, probe=accuracy)
         outcome = attempt(step, found.case)
-        kind = Failure if isinstance(found.fault, Failure) else Refusal
+        kind = Failure if found.cause else Refusal
         return outcome if isinstance(outcome.fault, kind) else None
 
-    return shrink(found.step, found, fewer_tags(found.step, forms), still_fails)
+    return shrink(found, fewer_tags(found.step, forms), still_fails)
 
 
-def diagnose(found: Outcome, forms: Forms, *, small: bool) -> Outcome:
-    """The first cause on the least form, and if `small`, about the smallest input that shows it."""
+def diagnose(found: Outcome, forms: Forms, *, shrinks: bool) -> Outcome:
+    """The first cause on the least form, on about the smallest input if it `shrinks`."""
     found = unrepeatable(found, forms) or found
-    if _cause(found) == "not-repeatable":
+    if found.cause == "not-repeatable":
         return _in_words(found)  # A search would follow chance.
     if found.step.form - {GRADIENTS}:
         found = least_form(found, forms)
@@ -90,41 +66,41 @@ def diagnose(found: Outcome, forms: Forms, *, small: bool) -> Outcome:
 
     def same_cause(step: Step) -> Outcome | None:
         outcome = attempt(step, found.case)
-        return outcome if _cause(outcome) == _cause(found) else None
+        return outcome if outcome.cause == found.cause else None
 
-    if small:
-        found = shrink(found.step, found, smaller_sizes(found.step, forms.spec), same_cause)
+    if shrinks:
+        found = shrink(found, smaller_sizes(found.step, forms.spec), same_cause)
     return _in_words(_wrong_pages(found) or found)
 
 
-def _cause(outcome: Outcome) -> str | None:
-    return outcome.fault.cause if isinstance(outcome.fault, Failure) else None
-
-
 def _in_words(found: Outcome) -> Outcome:
-    """Put the form into the failure. Some forms are themselves the cause."""
+    """Put the form into the failure."""
     failure, shape = found.fault, found.step.shape
     assert isinstance(failure, Failure)
-    tags = found.step.form - {GRADIENTS}
-    form = Form(Size(LENGTH, shape.keys) if is_length(tag) else tag for tag in tags)
+    forward = found.step.form - {GRADIENTS}
+    form = Form(Size(tags.LENGTH, shape.keys) if is_length(tag) else tag for tag in forward)
     if shape.view:
-        recipe = f"{failure.recipe}; all as {_IN_WORDS[shape.view]}"
-        failure = replace(failure, recipe=recipe)
-    is_steady = failure.cause != "not-repeatable"
-    if is_steady and shape.view in (FAR_OFFSETS, HIGH_PAGES):
-        message = f"an index wraps: {failure.message}. Small arrays are right"
-        failure = replace(failure, cause="index-overflow", message=message)
-    elif is_steady and shape.view:
-        cause = failure.cause if GRADIENTS in found.step.form else "strides"
-        failure = replace(
-            failure, cause=cause, message=f"{failure.message}. Contiguous copies are right"
-        )
-    elif is_steady and form & {SHARED, COMMON_PREFIX}:
-        failure = replace(failure, cause="shared-pages")
+        failure = replace(failure, recipe=f"{failure.recipe}; all as {IN_WORDS[shape.view]}")
+    if failure.cause != "not-repeatable":
+        failure = _blame_form(failure, found.step)
     if form:
-        words = label(Form(_IN_WORDS.get(tag, tag) for tag in form))
+        words = label(Form(IN_WORDS.get(tag, tag) for tag in form))
         failure = replace(failure, message=f"with {words}, {failure.message}", form=label(form))
     return replace(found, fault=failure)
+
+
+def _blame_form(failure: Failure, step: Step) -> Failure:
+    """Some forms are themselves the cause, since the same call without them is right."""
+    if step.shape.view in (tags.FAR_OFFSETS, tags.HIGH_PAGES):
+        message = f"an index wraps: {failure.message}. Small arrays are right"
+        return replace(failure, cause="index-overflow", message=message)
+    if step.shape.view:
+        message = f"{failure.message}. Contiguous copies are right"
+        cause = failure.cause if GRADIENTS in step.form else "strides"
+        return replace(failure, cause=cause, message=message)
+    if step.form & {tags.SHARED, tags.COMMON_PREFIX}:
+        return replace(failure, cause="shared-pages")
+    return failure
 
 
 def _first_cause(found: Outcome) -> Outcome:
@@ -133,7 +109,7 @@ def _first_cause(found: Outcome) -> Outcome:
         if probe is found.step.probe:
             break
         outcome = attempt(replace(found.step, probe=probe), found.case)
-        if _cause(outcome) not in (None, *found.case.spec.allow):
+        if outcome.cause not in (None, *found.case.spec.allow):
             return outcome
     return found
 
@@ -157,7 +133,7 @@ def _wrong_pages(found: Outcome) -> Outcome | None:
     assert isinstance(failure, Failure)
     if not shape.paging or shape.paging.placement or failure.cause in _NOT_REPLAYED:
         return None
-    in_order = replace(shape, paging=replace(shape.paging, placement=IN_ORDER))
+    in_order = replace(shape, paging=replace(shape.paging, placement=tags.IN_ORDER))
     if any(attempt(Step(p, in_order), found.case).fault for p in (found.step.probe, accuracy)):
         return None
     message = f"the wrong pages are read: {failure.message}. Pages that lie in order are right"

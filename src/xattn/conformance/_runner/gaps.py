@@ -3,38 +3,25 @@
 from __future__ import annotations
 
 from xattn.conformance._probes.repeats import rarest_found
-from xattn.conformance._runner.arrays import FAR_OFFSETS, VIEWS
-from xattn.conformance._runner.forms import (
-    CHUNK,
-    GRADIENTS,
-    GROUPED,
-    NARROW_VALUES,
-    ONE_KEY_HEAD,
-    SINGLE,
-    Form,
-    label,
-)
+from xattn.conformance._runner import tags
+from xattn.conformance._runner.forms import Forms, label
 from xattn.conformance._runner.session import Session
 from xattn.conformance._runner.spec import FEATURES_OF
+from xattn.conformance._runner.tags import Form
 
 AFTER_FAILURE = "whatever comes after the first failure"
-_FORMS = (CHUNK, SINGLE, GROUPED, ONE_KEY_HEAD, NARROW_VALUES)
 
 
 def gaps(session: Session, effort: str) -> list[str]:
     """Forms that the function refused, that its declarations rule out, or that were not reached."""
     forms, spec = session.forms, session.forms.spec
-    undeclared = ", ".join(name for name in FEATURES_OF[spec.storage] if name not in spec.features)
-    features = [f"features {undeclared}"] * bool(undeclared)
+    undeclared = [name for name in FEATURES_OF[spec.storage] if name not in spec.features]
+    features = [f"features {', '.join(undeclared)}"] if undeclared else []
     if not session.finished:
         return [AFTER_FAILURE, *features]
 
-    wanted = [GRADIENTS] * (spec.storage != "paged") + [*_FORMS]
-    wanted += [VIEWS[0]] * forms.framework.has_views + [FAR_OFFSETS] * (effort == "soak")
-    had = forms.tags_checked()
-    missing = [Form({tag}) for tag in wanted if tag not in had]
-    found = ["more than one query"] * forms.single_query
-    found += [label(form) for form in (*missing, *sorted(forms.refused, key=label))]
+    found = ["more than one query"] if forms.single_query else []
+    found += map(label, [*_not_reached(forms, effort), *sorted(forms.refused, key=label)])
     if spec.head_dim:
         found.append(f"D other than {spec.head_dim}")
     if spec.heads:
@@ -48,3 +35,14 @@ def gaps(session: Session, effort: str) -> list[str]:
     if session.repeats:
         found.append(f"faults rarer than 1 call in {rarest_found(session.repeats)}")
     return [*dict.fromkeys(found), *features, f"more than {session.longest} keys"]
+
+
+def _not_reached(forms: Forms, effort: str) -> list[Form]:
+    wanted = [] if forms.spec.storage == "paged" else [tags.GRADIENTS]
+    wanted += [tags.CHUNK, tags.SINGLE, tags.GROUPED, tags.ONE_KEY_HEAD, tags.NARROW_VALUES]
+    if forms.framework.has_views:
+        wanted.append(tags.TRANSPOSED)
+    if effort == "soak":
+        wanted.append(tags.FAR_OFFSETS)
+    checked = forms.tags_checked()
+    return [Form({tag}) for tag in wanted if tag not in checked]

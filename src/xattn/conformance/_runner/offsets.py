@@ -9,7 +9,7 @@ import math
 import os
 
 from xattn._backends.loading import LoadedFramework, Native
-from xattn.conformance._runner.arrays import FAR_OFFSETS
+from xattn.conformance._runner.tags import FAR_OFFSETS
 
 _ALIGNMENT = 256  # Fast kernels demand aligned rows.
 
@@ -20,15 +20,14 @@ def move_far(
     """The arguments of a call, with that kind of view. Without room it raises `MemoryError`."""
     if "block_table" not in arrays:
         return arrays | _spread(framework, dtype, {name: arrays[name] for name in "qkv"})
-    k_pages, v_pages = arrays["k_pages"], arrays["v_pages"]
-    page = min(math.prod(k_pages.shape[1:]), math.prod(v_pages.shape[1:]))
-    before = -(-(2**31) // page) if view == FAR_OFFSETS else 2**16
-    pages, used = before + len(k_pages), len(k_pages)
-    size = max(math.prod(k_pages.shape[1:]), math.prod(v_pages.shape[1:]))
+    sizes = [math.prod(arrays[name].shape[1:]) for name in ("k_pages", "v_pages")]
+    before = math.ceil(2**31 / min(sizes)) if view == FAR_OFFSETS else 2**16
+    used = len(arrays["k_pages"])
+    pages = before + used
     # The pools overlap, in pages that neither uses, which halves the allocation.
-    memory = _allocate(framework, dtype, (pages + used) * size)
+    memory = _allocate(framework, dtype, (pages + used) * max(sizes))
     pools = {}
-    for name, start in (("k_pages", 0), ("v_pages", used * size)):
+    for name, start in (("k_pages", 0), ("v_pages", used * max(sizes))):
         shape = (pages, *arrays[name].shape[1:])
         pools[name] = memory[start : start + math.prod(shape)].reshape(shape)
         pools[name][before:] = arrays[name]
@@ -38,15 +37,19 @@ def move_far(
 def _spread(framework: LoadedFramework, dtype: str, arrays: dict[str, Native]) -> dict[str, Native]:
     """Views whose first stride fits in 32 bits, while the offset of their last rows does not."""
     rows = max(len(x) for x in arrays.values())
-    stride = -(-(2**31) // (max(rows * 7 // 8, 2) * _ALIGNMENT)) * _ALIGNMENT
+    stride = _aligned(2**31 / max(rows * 7 // 8, 2))
     memory = _allocate(framework, dtype, rows * stride).reshape(rows, stride)
     views, start = {}, 0
     for name, x in arrays.items():
         size = math.prod(x.shape[1:])
         views[name] = memory[: len(x), start : start + size].reshape(x.shape)
         views[name][...] = x
-        start += -(-size // _ALIGNMENT) * _ALIGNMENT
+        start += _aligned(size)
     return views
+
+
+def _aligned(size: float) -> int:
+    return math.ceil(size / _ALIGNMENT) * _ALIGNMENT
 
 
 def _allocate(framework: LoadedFramework, dtype: str, size: int) -> Native:

@@ -3,23 +3,21 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
-from typing import TypeAlias
 
 import numpy as np
 
+from xattn.conformance._report import Keyword
 from xattn.conformance._runner.arrays import round_to, without_missing_axes
 from xattn.conformance._runner.sequences import Lengths
-from xattn.conformance._runner.shape import Shape
+from xattn.conformance._runner.shape import Shape, tile_edge
 
 # Where `L != S` queries stand beside `kv_lengths`. Libraries disagree, and xattn has no default.
-AT_LENGTH, AS_UNPADDED, AT_OFFSET = PADDINGS = (
+AT_LENGTH, AS_UNPADDED, AT_OFFSET = OFFSET_RULES = (
     "end at each item's length",
     "stand as without it",
     "need q_offset",
 )
 DROPOUT = 0.25  # Not a half, where the rates of keeping and dropping look alike.
-
-Keyword: TypeAlias = np.ndarray | tuple[np.ndarray, ...] | float
 
 
 @dataclass(frozen=True, eq=False)
@@ -40,10 +38,10 @@ class Options:
 
     def scaled(self, factor: float) -> Options:
         """With the bias, slopes and sinks times `factor`. A bias of -inf stays."""
-        found = {n: self.arrays[n] for n in ("bias", "alibi", "sinks") if n in self.arrays}
-        return self.with_arrays(
-            **{n: np.where(np.isinf(x), x, factor * x) for n, x in found.items()}
-        )
+        arrays = dict(self.arrays)
+        for name in arrays.keys() & {"bias", "alibi", "sinks"}:
+            arrays[name] = np.where(np.isinf(arrays[name]), arrays[name], factor * arrays[name])
+        return replace(self, arrays=arrays)
 
     def in_layout(self, layout: str) -> dict[str, Keyword]:
         """The keywords as the function gets them."""
@@ -63,14 +61,14 @@ class Options:
 
 def draw_options(
     shape: Shape,
+    rng: np.random.Generator,
+    *,
     band: tuple[int | None, int | None],
     sequences: Lengths,
     offsets: np.ndarray,
-    padding: str,
+    offset_rule: str,
     dtype: str,
-    rng: np.random.Generator,
-    *,
-    empty_rows: bool = False,
+    empty_rows: bool,
 ) -> Options:
     """Values for `shape.features`. Each query keeps a key, unless `empty_rows` is asked for."""
     features, (left, right) = shape.features, band
@@ -78,7 +76,7 @@ def draw_options(
     numbers: dict[str, float] = {}
     key, lengths = np.arange(shape.keys), sequences.keys
     if "kv_lengths" in features:
-        follows = shape.queries != shape.keys and padding != AS_UNPADDED
+        follows = shape.queries != shape.keys and offset_rule != AS_UNPADDED
         # The last query's window must still reach a real key.
         reach = 1 if left is None else int(offsets[0]) + shape.queries - left
         lengths = _lengths(shape, shape.queries if follows else max(reach, 1), rng)
@@ -86,7 +84,7 @@ def draw_options(
         if empty_rows:
             lengths[-1] = 0
         arrays["kv_lengths"] = lengths.astype(np.int32)
-        if follows and padding == AT_OFFSET:
+        if follows and offset_rule == AT_OFFSET:
             arrays["q_offset"] = offsets.astype(np.int32)
 
     position = offsets[:, None] + np.arange(shape.queries)
@@ -126,9 +124,8 @@ def draw_options(
         visible &= arrays["mask"]
     if "bias" in features:
         finite = random_mask(0.9)
-        arrays["bias"] = np.where(
-            finite, round_to(rng.uniform(-2, 2, finite.shape), dtype), -np.inf
-        )
+        bias = round_to(rng.uniform(-2, 2, finite.shape), dtype)
+        arrays["bias"] = np.where(finite, bias, -np.inf)
         visible &= finite
     if "alibi" in features:
         # The farthest key loses up to 4, which every dtype can add without much rounding.
@@ -148,10 +145,8 @@ def draw_options(
 def _lengths(shape: Shape, least: int, rng: np.random.Generator) -> np.ndarray:
     """A ragged length, the full one, the least one, and one that ends on the edge of a tile."""
     ragged = int(rng.integers(shape.keys // 2, max(shape.keys - 1, 1)))
-    tile_edge = 2 ** (max(shape.keys - 1, 1).bit_length() - 1)
-    return np.clip(
-        np.resize([ragged, shape.keys, least, tile_edge], shape.batch), least, shape.keys
-    )
+    lengths = [ragged, shape.keys, least, tile_edge(shape.keys)]
+    return np.clip(np.resize(lengths, shape.batch), least, shape.keys)
 
 
 def _segments(shape: Shape, lengths: np.ndarray, rng: np.random.Generator) -> np.ndarray:

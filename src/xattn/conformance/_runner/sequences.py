@@ -6,7 +6,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from xattn.conformance._runner.shape import BALANCED, COMMON_PREFIX, EMPTY, KEYLESS, UNEQUAL, Shape
+from xattn.conformance._runner.shape import Shape, tile_edge
+from xattn.conformance._runner.tags import BALANCED, COMMON_PREFIX, EMPTY, KEYLESS, UNEQUAL
 
 
 class Lengths(NamedTuple):
@@ -33,7 +34,7 @@ def draw_lengths(shape: Shape, multiple: int, rng: np.random.Generator) -> Lengt
         keys[real] = _rounded_up(_key_counts(shape, len(real), rng), multiple, shape.keys)
         counts = _query_counts(shape, keys[real], rng)
         queries[real] = _rounded_up(counts, multiple, shape.queries)
-        # The longest sequence comes first so far, where a kernel may assume it to be.
+        # Unshuffled, the longest sequence would be first, where a kernel may assume it to be.
         order = rng.permutation(real)
         queries[real], keys[real] = queries[order], keys[order]
     queries[empty] = keys[empty] = 0
@@ -59,14 +60,9 @@ def _rounded_up(counts: np.ndarray, multiple: int, most: int) -> np.ndarray:
     return np.minimum(-(-counts // multiple) * multiple, most)
 
 
-def _tile_edge(length: int) -> int:
-    """The largest power of two below `length`."""
-    return 1 << max((length - 1).bit_length() - 1, 0)
-
-
 def _key_counts(shape: Shape, count: int, rng: np.random.Generator) -> np.ndarray:
     """The longest, and those that end on or beside the edge of a tile or a page."""
-    page, edge = shape.paging.size if shape.paging else 16, _tile_edge(shape.keys)
+    page, edge = shape.paging.size if shape.paging else 16, tile_edge(shape.keys)
     whole_pages = page * int(rng.integers(1, max(shape.keys // page, 1) + 1))
     few = int(rng.integers(2, max(shape.keys // 8, 4)))
     others = rng.integers(1, shape.keys + 1, count)
@@ -81,7 +77,7 @@ def _query_counts(shape: Shape, keys: np.ndarray, rng: np.random.Generator) -> n
     if shape.queries > shape.keys:
         return np.roll(keys, 1)  # The totals agree, as in self-attention, and the bounds do not.
     # Chunks, a whole prefill and a decoding step share the batch.
-    most, edge = shape.queries, _tile_edge(shape.queries)
+    most, edge = shape.queries, tile_edge(shape.queries)
     others = rng.integers(1, most + 1, len(keys))
     counts = np.array([others[0], most, most, 1, 1, edge + 1, edge, *others])[: len(keys)]
     return np.minimum(counts, np.minimum(keys, most))

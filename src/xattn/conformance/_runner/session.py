@@ -10,11 +10,11 @@ from xattn.conformance._report import Result
 from xattn.conformance._runner.call import CallError, Failure, NoRoom, Refusal
 from xattn.conformance._runner.case import Case
 from xattn.conformance._runner.diagnose import diagnose, least_form, unrepeatable
-from xattn.conformance._runner.forms import REQUIRED, Form, Forms, is_length, label
+from xattn.conformance._runner.forms import Forms, label
 from xattn.conformance._runner.notes import Margin, Notes
-from xattn.conformance._runner.shape import SEQUENCES
 from xattn.conformance._runner.spec import FEATURES
 from xattn.conformance._runner.steps import Outcome, Step, attempt
+from xattn.conformance._runner.tags import REQUIRED, SEQUENCES, Form, is_length
 from xattn.conformance._runner.target import Target
 
 FIXED_SIZES = "If its sizes are fixed, declare heads, head_dim, max_length or length_multiple"
@@ -24,10 +24,10 @@ class Session:
     """The only state that outlives a step. Probes see none of it but the traits in their case."""
 
     def __init__(
-        self, target: Target, seed: int = 0, forms: Forms | None = None, *, small: bool = True
+        self, target: Target, seed: int = 0, forms: Forms | None = None, *, shrinks: bool = True
     ) -> None:
-        """Without `small`, the input of a failure keeps its size, which saves a costly search."""
-        self.target, self.forms, self.small = target, forms or Forms(target), small
+        """Without `shrinks`, the input of a failure keeps its size, which saves a costly search."""
+        self.target, self.forms, self.shrinks = target, forms or Forms(target), shrinks
         self.case = Case(target, self.forms.shape(Form()), seed)
         self.notes = Notes(self.case.traits)  # The conventions and entropy of all steps
         self.margins: dict[str, list[Margin]] = {}  # By check
@@ -51,7 +51,7 @@ class Session:
 
     def prepare(self, step: Step) -> bool:
         """Start to compile a backward step, where that is done and is known to be possible."""
-        compiles = self.target.framework.name == "jax" and self.case.traits.has_gradients
+        compiles = self.target.framework.compiles and self.case.traits.has_gradients
         if compiles:
             prepare_gradients(self.case.with_shape(step.shape))
         return compiles
@@ -65,16 +65,15 @@ class Session:
         if is_new and found.fault is None and (race := unrepeatable(found, forms)):
             found = replace(race, notes=Notes(found.case.traits))
         self._keep(found)
-        fault = found.fault
-        if isinstance(fault, Failure) and not (
-            self._allows(fault) and fault.cause in self.warnings
-        ):
-            found = diagnose(replace(found, case=self.case), forms, small=self.small)
-            assert isinstance(found.fault, Failure)
-            # Naming a fault can find a window or a scale.
-            for topic, convention in found.notes.conventions.items():
-                self.notes.found(topic, convention.text, convention.weight + 1)
-            self._fail(found.step.name, found.fault)
+        is_known = found.cause in self.target.spec.allow and found.cause in self.warnings
+        if found.fault is None or is_known:
+            return
+        found = diagnose(replace(found, case=self.case), forms, shrinks=self.shrinks)
+        assert isinstance(found.fault, Failure)
+        # Naming a fault can find a window or a scale.
+        for topic, convention in found.notes.conventions.items():
+            self.notes.found(topic, convention.text, convention.weight + 1)
+        self._fail(found.step.name, found.fault)
 
     def _keep(self, found: Outcome) -> None:
         step, notes = found.step, found.notes
@@ -108,9 +107,12 @@ class Session:
         assert isinstance(fault, Refusal)
         self.forms.refused.add(form)
         raises = isinstance(fault, CallError)
-        message = f"at {found.step.shape}, {'it raises ' * raises}{fault}"
-        excused = self.forms.may_refuse(form) if refusal is None else form and refusal in str(fault)
-        if excused or isinstance(fault, NoRoom):
+        message = f"at {found.step.shape}, " + (f"it raises {fault}" if raises else str(fault))
+        if refusal is None:
+            is_excused = self.forms.may_refuse(form)
+        else:
+            is_excused = bool(form) and refusal in str(fault)
+        if is_excused or isinstance(fault, NoRoom):
             self.refusals.append(Result(label(form), self.target.dtype, "unsupported", message))
             return
         if form:
@@ -153,8 +155,7 @@ class Session:
         if self.failure:
             findings.append(self._result(self.failure[0], "fail", self.failure[1]))
         else:
-            taken = (form for form in self.forms.checked if not self.forms.is_refused(form))
-            tags = {tag for form in taken for tag in form if not is_length(tag)}
+            tags = {tag for form in self.forms.passed for tag in form if not is_length(tag)}
             passed += [label(Form({tag})) for tag in sorted(tags, key=str)]
         noted = {result.check for result in findings}
         passes = [

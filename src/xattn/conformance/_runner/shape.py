@@ -6,25 +6,22 @@ from dataclasses import dataclass
 
 import numpy as np
 
-# How the sequences of a packed or paged call differ. Without these, all have the shape's lengths.
-UNEQUAL, EMPTY, KEYLESS, BALANCED = SEQUENCES = (
-    "unequal sequences",
-    "empty sequences",
-    "queries with no keys",
-    "as many queries as sequences",
-)
-# Where the pages of a call lie. Without one of these they are shuffled, each with one owner.
-IN_ORDER, SHARED, COMMON_PREFIX = "pages in order", "shared pages", "a common prefix of pages"
+SHORT = 12  # The length of the base call
+LONG = 1091  # A prime past the usual tile sizes, so that the last tile is ragged.
+
+
+def tile_edge(length: int) -> int:
+    """The largest power of two below `length`."""
+    return 1 << max((length - 1).bit_length() - 1, 0)
 
 
 @dataclass(frozen=True)
 class Paging:
-    """The pages of a call, and what the parts of the pool and the table that it needs not hold."""
+    """The pages of a call, and what lies in the slots and table entries that it does not use."""
 
     size: int
     placement: str | None = None
-    spare_keys: float = 0.0
-    spare_values: float = 0.0
+    spare_slot: float = 0.0
     spare_entry: int | None = None  # None is a page that no sequence has
     frees_window: bool = False  # Whether what lies behind every query's window is spare too
 

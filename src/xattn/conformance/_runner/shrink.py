@@ -6,26 +6,28 @@ import math
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from functools import partial
-from typing import TypeAlias, TypeVar
+from typing import TypeAlias
 
-from xattn.conformance._runner.forms import CHUNK, GRADIENTS, SHORT, SINGLE, Forms, Tag, is_length
+from xattn.conformance._runner.forms import Forms
+from xattn.conformance._runner.shape import SHORT
 from xattn.conformance._runner.spec import Spec
-from xattn.conformance._runner.steps import Step
+from xattn.conformance._runner.steps import Outcome, Step
+from xattn.conformance._runner.tags import CHUNK, GRADIENTS, SINGLE, Tag, is_length
 
-T = TypeVar("T")
 Move: TypeAlias = Callable[[Step], Step | None]  # A simpler step, if there is one of its kind
 
 MOST_COST = 4e7  # Dropping a tag can make a call dearer, as when a chunk becomes a square.
 
 
 def shrink(
-    step: Step, failure: T, moves: Iterable[Move], still_fails: Callable[[Step], T | None]
-) -> T:
-    """Try each move once, keep those after which the step still fails, and give its failure."""
+    found: Outcome, moves: Iterable[Move], still_fails: Callable[[Step], Outcome | None]
+) -> Outcome:
+    """Try each move once, keep those after which the step still fails, and give its outcome."""
+    step = found.step
     for move in moves:
-        if (simpler := move(step)) and (found := still_fails(simpler)):
-            step, failure = simpler, found
-    return failure
+        if (simpler := move(step)) and (outcome := still_fails(simpler)):
+            step, found = simpler, outcome
+    return found
 
 
 def fewer_tags(step: Step, forms: Forms) -> Iterator[Move]:
@@ -61,5 +63,5 @@ def smaller_sizes(step: Step, spec: Spec) -> Iterator[Move]:
     # Near the shortest length, a fault touches so few rows that little can be said of it.
     cut = shape.keys - least
     while cut > max(8, 2 * spec.length_multiple):
-        cut = -(-cut // 2)
+        cut = math.ceil(cut / 2)
         yield partial(shorter, cut)

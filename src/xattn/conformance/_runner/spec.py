@@ -67,19 +67,8 @@ class Spec:
         ):
             require_choice(name, getattr(self, name), allowed)
         for name in ("scale", "softcap"):
-            value = getattr(self, name)
-            if value is None:
-                continue
-            if (
-                isinstance(value, bool)
-                or not isinstance(value, Real)
-                or not 0 < float(value) < math.inf
-            ):
-                raise ValueError(
-                    f"{name} must be a positive, finite number or None, got {value!r}"
-                    + ("; unscaled is scale=1.0" if name == "scale" else "")
-                )
-            object.__setattr__(self, name, float(value))
+            if getattr(self, name) is not None:
+                object.__setattr__(self, name, _positive(name, getattr(self, name)))
         for name, least in (("heads", 1), ("kv_heads", 1), ("head_dim", 2), ("max_length", 2)):
             if getattr(self, name) is not None:
                 require_integer(name, getattr(self, name), least)
@@ -151,11 +140,14 @@ class Spec:
         return heads // (shape.heads // shape.kv_heads)
 
     def shape(
-        self, batch: int, heads: int, length: int, head_dim: int, *, queries: int | None = None
+        self, batch: int, heads: int, length: int, head_dim: int, queries: int | None = None
     ) -> Shape:
         """The nearest shape that the function's fixed sizes allow."""
         heads = self.heads or (heads if "h" in self.layout else 1)
-        batch = 1 if "b" not in self.layout else batch + (batch == heads > 1)
+        if "b" not in self.layout:
+            batch = 1
+        elif batch == heads > 1:
+            batch += 1  # So that a function which swaps the two axes is found out
         head_dim = self.head_dim or head_dim
         keys = self.nearest_length(length)
         queries = keys if queries is None else self.nearest_length(queries)
@@ -165,7 +157,7 @@ class Spec:
 
     def nearest_length(self, length: int) -> int:
         step = self.length_multiple
-        count = -(-length // step)
+        count = math.ceil(length / step)
         return step * min(count, self.max_length // step if self.max_length else count)
 
 
@@ -178,6 +170,13 @@ def chosen_names(keyword: str, given: object, known: Sequence[str]) -> tuple[str
             fix = f"did you mean {close[0]!r}?" if close else f"choose from {', '.join(known)}"
             raise ValueError(f"{keyword} does not take {name!r}: {fix}")
     return tuple(name for name in known if name in names)
+
+
+def _positive(name: str, value: object) -> float:
+    if isinstance(value, bool) or not isinstance(value, Real) or not 0 < float(value) < math.inf:
+        hint = "; unscaled is scale=1.0" if name == "scale" else ""
+        raise ValueError(f"{name} must be a positive, finite number or None, got {value!r}{hint}")
+    return float(value)
 
 
 def require_choice(name: str, value: object, choices: Sequence[object]) -> None:

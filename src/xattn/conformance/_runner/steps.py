@@ -17,13 +17,12 @@ from xattn.conformance._probes.poison import hidden_nan, padding_nan, sequence_n
 from xattn.conformance._probes.precision import precision
 from xattn.conformance._probes.purity import independence, repeatability
 from xattn.conformance._probes.scale import scale
-from xattn.conformance._runner.arrays import RARE_VIEWS
 from xattn.conformance._runner.call import CallError, Failure, Refusal
 from xattn.conformance._runner.case import Case
-from xattn.conformance._runner.forms import Form
 from xattn.conformance._runner.notes import Notes
 from xattn.conformance._runner.options import AT_OFFSET
 from xattn.conformance._runner.shape import Shape
+from xattn.conformance._runner.tags import RARE_VIEWS, Form
 
 Probe: TypeAlias = Callable[[Case, Notes], None]
 
@@ -98,6 +97,10 @@ class Outcome:
     notes: Notes
     fault: Failure | Refusal | None = None
 
+    @property
+    def cause(self) -> str | None:
+        return self.fault.cause if isinstance(self.fault, Failure) else None
+
 
 def probes_for(shape: Shape, dtype: str, cost: float = 0) -> list[Probe]:
     """The forward probes that apply to this shape and are worth their cost, in order."""
@@ -124,25 +127,25 @@ def attempt(step: Step, case: Case) -> Outcome:
     Beside `kv_lengths`, `L != S` queries may stand in several places. Each that earlier steps have
     not ruled out gets a turn, but `q_offset` is only passed to a function that raises without it.
     """
-    shape, paddings = step.shape, case.traits.paddings
+    shape, rules = step.shape, case.traits.offset_rules
     case = case if case.shape == shape else case.with_shape(shape)
     if case.target.journal:
         case.target.journal.clear()
     if "kv_lengths" not in shape.features or shape.queries == shape.keys:
         return _run(step, case)
-    outcomes: list[Outcome] = []
-    for index, padding in enumerate(paddings):
-        if outcomes:
-            if padding == AT_OFFSET and not isinstance(outcomes[0].fault, CallError):
+    failed: list[Outcome] = []
+    for index, rule in enumerate(rules):
+        if failed:
+            if rule == AT_OFFSET and not isinstance(failed[0].fault, CallError):
                 break
-            case = replace(case, traits=replace(case.traits, paddings=paddings[index:]))
+            case = replace(case, traits=replace(case.traits, offset_rules=rules[index:]))
         outcome = _run(step, case)
         if outcome.fault is None:
-            outcome.notes.found("L != S queries with kv_lengths", padding, -len(paddings[index:]))
+            outcome.notes.found("L != S queries with kv_lengths", rule, weight=-len(rules[index:]))
             return outcome
-        outcomes.append(outcome)
-    outcome = next((each for each in outcomes if isinstance(each.fault, Failure)), outcomes[0])
-    outcome.notes.traits = replace(outcome.notes.traits, paddings=paddings)
+        failed.append(outcome)
+    outcome = next((each for each in failed if each.cause), failed[0])
+    outcome.notes.traits = replace(outcome.notes.traits, offset_rules=rules)
     return outcome
 
 

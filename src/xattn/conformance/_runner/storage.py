@@ -8,11 +8,15 @@ import numpy as np
 
 from xattn.conformance._runner.arrays import without_missing_axes
 from xattn.conformance._runner.sequences import Lengths
-from xattn.conformance._runner.shape import COMMON_PREFIX, IN_ORDER, SHARED, Paging, Shape
+from xattn.conformance._runner.shape import Paging, Shape
+from xattn.conformance._runner.tags import COMMON_PREFIX, IN_ORDER, SHARED
 
 
 class Dense:
-    """One array each for q, k and v, in a layout. The other storages override what differs."""
+    """One array each for q, k and v, in a layout. The other storages override what differs.
+
+    `store_*` turns a probe's array into the function's, and `load_*` turns one back.
+    """
 
     def __init__(self, shape: Shape, layout: str = "bhsd") -> None:
         self.shape, self.layout = shape, layout
@@ -27,7 +31,7 @@ class Dense:
 
     def store_rows(self, x: np.ndarray) -> np.ndarray:
         """An array with a row for each query, such as q or d_out."""
-        return x.swapaxes(1, 2) if self.layout == "bshd" else self.store_lse(x)
+        return x.swapaxes(1, 2) if self.layout == "bshd" else without_missing_axes(x, self.layout)
 
     def store_lse(self, x: np.ndarray) -> np.ndarray:
         return without_missing_axes(x, self.layout)
@@ -99,7 +103,7 @@ class Paged(Packed):
         self.paging = paging
         counts = -(-lengths.keys // paging.size)
         # Where all are equally long, the table has no entry after their last.
-        width = max(counts.max(), 1) + 2 * bool(shape.sequences)
+        width = max(counts.max(), 1) + (2 if shape.sequences else 0)
         self.needed = np.arange(width) < counts[:, None]
         self.pages = int(counts.sum()) + 3
         numbers = _page_numbers(self.pages, paging, rng)
@@ -130,8 +134,9 @@ class Paged(Packed):
         item, token = np.nonzero(self.has_key)
         return self.table[item, token // self.paging.size], token % self.paging.size
 
-    def _pool(self, x: np.ndarray, spare: float) -> np.ndarray:
-        pool = np.full((self.pages, self.paging.size, x.shape[1], x.shape[3]), spare)
+    def _pool(self, x: np.ndarray) -> np.ndarray:
+        shape = self.pages, self.paging.size, x.shape[1], x.shape[3]
+        pool = np.full(shape, self.paging.spare_slot)
         pool[self._slots] = _pack(x, self.has_key)
         return pool
 
@@ -140,8 +145,8 @@ class Paged(Packed):
         table = self.table if entry is None else np.where(self.needed, self.table, np.int32(entry))
         return {
             "q": self.store_rows(q),
-            "k_pages": self._pool(k, self.paging.spare_keys),
-            "v_pages": self._pool(v, self.paging.spare_values),
+            "k_pages": self._pool(k),
+            "v_pages": self._pool(v),
             "block_table": table,
             "kv_lengths": self.lengths.keys.astype(np.int32),
             "cu_seqlens_q": _bounds(self.lengths.queries),
@@ -150,7 +155,7 @@ class Paged(Packed):
     def as_stored(self, x: np.ndarray) -> np.ndarray:
         if self.paging.placement not in (SHARED, COMMON_PREFIX):
             return x
-        stored = self.load_keys(self._pool(x, 0.0)[self._slots])
+        stored = self.load_keys(self._pool(x)[self._slots])
         return np.where(self.has_key[:, None, :, None], stored, x)
 
 

@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import itertools
 import threading
-from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
@@ -21,10 +19,11 @@ from xattn.conformance._reference import reference_attention
 from xattn.conformance._report import Report, Result
 from xattn.conformance._runner.call import CallError
 from xattn.conformance._runner.case import Case
-from xattn.conformance._runner.forms import Form, Forms
+from xattn.conformance._runner.forms import Forms
 from xattn.conformance._runner.plan import long_form
 from xattn.conformance._runner.run import Settings, run
 from xattn.conformance._runner.spec import FEATURES_OF, STORAGES, Spec
+from xattn.conformance._runner.tags import Form
 from xattn.conformance._runner.target import Function, Target
 
 # xattn's promise: the absolute and relative error on standard-normal inputs.
@@ -50,78 +49,84 @@ def check_xattn(
     """
     effort = "soak" if settings.effort == "soak" else "normal" if full else "quick"
     settings = replace(settings, effort=effort, also_checked=dtypes, references={})
-    outputs: dict[tuple[str, str], dict[str, np.ndarray]] = defaultdict(dict)
+    matrix = _Matrix(dtypes, implementations, storage, settings)
+    return [matrix.with_agreement(report) for report in _for_each(frameworks, matrix.check)]
 
-    def check_cell(
-        framework: LoadedFramework, spec: Spec, dtype: str, kernel: str, entropies: bool
+
+@dataclass
+class _Matrix:
+    """The cells that were asked for, and what each gave on the inputs that all share."""
+
+    dtypes: Sequence[str]
+    implementations: Sequence[str]
+    storage: str | None
+    settings: Settings
+    outputs: dict[tuple[str, str], dict[str, np.ndarray]] = field(default_factory=dict)
+
+    def check(self, framework: LoadedFramework) -> Iterator[Report]:
+        kernels = list(self.implementations or _kernels(framework))
+        dtypes = [dtype for dtype in self.dtypes if dtype in framework.dtypes]
+        is_thorough = self.settings.effort != "quick" or framework.gpu
+        absent: list[str] = []
+        has_entropies = False
+        for storage in [self.storage] if self.storage else STORAGES:
+            # The other storages add rules to the kernels that the dense cells check in every dtype.
+            is_sample = storage != "dense" and not (self.storage or is_thorough)
+            present = [kernel for kernel in kernels if kernel not in absent]
+            cells: list[tuple[str, Report]] = []
+            for dtype, kernel in itertools.product(dtypes[:1] if is_sample else dtypes, present):
+                spec = replace(_XATTN, storage=storage, features=FEATURES_OF[storage])
+                if framework.compiles and not is_thorough and (is_sample or dtype != dtypes[0]):
+                    # On the CPU, these compilations would take more time than all the rest.
+                    spec = replace(spec, gradients=False, features=())
+                report = self._check_cell(framework, spec, dtype, kernel, not has_entropies)
+                cells.append((kernel, report))
+                has_entropies |= bool(report.entropy)
+                if is_sample and report.passed:
+                    break
+            if not self.implementations:
+                ran = {kernel for kernel, report in cells if _ran(report)}
+                absent += dict.fromkeys(kernel for kernel, _ in cells if kernel not in ran)
+            gaps = [f"kernels that cannot run there ({', '.join(absent)})"] if absent else []
+            if is_sample:
+                gaps.append("other kernels and dtypes")
+            for kernel, report in cells:
+                if kernel not in absent:
+                    yield replace(report, not_checked=(*report.not_checked, *gaps))
+
+    def _check_cell(
+        self, framework: LoadedFramework, spec: Spec, dtype: str, kernel: str, entropies: bool
     ) -> Report:
-        fn = functools.partial(_function(spec.storage), causal=True, implementation=kernel)
+        fn = functools.partial(_FUNCTIONS[spec.storage], causal=True, implementation=kernel)
         name = kernel if spec.storage == "dense" else f"{kernel} {spec.storage}"
         # Where no foreign kernel can run, a warning breaks a promise.
         lenient = kernel in _FOREIGN or (kernel in _CHOOSERS and framework.gpu)
-        refusal, strict = f'implementation="{kernel}"', settings.strict or not lenient
-        ours = replace(settings, strict=strict, entropies=entropies, refusal=refusal)
-        report = run(fn, framework, spec, [dtype], name, ours)
+        refusal, strict = f'implementation="{kernel}"', self.settings.strict or not lenient
+        settings = replace(self.settings, strict=strict, entropies=entropies, refusal=refusal)
+        report = run(fn, framework, spec, [dtype], name, settings)
         if not report.passed:
             return report
         target = Target(fn, framework, dtype, spec, refusal, settings.watcher, settings.references)
-        with contextlib.suppress(CallError):  # The run has reported this refusal.
-            outputs[dtype, name][framework.name], promise = _against_promise(target, settings.seed)
-            report = replace(report, results=(*report.results, promise))
-        return report
+        try:
+            out, promise = _against_promise(target, settings.seed)
+        except CallError:
+            return report  # The run has reported this refusal.
+        self.outputs.setdefault((dtype, name), {})[framework.name] = out
+        return replace(report, results=(*report.results, promise))
 
-    def check_cells(framework: LoadedFramework) -> Iterator[Report]:
-        kernels, absent = implementations or _kernels(framework), list[str]()
-        is_thorough, entropies = effort != "quick" or framework.gpu, True
-        for kind in [storage] if storage else list(STORAGES):
-            # The other storages add rules to the kernels that the dense cells check in every dtype.
-            is_sample = kind != "dense" and not (storage or is_thorough)
-            kept = [dtype for dtype in dtypes if dtype in framework.dtypes][
-                : 1 if is_sample else None
-            ]
-            cells: dict[str, list[Report]] = defaultdict(list)
-            for dtype, kernel in itertools.product(kept, kernels):
-                if kernel in absent or (is_sample and any(r[0].passed for r in cells.values())):
-                    continue
-                # On the CPU, JAX's compilations would take more time than all the rest.
-                is_slow = (
-                    framework.name == "jax" and not is_thorough and (is_sample or dtype != kept[0])
-                )
-                features = () if is_slow else FEATURES_OF[kind]
-                spec = replace(_XATTN, storage=kind, gradients=not is_slow, features=features)
-                cells[kernel].append(check_cell(framework, spec, dtype, kernel, entropies))
-                entropies &= not cells[kernel][-1].entropy
-            if not implementations:
-                absent += [
-                    kernel for kernel, reports in cells.items() if not any(map(_ran, reports))
-                ]
-            gaps = [f"kernels that cannot run there ({', '.join(absent)})"] * bool(absent)
-            gaps += ["other kernels and dtypes"] * is_sample
-            for row in zip(
-                *(cells[kernel] for kernel in cells if kernel not in absent), strict=True
-            ):
-                yield from (replace(cell, not_checked=(*cell.not_checked, *gaps)) for cell in row)
-
-    reports = []
-    for report in _for_each(frameworks, check_cells):
+    def with_agreement(self, report: Report) -> Report:
         dtype = report.results[0].dtype
-        agreement = _against_others(report.backend, outputs[dtype, report.name], dtype)
-        reports.append(replace(report, results=(*report.results, *agreement)))
-    return reports
-
-
-def _function(storage: str) -> Function:
-    functions: dict[str, Function] = {
-        "dense": attention,
-        "packed": varlen_attention,
-        "paged": _paged,
-    }
-    return functions[storage]
+        outputs = self.outputs.get((dtype, report.name), {})
+        agreement = _against_others(report.backend, outputs, dtype)
+        return replace(report, results=(*report.results, *agreement))
 
 
 def _paged(*arrays: Native, **options: Native) -> Native:
     q, k_pages, v_pages, table, lengths, bounds = arrays
     return paged_attention(q, k_pages, v_pages, table, lengths, cu_seqlens_q=bounds, **options)
+
+
+_FUNCTIONS: dict[str, Function] = {"dense": attention, "packed": varlen_attention, "paged": _paged}
 
 
 def _ran(report: Report) -> bool:
@@ -130,7 +135,8 @@ def _ran(report: Report) -> bool:
 
 def _kernels(framework: LoadedFramework) -> list[str]:
     """Each kernel once. On a GPU "auto" counts as one, since it has routes that have no name."""
-    return ["auto"] * framework.gpu + [name for name in IMPLEMENTATIONS if name not in _CHOOSERS]
+    kernels = [name for name in IMPLEMENTATIONS if name not in _CHOOSERS]
+    return ["auto", *kernels] if framework.gpu else [*kernels]
 
 
 def _for_each(
@@ -143,7 +149,7 @@ def _for_each(
         return list(itertools.takewhile(lambda _: not stopped.is_set(), job(framework)))
 
     with ThreadPoolExecutor(1) as pool:
-        aside = {f: pool.submit(reports, f) for f in frameworks if f.name == "jax" and not f.gpu}
+        aside = {f: pool.submit(reports, f) for f in frameworks if f.compiles and not f.gpu}
         try:
             here = {f: reports(f) for f in frameworks if f not in aside}
             return [r for f in frameworks for r in (here[f] if f in here else aside[f].result())]
@@ -187,10 +193,10 @@ def _verdict(check: str, dtype: str, error: float, tolerance: float, other: str)
     if error <= tolerance:
         return Result(check, dtype, "pass", error=error, tolerance=tolerance)
     message = f"the output is {error:.1e} from {other}'s on the same input, above {tolerance:.0e}"
-    return Result(check, dtype, "fail", message, check, error, tolerance)
+    return Result(check, dtype, "fail", message, cause=check, error=error, tolerance=tolerance)
 
 
-def peer(framework: LoadedFramework) -> tuple[str, Function, Spec]:
+def _peer(framework: LoadedFramework) -> tuple[str, Function, Spec]:
     """A framework's own causal attention, with the conventions that its documentation gives."""
     if framework.name == "torch":
         sdpa = framework.module.nn.functional.scaled_dot_product_attention
@@ -219,7 +225,7 @@ def check_peers(
         settings = replace(settings, later_effort="quick")
 
     def check_pair(framework: LoadedFramework) -> Iterator[Report]:
-        for name, fn, spec in ((f"xattn on {framework.name}", ours, _XATTN), peer(framework)):
+        for name, fn, spec in ((f"xattn on {framework.name}", ours, _XATTN), _peer(framework)):
             yield run(fn, framework, spec, dtypes, name, settings)
 
     return _for_each(frameworks, check_pair)

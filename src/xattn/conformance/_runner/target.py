@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
@@ -13,8 +14,8 @@ import numpy as np
 from xattn._backends.loading import LoadedFramework, Native
 from xattn._backends.pullbacks import Arrays, Constants, Pullback
 from xattn._text import describe_error
-from xattn.conformance._report import Report
-from xattn.conformance._runner.arrays import FAR_OFFSETS, HIGH_PAGES, VIEWS, as_view
+from xattn.conformance._report import Keyword, Report
+from xattn.conformance._runner.arrays import as_view
 from xattn.conformance._runner.call import (
     Backward,
     Call,
@@ -25,8 +26,8 @@ from xattn.conformance._runner.call import (
     Outputs,
 )
 from xattn.conformance._runner.offsets import move_far
-from xattn.conformance._runner.options import Keyword
 from xattn.conformance._runner.spec import Spec
+from xattn.conformance._runner.tags import FAR_OFFSETS, HIGH_PAGES, SLICED
 
 Function: TypeAlias = Callable[..., Native]
 Arguments: TypeAlias = dict[str, Native]
@@ -82,11 +83,11 @@ class Target:
 
     def arguments(self, call: Call) -> Arguments:
         """The framework's arrays for the positional arguments, as the call's kind of view."""
-        view, arrays, floats = call.storage.shape.view, {}, 0
+        view, arrays, floats = call.storage.shape.view, {}, itertools.count()
         for name, x in call.arguments().items():
             if x.dtype.kind == "f":
-                arrays[name], floats = as_view(self._array, x, view, floats), floats + 1
-            elif name == "block_table" and view == VIEWS[1]:
+                arrays[name] = as_view(self._array, x, view, next(floats))
+            elif name == "block_table" and view == SLICED:
                 arrays[name] = self._array(np.pad(x, [(0, 0), (0, 3)]))[:, :-3]
             else:
                 arrays[name] = self._array(x)
@@ -122,7 +123,8 @@ class Target:
         except (Exception, SystemExit) as error:
             raise CallError(describe_error(error), call) from error
         advice = f"the output in q's layout, {call.storage.layout!r}, with the heads not yet joined"
-        advice += ", or declare another layout" * (self.spec.storage == "dense")
+        if self.spec.storage == "dense":
+            advice += ", or declare another layout"
         expected = [((*q[:-1], v[-1]), advice)]
         if "return_lse" not in keywords:
             result = [result]
@@ -146,7 +148,8 @@ class Target:
     def _not_an_array(self, out: object) -> str:
         kind = f"{type(out).__module__}.{type(out).__name__}".removeprefix("builtins.")
         fix = "return the output, and name the backend that the function is written in"
-        fix = "use lambda q, k, v: fn(q, k, v)[0]" if type(out) in (tuple, list) else fix
+        if type(out) in (tuple, list):
+            fix = "use lambda q, k, v: fn(q, k, v)[0]"
         return f"the function returned {kind}, expected one {self.framework.name} array: {fix}"
 
     def _forward(self, call: Call) -> Outputs:
@@ -193,7 +196,7 @@ class Target:
             return outs
 
         pullback = self.framework.differentiate(forward)
-        if self.framework.name == "jax":
+        if self.framework.compiles:
             key = (*names, *numbers.items(), call.storage.shape)
             pullback = self.pullbacks.setdefault(key, pullback)
         return pullback, leaves, arrays, cotangents
@@ -215,9 +218,8 @@ class Target:
             raise Failure("backward-raises", message, GRADIENT_RECIPE, call) from error
         if all(gradient is None for gradient in found):
             detached = backward.only or "q, k and v"
-            message = (
-                f"the output is detached from {detached} (declare gradients=False if it is meant)"
-            )
+            hint = "declare gradients=False if it is meant"
+            message = f"the output is detached from {detached} ({hint})"
             raise Failure("gradient", message, GRADIENT_RECIPE, call)
         if self.framework.has_views:
             self._require_unchanged(call, leaves | constants | {"d_out": cotangents[0]})

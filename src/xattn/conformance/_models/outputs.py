@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any, TypeVar
 
 import array_api_compat as compat
 import numpy as np
@@ -13,21 +12,24 @@ from xattn.conformance._report import Report, Result
 from xattn.conformance._runner.run import versions
 from xattn.conformance._runner.spec import require_integer
 
-ReportT = TypeVar("ReportT", bound=Report)
-
 
 def make_report(
-    kind: type[ReportT],
     name: str,
     frameworks: Sequence[LoadedFramework],
     result: Result,
     gaps: Sequence[str],
     seed: int = 0,
-    **found: Any,
-) -> ReportT:
-    first, backend = frameworks[0], " and ".join(framework.name for framework in frameworks)
-    more = {"versions": versions(frameworks), "not_checked": tuple(gaps), **found}
-    return kind(name, backend, first.device, first.hardware, seed, (result,), **more)
+) -> Report:
+    return Report(
+        name=name,
+        backend=" and ".join(framework.name for framework in frameworks),
+        device=frameworks[0].device,
+        hardware=frameworks[0].hardware,
+        seed=seed,
+        results=(result,),
+        versions=versions(frameworks),
+        not_checked=tuple(gaps),
+    )
 
 
 def framework_of(x: Native) -> LoadedFramework:
@@ -88,6 +90,12 @@ def _axis(name: str, axis: int, ndim: int) -> int:
     if axis >= ndim:
         raise ValueError(f"{name} must be below the number of axes, {ndim}, got {axis}")
     return axis % ndim
+
+
+def require_functions(**functions: object) -> None:
+    for name, fn in functions.items():
+        if not callable(fn):
+            raise TypeError(f"{name} must be a function, got {type(fn).__name__}")
 
 
 def require_tolerance(name: str, value: float | None) -> None:
