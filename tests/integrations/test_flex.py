@@ -229,3 +229,34 @@ def test_torch_compile_does_not_lose_a_custom_gradient(compile_whole):
     qkv = normal(*SHAPES, learnt=True)
     with pytest.raises(torch._dynamo.exc.TorchDynamoException):
         compile_whole(grouped)(*qkv, lambda score, *_: Reversed.apply(score))
+
+
+@pytest.mark.slow
+def test_torch_compile_says_what_cannot_be_traced(compile_whole):
+    with pytest.raises(torch._dynamo.exc.Unsupported, match="score_mod calls cumsum"):
+        compile_whole(grouped)(*normal(*SHAPES), lambda score, *_: score.cumsum(0))
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:While compiling, we found certain side effects")
+@pytest.mark.parametrize("strict", [False, True])
+def test_torch_export_keeps_the_functions_and_the_blocks(strict):
+    class Layer(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.table = torch.nn.Parameter(*normal((4, 18)))
+            self.blocks = blocks_of(earlier)
+
+        def score_mod(self, score, b, h, i, j):
+            biased = 1 - score * self.table[0, j] + self.table[h][(i - j).abs()]
+            return torch.where(~(i == j) & (j >> 1 < 7), biased, -score)
+
+        def forward(self, q, k, v):
+            return grouped(q, k, v, self.score_mod, self.blocks, return_lse=True)
+
+    layer = Layer()
+    program = torch.export.export(layer, tuple(normal(*SHAPES)), strict=strict).module()
+    with torch.no_grad():
+        layer.table *= 2  # the program shares it
+    qkv = normal(*SHAPES, seed=1)
+    assert_close(program(*qkv), dense(*qkv, layer.score_mod, earlier)[:2])

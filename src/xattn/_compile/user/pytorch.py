@@ -220,6 +220,8 @@ def name_of(function: Callable[..., object]) -> str:
     if module.startswith("torch._ops."):
         library, name = module.removeprefix("torch._ops."), name.removesuffix(".default")
         return name if library == "aten" else f"{library}.{name}"
+    if module == "_operator":  # a strict export gives `operator.and_` for `Tensor.__and__`
+        return f"__{name.rstrip('_')}__"
     if module.partition(".")[0] != "torch":
         return f"{module}.{name}"
     is_method = function.__qualname__.startswith(("Tensor.", "TensorBase."))

@@ -138,7 +138,8 @@ def _run(xp: Functions, function: Callable[..., object]) -> object:
             "many masks by one call of all_of or any_of"
         ) from None
     except (TypeError, IndexError) as error:
-        if not any(word in str(error) for word in ("Symbol", "'Table'", Symbol.__module__)):
+        message = str(error)  # torch.compile cannot leave a handler whose error a closure holds
+        if not any(word in message for word in ("Symbol", "'Table'", Symbol.__module__)):
             raise
         # Another library has met a symbol, and its message would name only our class.
         raise TypeError(
