@@ -114,7 +114,7 @@ def test_the_matrix_has_errors_tolerances_entropy_and_versions(command):
     ],
 )
 def test_a_broken_xattn_fails(command, monkeypatch, broken, message):
-    monkeypatch.setattr(suite, "attention", broken)
+    monkeypatch.setitem(suite._FUNCTIONS, "dense", broken)
     status, out, _ = command("--backend", "numpy", *ONE_CELL)
     assert status == 1 and message in out and cells(out, "numpy")[0][3] == "FAIL"
 
@@ -150,7 +150,7 @@ def test_a_kernel_that_drops_an_option_fails(command, monkeypatch):
     def attention(*qkv, segment_ids=None, **options):
         return xattn.attention(*qkv, **options)
 
-    monkeypatch.setattr(suite, "attention", attention)
+    monkeypatch.setitem(suite._FUNCTIONS, "dense", attention)
     status, out, _ = command("--backend", "numpy", *ONE_CELL)
     assert status == 1 and "fail: visibility with segment_ids" in out
 
@@ -223,7 +223,7 @@ def test_the_gpu_plan_adds_model_sized_shapes_and_names_the_card(command, monkey
         return xattn.attention(q, k, v, **options)
 
     monkeypatch.setattr(loading, "load", lambda name, device: card)
-    monkeypatch.setattr(suite, "attention", attention)
+    monkeypatch.setitem(suite._FUNCTIONS, "dense", attention)
     monkeypatch.setattr(suite, "_XATTN", replace(suite._XATTN, max_length=50))
     status, out, _ = command("--backend", "torch", "--device", "cuda", *ONE_CELL)
     assert status == 0 and "Test Card" in out

@@ -166,7 +166,9 @@ def test_a_declared_page_size_is_the_only_one_and_a_decoding_kernel_gets_one_que
 
     report = small(decode, storage="paged", page_size=8, effort="quick")
     assert report.passed and not report.unsupported
-    assert {"more than one query", "page sizes other than 8"} <= set(report.not_checked)
+    assert {"more than one query", "page sizes other than 8", "8-bit pages"} <= {
+        *report.not_checked
+    }
     assert "page_size" in small(decode, storage="paged").failures[0].message
 
 

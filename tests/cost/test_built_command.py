@@ -191,6 +191,7 @@ def test_a_flag_replaces_what_the_file_says(report, config, flags, key, expected
         ({"model_type": "convnext"}, "", "no layers of attention"),
         ({**GLM, "hidden_size": "4096"}, "", "hidden_size.*'4096'"),
         ({**GLM, "num_hidden_layers": 10**9}, "", "more than the 10,000 layers"),
+        (GLM, "--layers 10001", "more than the 10,000 layers"),
         ({**GLM, "num_key_value_heads": 5}, "", "not a multiple of 5"),
         ({**GLM, "num_hidden_layers": 0}, "", "no layers of attention"),
         (DEEPSEEK, "--head-dim 7", "cannot be read"),

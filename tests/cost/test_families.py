@@ -6,10 +6,10 @@ import json
 import pytest
 from backends import need
 
-from xattn.cost._config import read
 from xattn.cost._count import stack_cost, unmasked
 from xattn.cost._families import FAMILIES, SPELLINGS, TEXT_TYPES
 from xattn.cost._files import ConfigError
+from xattn.cost._formula import read
 from xattn.cost._model import Request
 
 torch = need("torch")
@@ -67,7 +67,7 @@ def assert_counts_match(config):
     left_out = ("pooler", "rotary_emb", "mlp.gate", "router", "shared_expert_gate")
     total = flops["Global"] - sum(n for name, n in flops.items() if name.endswith(left_out))
 
-    stack = read(config).stack
+    stack = read(config, Request()).stack
     cost = stack_cost(unmasked(stack), LENGTH)  # Eager attention computes the full square.
     assert cost.attention + cost.ffn == total
     seen = sorted(int(weights[0, 0].count_nonzero()) for weights in output.attentions)
@@ -85,7 +85,7 @@ def test_the_built_model_reads_as_the_formula_does(model_type):
     from xattn.cost._built import read as built
 
     config = small_config(model_type)
-    assert built.read(config, Request()).stack == read(config).stack
+    assert built.read(config, Request()).stack == read(config, Request()).stack
 
 
 @pytest.mark.parametrize(
@@ -122,12 +122,12 @@ def test_an_omitted_size_reads_as_transformers_reads_it_or_is_refused(model_type
     for key in complete.keys() & {key for keys in SPELLINGS.values() for key in keys}:
         partial = {k: v for k, v in complete.items() if k != key}
         try:
-            ours = read({"text_config": partial}).stack
+            ours = read({"text_config": partial}, Request()).stack
         except ConfigError as error:
             assert key in str(error) or "multiple of" in str(error) or "divide" in str(error)
             continue
         filled = transformers.AutoConfig.for_model(**copy.deepcopy(partial))
-        assert ours == read(json.loads(filled.to_json_string(use_diff=False))).stack, key
+        assert ours == read(json.loads(filled.to_json_string(use_diff=False)), Request()).stack, key
         compared += 1
     assert compared or model_type == "bloom"  # Bloom has no optional size.
 
@@ -161,4 +161,4 @@ def test_the_type_of_a_text_config_that_names_none(outer):
 )
 def test_the_formula_refuses_what_it_does_not_fit_even_with_gated(model_type, cause):
     with pytest.raises(ConfigError, match=f"does not fit.*{cause}"):
-        read(defaults_of(model_type), gated=True)
+        read(defaults_of(model_type), Request(gated=True))

@@ -11,17 +11,18 @@ from pathlib import Path
 
 from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
 
-from xattn._backends.loading import BACKENDS, DTYPES, LoadedFramework, load
+from xattn._backends.loading import BACKENDS, DTYPES, load
 from xattn._text import one_line
-from xattn.cli import _cost_report
 from xattn.cli._console import UsageError, make_console
-from xattn.cli._cost_words import Json, mask_words
-from xattn.cost import _config, _files, _read
-from xattn.cost._api import make_layer
+from xattn.cli._cost_report import CostReport, Measurement, usual_lengths
+from xattn.cli._cost_tables import show
+from xattn.cli._cost_words import mask_words
+from xattn.cost import _files, _read
+from xattn.cost._api import Window, make_layer
 from xattn.cost._bench import Bench
 from xattn.cost._count import Stack, masked, unmasked
-from xattn.cost._measure import FIRST_LENGTH, Sample, Sweep, sweep
-from xattn.cost._model import Model, Request
+from xattn.cost._measure import FIRST_LENGTH, Sample, sweep
+from xattn.cost._model import MAX_SIZE, Model, Request
 
 _GPT2_SMALL = {"layers": 12, "heads": 12, "head_dim": 64}
 _SIZES = {
@@ -86,24 +87,22 @@ def run(args: argparse.Namespace) -> int:
     source, model = _model(args)
     stack = _with_counted_mask(model.stack, args)
     lengths = args.lengths and sorted({length for group in args.lengths for length in group})
-    report = _cost_report.counted(source, model, stack, lengths, args.dtype or "bfloat16")
-
-    measured = None
     if (args.measure or args.plot) and not any(layer.heads for layer in stack):
         raise UsageError(f"{source}: no layer has a quadratic term to time or to draw")
-    if args.measure:
-        framework = _framework(args)
-        dtype = args.dtype or ("bfloat16" if framework.gpu else "float32")
-        framework.require(dtype)
-        measured = _measure(stack, framework, dtype, lengths, args)
-        report["measured"] = _cost_report.measured(measured, framework, dtype)
-
+    report = CostReport(
+        source=source,
+        model=model,
+        stack=stack,
+        lengths=lengths or usual_lengths(stack),
+        dtype=args.dtype or "bfloat16",
+        measured=_measure(stack, lengths, args) if args.measure else None,
+    )
     if args.json:
-        print(json.dumps(report, indent=2))
+        print(json.dumps(report.to_dict(), indent=2))
     else:
-        _cost_report.show(make_console(), report)
+        show(make_console(), report)
     if args.plot:
-        _save_plot(args.plot, stack, report, measured)
+        _save_plot(args.plot, report)
     return 0
 
 
@@ -112,7 +111,7 @@ def _size(text: str) -> int:
         value = int(text)
     except ValueError:
         value = 0
-    if not 1 <= value <= _config.MAX_SIZE:
+    if not 1 <= value <= MAX_SIZE:
         raise argparse.ArgumentTypeError(f"expected a whole number from 1 to 2**40, got {text!r}")
     return value
 
@@ -165,11 +164,16 @@ def _model(args: argparse.Namespace) -> tuple[str, Model]:
             raise UsageError(str(error)) from error
         return "The given sizes" if given or args.gated else "GPT-2 small", Model({layer: layers})
     source = str(args.config or args.model)
+    mask: Window | None = None
+    if args.window:
+        mask = args.window - 1, 0
+    elif args.full:
+        mask = None, None
     request = Request(
         sizes=given,
         gated=args.gated,
         causal=bool(args.causal or args.window),
-        mask=(args.window - 1, 0) if args.window else (None, None) if args.full else None,
+        mask=mask,
         part=args.part,
         source_len=args.source_length,
     )
@@ -191,20 +195,13 @@ def _with_counted_mask(stack: Stack, args: argparse.Namespace) -> Stack:
     return stack
 
 
-def _framework(args: argparse.Namespace) -> LoadedFramework:
+def _measure(stack: Stack, lengths: list[int] | None, args: argparse.Namespace) -> Measurement:
     try:
-        return load(args.backend or "numpy", args.device)
+        framework = load(args.backend or "numpy", args.device)
     except ValueError as error:
         raise UsageError(str(error)) from error
-
-
-def _measure(
-    stack: Stack,
-    framework: LoadedFramework,
-    dtype: str,
-    lengths: list[int] | None,
-    args: argparse.Namespace,
-) -> Sweep:
+    dtype = args.dtype or ("bfloat16" if framework.gpu else "float32")
+    framework.require(dtype)
     budget, gibibytes = args.budget or _BUDGET_SECONDS, args.memory or _MEMORY_GIB
     bench = Bench(stack, framework, dtype, max_bytes=gibibytes * 2**30)
     console = make_console(stderr=True)
@@ -232,14 +229,15 @@ def _measure(
             f"timing one layer at the shortest length needs about {need:.2g} GiB, which is more "
             f"than the device has free or than --memory {gibibytes:g} allows"
         )
-    return result
+    return Measurement(result, framework, dtype)
 
 
-def _save_plot(path: Path, stack: Stack, report: Json, measured: Sweep | None) -> None:
+def _save_plot(path: Path, report: CostReport) -> None:
     from xattn.cost._plot import draw
 
-    title = f"{one_line(report['source'])}\ncounting {mask_words(report['layers'])}"
-    figure = draw(stack, [row["seq_len"] for row in report["rows"]], title, measured)
+    title = f"{one_line(report.source)}\ncounting {mask_words(report.stack)}"
+    measured = report.measured.sweep if report.measured else None
+    figure = draw(report.stack, report.lengths, title, measured)
     picture = io.BytesIO()  # Drawn first, so that a failure leaves an older picture whole.
     figure.savefig(picture, format=path.suffix[1:].lower())
     try:

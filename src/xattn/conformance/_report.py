@@ -221,7 +221,7 @@ def findings(results: Iterable[Result]) -> list[tuple[str, str, str]]:
     groups: dict[tuple[str, str, str | None], list[Result]] = {}
     for result in results:
         groups.setdefault((result.status, result.check, result.cause), []).append(result)
-    found = []
+    found: list[tuple[str, str, str]] = []
     for status in ("fail", "warn", "unsupported"):
         for group in groups.values():
             if (first := group[0]).status == status:

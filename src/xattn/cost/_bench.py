@@ -3,23 +3,20 @@
 from __future__ import annotations
 
 import functools
+import operator
 import statistics
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING, cast
 
 import numpy as np
 
 import xattn
-from xattn._core.array import Array
+from xattn._backends.loading import LoadedFramework, Native
 from xattn.cost._count import Layer, Stack, replace_all, unmasked
 from xattn.cost._measure import Sample
 
-if TYPE_CHECKING:
-    from xattn._backends.loading import LoadedFramework
-
-Call = Callable[[], Array]
+Timed = Callable[[], Native]
 
 _REPEATS = 7
 _ENOUGH_SECONDS = 0.3  # Calls this long vary little, so repeating them only spends the budget.
@@ -34,7 +31,7 @@ class Bench:
     ) -> None:
         self._stack, self._framework, self._dtype = stack, framework, dtype
         self._max_bytes = max_bytes
-        self._weights: dict[Layer, list[list[Array]]] = {}
+        self._weights: dict[Layer, list[list[Native]]] = {}
         self._noise = np.random.default_rng(0).standard_normal(_NOISE_SIZE, dtype=np.float32)
         self._forward = feed_forward(framework)
 
@@ -66,20 +63,16 @@ class Bench:
             4 * layer.model_dim * (layer.ffn_dim + layer.shared_ffn_dim)
             for layer in self._feed_forwards()
         )
-        per_token = max(
-            max(
-                5 * layer.heads * layer.head_dim,
-                3 * (layer.model_dim + max(layer.ffn_dim, layer.shared_ffn_dim)),
-            )
-            for layer in self._stack
-        )
+        attention = max(5 * layer.heads * layer.head_dim for layer in self._stack)
+        ffn = max(3 * (x.model_dim + max(x.ffn_dim, x.shared_ffn_dim)) for x in self._stack)
+        per_token = max(attention, ffn)
         crosses = [layer.cross for layer in self._stack if layer.cross]
         source = max(
             (5 * c.heads * c.head_dim * (c.source_len or length) for c in crosses), default=0
         )
         return (weights + length * per_token + source) * (8 if self._dtype == "float64" else 4)
 
-    def attention_calls(self, layer: Layer, length: int) -> list[Call]:
+    def attention_calls(self, layer: Layer, length: int) -> list[Timed]:
         """The calls whose FLOPs are `layer.cost(length).quadratic`."""
         tokens, calls = layer.tokens(length), []
         # Whole chunks go as one batch, and what is left as a second call.
@@ -94,7 +87,7 @@ class Bench:
             calls.append(functools.partial(_compiled(self._framework, xattn.attention), q, k, v))
         return calls
 
-    def attention(self, layer: Layer, tokens: int, batch: int = 1) -> Call:
+    def attention(self, layer: Layer, tokens: int, batch: int = 1) -> Timed:
         """One call of the layer's self-attention."""
         q = self._random(batch, layer.heads, tokens, layer.head_dim)
         k = self._random(batch, layer.kv_heads, tokens, layer.head_dim)
@@ -103,7 +96,7 @@ class Bench:
         call = functools.partial(xattn.attention, causal=layer.right == 0, window=window)
         return functools.partial(_compiled(self._framework, call), q, k, v)
 
-    def ffn_calls(self, layer: Layer, length: int) -> list[Call]:
+    def ffn_calls(self, layer: Layer, length: int) -> list[Timed]:
         """The calls whose FLOPs are `layer.cost(length).ffn`."""
         if layer.expert_input_dim is None:
             return [self.ffn(layer, length)] if layer.ffn_dim else []
@@ -112,7 +105,7 @@ class Bench:
         shared = replace(plain, ffn_dim=layer.shared_ffn_dim, active_experts=1)
         return self.ffn_calls(routed, length) + self.ffn_calls(shared, length)
 
-    def ffn(self, layer: Layer, length: int) -> Call:
+    def ffn(self, layer: Layer, length: int) -> Timed:
         """The sum of a layer's experts, which all read the model's width."""
         if layer not in self._weights:
             # Routed experts reuse one set of weights: the same products, in far less memory.
@@ -121,29 +114,29 @@ class Bench:
             self._weights[layer] = experts + shared
         x = self._random(layer.tokens(length), layer.model_dim)
 
-        def call() -> Array:
+        def call() -> Native:
             outputs = (self._forward(x, *matrices) for matrices in self._weights[layer])
-            return functools.reduce(lambda total, output: total + output, outputs)
+            return functools.reduce(operator.add, outputs)
 
         return call
 
-    def _matrices(self, layer: Layer, width: int) -> list[Array]:
+    def _matrices(self, layer: Layer, width: int) -> list[Native]:
         up, down = (layer.model_dim, width), (width, layer.model_dim)
         shapes = (up, down, up) if layer.gated else (up, down)
         return [self._random(*shape, scale=shape[0] ** -0.5) for shape in shapes]
 
-    def _random(self, *shape: int, scale: float = 1.0) -> Array:
+    def _random(self, *shape: int, scale: float = 1.0) -> Native:
         # Reuse shifted noise: drawing a large model's weights would take longer than timing them.
         self._noise = np.roll(self._noise, 4099)
         return self._framework.array(np.resize(self._noise * scale, shape), self._dtype)
 
     def _mean_seconds(
-        self, stack: Stack, prepare: Callable[[Layer, int], list[Call]], length: int
+        self, stack: Stack, prepare: Callable[[Layer, int], list[Timed]], length: int
     ) -> float:
         seconds = [self._time(prepare(layer, length)) for layer in stack]
         return statistics.fmean(seconds, list(stack.values()))
 
-    def _time(self, calls: Sequence[Call]) -> float:
+    def _time(self, calls: Sequence[Timed]) -> float:
         """The best of a few rounds of the calls, after one that compiles and warms up."""
 
         def seconds() -> float:
@@ -159,23 +152,24 @@ class Bench:
         return min(times)
 
 
-def feed_forward(framework: LoadedFramework) -> Callable[..., Array]:
+def feed_forward(framework: LoadedFramework) -> Callable[..., Native]:
     """`f(x, up, down)` with GELU, or `f(x, up, down, gate)` with SwiGLU, in the framework's ops."""
+    matmul: Callable[[Native, Native], Native]
     if framework.name == "numpy":
-        gelu, silu, matmul = cast("list[Callable[..., Array]]", [_gelu, _silu, _matmul])
+        gelu, silu, matmul = _gelu, _silu, _matmul
     else:
         nn = framework.module.nn.functional if framework.name == "torch" else framework.module.nn
-        gelu, silu, matmul = nn.gelu, nn.silu, lambda a, b: a @ b
+        gelu, silu, matmul = nn.gelu, nn.silu, operator.matmul
 
-    def forward(x: Array, up: Array, down: Array, gate: Array | None = None) -> Array:
+    def forward(x: Native, up: Native, down: Native, gate: Native | None = None) -> Native:
         hidden = gelu(matmul(x, up)) if gate is None else silu(matmul(x, gate)) * matmul(x, up)
         return matmul(hidden, down)
 
     return _compiled(framework, forward)
 
 
-def _compiled(framework: LoadedFramework, function: Callable[..., Array]) -> Callable[..., Array]:
-    return framework.module.jit(function) if framework.name == "jax" else function
+def _compiled(framework: LoadedFramework, function: Callable[..., Native]) -> Callable[..., Native]:
+    return framework.module.jit(function) if framework.compiles else function
 
 
 def _matmul(a: np.ndarray, b: np.ndarray) -> np.ndarray:

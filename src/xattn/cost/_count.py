@@ -116,6 +116,10 @@ class Layer:
         return self.kv_heads * self._key_and_value
 
     @property
+    def cached_per_token(self) -> int:
+        return self.plain_cache_dim if self.cache_dim is None else self.cache_dim
+
+    @property
     def plain_projection_weights(self) -> int:
         return self.model_dim * (self.heads + self.kv_heads) * self._key_and_value
 
@@ -141,7 +145,6 @@ class Layer:
 
     def cost(self, length: int, itemsize: int = 2) -> LayerCost:
         tokens = self.tokens(length)
-        cache_dim = self.plain_cache_dim if self.cache_dim is None else self.cache_dim
         weights = self.projection_weights
         if weights is None:
             weights = self.plain_projection_weights
@@ -150,7 +153,7 @@ class Layer:
 
         projections = 2 * tokens * weights
         quadratic = self.pairs(tokens) * self.pair_flops
-        cached = min(tokens, self.span or tokens) * cache_dim
+        cached = min(tokens, self.span or tokens) * self.cached_per_token
         # An image's windows are attended to as a batch. A causal model's chunks are a mask.
         in_windows = self.chunk and self.right is None
         scores = self.heads * (self.pairs(tokens) if in_windows else tokens * tokens)

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import json
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+
+Config = Mapping[str, object]  # The file, or a section of it. Nothing in it has been checked.
 
 MAX_BYTES = 10_000_000
 _SLIPS = {
@@ -19,7 +21,7 @@ class ConfigError(ValueError):
     """A config cannot be read or counted. The message names the cause."""
 
 
-def load(path: Path) -> dict[str, Any]:
+def load(path: Path) -> Config:
     """Parse the file at `path`, or the `config.json` in that folder."""
     try:
         with (path / "config.json" if path.is_dir() else path).open("rb") as file:

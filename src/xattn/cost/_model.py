@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
 
 from xattn.cost._api import Window
 from xattn.cost._count import Stack
+from xattn.cost._files import Config
 
-MAX_LAYERS = 10_000
+MAX_LAYERS, MAX_SIZE = 10_000, 2**40
 
 
 @dataclass(frozen=True)
@@ -53,18 +53,15 @@ class Request:
         return "vision" if self.part == "vision" else "text"
 
 
-def towers(config: Mapping[str, Any], counted: str = "text") -> list[str]:
+def towers(config: Config, counted: str = "text") -> list[str]:
     """The parts of a multimodal model other than the counted one."""
-    if isinstance(config.get("thinker_config"), Mapping):
-        config = {**config, **config["thinker_config"]}
+    if isinstance(thinker := config.get("thinker_config"), Mapping):
+        config = {**config, **thinker}
     parts = {
         "talker": "speech model",
         "text": "language model",
         "vision": "vision tower",
         "audio": "audio tower",
     }
-    return [
-        f"the {words}"
-        for part, words in parts.items()
-        if part != counted and config.get(f"{part}_config")
-    ]
+    del parts[counted]
+    return [f"the {words}" for part, words in parts.items() if config.get(f"{part}_config")]

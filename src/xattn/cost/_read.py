@@ -3,40 +3,38 @@
 from __future__ import annotations
 
 import importlib.util
-from collections.abc import Mapping
 from reprlib import repr as brief
-from typing import Any
 
 from xattn._text import describe_error
-from xattn.cost import _config
-from xattn.cost._config import MisfitError
-from xattn.cost._files import ConfigError
-from xattn.cost._model import Model, Request
+from xattn.cost import _formula
+from xattn.cost._files import Config, ConfigError
+from xattn.cost._formula import MisfitError
+from xattn.cost._model import MAX_LAYERS, Model, Request
 
 
-def read(config: Mapping[str, Any], request: Request) -> Model:
+def read(config: Config, request: Request) -> Model:
     """The model that `config` describes.
 
     The formula answers for the families that it knows, and for any other once `--gated` or
     `--no-gated` vouches for it. It needs no framework, so its answers are the same everywhere.
     """
+    if request.sizes.get("layers", 0) > MAX_LAYERS:
+        raise ConfigError(f"--layers is more than the {MAX_LAYERS:,} layers that are counted")
     if request.part or request.source_len:
         return _built(config, request, "--part and --source-length are read from a built model")
     try:
-        return _config.read(
-            config, request.sizes, request.gated, causal=request.causal, mask=request.mask
-        )
+        return _formula.read(config, request)
     except ConfigError as error:
-        known = _config.known_family(config)
+        known = _formula.known_family(config)
         vouched = known or request.gated is not None
         if not config.get("model_type") or (vouched and not isinstance(error, MisfitError)):
             raise
-        if known and not _config.has_cross_attention(config):
+        if known and not _formula.has_cross_attention(config):
             raise  # Its class would ignore the keys that do not fit, and build another model.
         return _built(config, request, str(error))
 
 
-def _built(config: Mapping[str, Any], request: Request, why: str) -> Model:
+def _built(config: Config, request: Request, why: str) -> Model:
     """Read the built model. `why` says why the formula does not answer."""
     model_type = config.get("model_type")
     if not all(map(importlib.util.find_spec, ("torch", "transformers"))):
@@ -61,12 +59,12 @@ def _built(config: Mapping[str, Any], request: Request, why: str) -> Model:
         ) from error
 
 
-def _way_out(config: Mapping[str, Any], request: Request) -> str:
+def _way_out(config: Config, request: Request) -> str:
     """Advice to use the formula, if that would answer."""
     if request.part or request.source_len:
         return ""
     try:
-        _config.read(config, request.sizes, gated=False)
+        _formula.read(config, Request(sizes=request.sizes, gated=False))
     except ConfigError:
         return ""
     return (

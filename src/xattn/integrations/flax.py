@@ -5,13 +5,12 @@
 >>> layer = nnx.MultiHeadAttention(4, 32, attention_fn=attention_fn, rngs=nnx.Rngs(0))
 """
 
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING, Any
 
 from xattn._api.attention import attend, attention
 from xattn._api.checks.call import check_call
 from xattn._api.weights import attention_weights
-from xattn._core.call import Array
 from xattn.integrations._extras import require
 
 require("flax", "jax", "flax")
@@ -20,6 +19,10 @@ import jax  # noqa: E402
 import jax.numpy as jnp  # noqa: E402
 from flax import linen  # noqa: E402
 from flax.linen.dtypes import promote_dtype  # noqa: E402
+from jax import Array  # noqa: E402
+
+if TYPE_CHECKING:
+    from flax import nnx
 
 __all__ = ["attention_fn"]
 
@@ -35,9 +38,9 @@ def attention_fn(
     dropout_rng: Array | None = None,
     dropout_rate: float = 0.0,
     deterministic: bool = False,
-    dtype: Any = None,
-    precision: Any = None,
-    module: Any = None,
+    dtype: jax.typing.DTypeLike | None = None,
+    precision: jax.lax.PrecisionLike = None,
+    module: "linen.Module | nnx.Module | None" = None,
     *,
     is_causal: bool = False,
     force_fp32_for_softmax: bool = False,
@@ -59,7 +62,8 @@ def attention_fn(
         )
     query, key, value = promote_dtype(query, key, value, dtype=dtype)
     if is_causal:
-        options = {"q_offset": 0} | options | {"causal": True}  # Flax aligns the first tokens
+        options["causal"] = True
+        options.setdefault("q_offset", 0)  # Flax aligns the first tokens
     if mask is not None:
         options["mask"] = jnp.asarray(mask).astype(bool)
         if query.shape[-3] == 1 and ("window" in options or "alibi" in options):
@@ -77,9 +81,10 @@ def attention_fn(
         return attention(query, key, value, **options)
     if dropout_rng is None:
         raise ValueError("dropout needs dropout_rng; pass one, or deterministic=True")
-    seed = jax.random.bits(dropout_rng, dtype=jnp.uint32)
-    run: Any = _with_one_pattern if broadcast_dropout else attention
-    return run(query, key, value, dropout=dropout_rate, seed=seed, **options)
+    options |= {"dropout": dropout_rate, "seed": jax.random.bits(dropout_rng, dtype=jnp.uint32)}
+    if broadcast_dropout:
+        return _with_one_pattern(query, key, value, options)
+    return attention(query, key, value, **options)
 
 
 def _intermediates(module: object) -> str | type:
@@ -96,7 +101,7 @@ def _last_seen(mask: Array, keys: int) -> Array:
     return places.max(axis=(-3, -2, -1))
 
 
-def _with_one_pattern(q: Array, k: Array, v: Array, **options: Any) -> Array:
+def _with_one_pattern(q: Array, k: Array, v: Array, options: Mapping[str, object]) -> Array:
     """`attention` with dropout that all items and heads share, which is Flax's default."""
     checked = check_call({"q": q, "k": k, "v": v}, **options)
     streams = checked.call.streams

@@ -3,10 +3,12 @@
 >>> from xattn.integrations.jax import dot_product_attention
 """
 
-from typing import Any, Literal
+from collections.abc import Iterable
+from typing import Literal
 
 from xattn._api.attention import attention
 from xattn._api.checks.options import is_integer
+from xattn._api.keywords import Options
 from xattn._text import describe
 from xattn.integrations._extras import require
 
@@ -36,7 +38,7 @@ def dot_product_attention(
     local_window_size: int | tuple[int, int] | None = None,
     implementation: Literal["xla", "cudnn"] | None = None,
     return_residual: bool = False,
-) -> Any:
+) -> Array | tuple[Array, Array]:
     """``jax.nn.dot_product_attention``, run by `xattn.attention`.
 
     A query that sees no key gives zeros, where JAX averages the hidden values. xattn picks the
@@ -65,7 +67,7 @@ def dot_product_attention(
         lengths = _lengths("query_seq_lengths", query_seq_lengths, q)
         padding = jnp.arange(q.shape[1])[None, :] >= lengths[:, None]
         options["segment_ids"] = padding.astype(jnp.int32), jnp.zeros(k.shape[1], jnp.int32)
-    options.update(mask=mask, scale=scale, layout="bshd")
+    options |= {"mask": mask, "scale": scale, "layout": "bshd"}
 
     out_shape = (*shape[:-1], v.shape[-1])
     if not return_residual:
@@ -91,9 +93,9 @@ def _lengths(name: str, value: ArrayLike, q: Array) -> Array:
     return x
 
 
-def _position_options(size: Any, causal: bool) -> dict[str, Any]:
+def _position_options(size: int | tuple[int, int] | None, causal: bool) -> Options:
     """JAX puts the first query at the first key, and lets a side of its window be negative."""
-    window = (size, size) if is_integer(size) else size
+    window = size if size is None or isinstance(size, Iterable) else (size, size)
     if window is None or not all(map(is_integer, window)) or min(window) >= 0:
         return {"causal": causal, "window": window, "q_offset": 0}
     left, right = window

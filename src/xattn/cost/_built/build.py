@@ -8,7 +8,7 @@ import re
 import sys
 import warnings
 from collections.abc import Iterator, Mapping
-from typing import Any, NoReturn
+from typing import NoReturn
 
 import huggingface_hub.constants
 import torch
@@ -17,7 +17,7 @@ from transformers import dynamic_module_utils
 from transformers.integrations import hub_kernels
 
 from xattn.cost._built import watch
-from xattn.cost._files import ConfigError
+from xattn.cost._files import Config, ConfigError
 from xattn.cost._model import MAX_LAYERS
 
 # Keys that choose code or say how weights are stored. An attention's name can be a Hub repository.
@@ -55,22 +55,25 @@ def _no_kernel(name: str, *args: object, **kwargs: object) -> NoReturn:
     raise FileNotFoundError(f"{name} is a repository's code, which is never run")
 
 
-def make_config(file: Mapping[str, Any]) -> transformers.PreTrainedConfig:
+def make_config(file: Config) -> transformers.PreTrainedConfig:
     """The config as the class for its `model_type` reads it."""
     return transformers.CONFIG_MAPPING[file["model_type"]](**_cleaned(file))
 
 
-def _cleaned(value: Any) -> Any:
-    if isinstance(value, list):
-        return [_cleaned(item) for item in value]
-    if not isinstance(value, Mapping):
-        return value
-    if value.keys() == {"__float__"}:  # How transformers saves infinity and NaN.
-        return float(value["__float__"])
-    for key, count in value.items():
+def _cleaned(section: Config) -> dict[str, object]:
+    for key, count in section.items():
         if _LAYER_COUNT.fullmatch(key) and isinstance(count, int | float) and count > MAX_LAYERS:
             raise ConfigError(f"{key} is more than the {MAX_LAYERS:,} layers that are counted")
-    return {key: _cleaned(item) for key, item in value.items() if not _DROPPED.fullmatch(key)}
+    return {key: _parsed(value) for key, value in section.items() if not _DROPPED.fullmatch(key)}
+
+
+def _parsed(value: object) -> object:
+    if isinstance(value, list):
+        return [_parsed(item) for item in value]
+    if not isinstance(value, Mapping):
+        return value
+    # That key is how transformers saves infinity and NaN.
+    return float(value["__float__"]) if value.keys() == {"__float__"} else _cleaned(value)
 
 
 def _mend(config: transformers.PreTrainedConfig) -> None:

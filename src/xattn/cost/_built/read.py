@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-import functools
 import re
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
-from typing import Any
 
 import transformers
 
@@ -17,7 +15,7 @@ from xattn.cost._built.hollow import Mixing, Product, Softmax
 from xattn.cost._built.layers import OWN_ATTENTION, LayerReader
 from xattn.cost._count import Layer
 from xattn.cost._families import SPELLINGS
-from xattn.cost._files import ConfigError
+from xattn.cost._files import Config, ConfigError
 from xattn.cost._model import Model, Request, towers
 
 _SIZE_KEY = re.compile(
@@ -29,7 +27,7 @@ def knows(model_type: object) -> bool:
     return isinstance(model_type, str) and model_type in transformers.CONFIG_MAPPING
 
 
-def read(file: Mapping[str, Any], request: Request) -> Model:
+def read(file: Config, request: Request) -> Model:
     """The model that transformers builds from `file`, whose `model_type` it `knows`."""
     with build.offline_and_quiet():
         try:
@@ -58,7 +56,7 @@ def read(file: Mapping[str, Any], request: Request) -> Model:
 
 
 def _configure(
-    file: Mapping[str, Any], request: Request
+    file: Config, request: Request
 ) -> tuple[transformers.PreTrainedConfig, dict[str, int]]:
     """The config of the part to count, and the sizes that the file left to its class."""
     whole = build.make_config(file)
@@ -69,7 +67,9 @@ def _configure(
         file = _changed(file, path, changes)
         config = _part(build.make_config(file), request)
     # Older files of some multimodal models have the language model's sizes at the top.
-    section = functools.reduce(lambda outer, key: outer.get(key) or outer, path, file)
+    section = file
+    for key in path:
+        section = _section(section, key) or section
     said = {config.attribute_map.get(key, key) for key in section}
     defaults = {
         key: value
@@ -104,12 +104,14 @@ def _path(
     return None
 
 
-def _changed(
-    file: Mapping[str, Any], path: Sequence[str], changes: Mapping[str, int]
-) -> dict[str, Any]:
+def _section(file: Config, key: str) -> Config:
+    return found if isinstance(found := file.get(key), Mapping) else {}
+
+
+def _changed(file: Config, path: Sequence[str], changes: Mapping[str, int]) -> Config:
     if not path:
         return {**file, **changes}
-    return {**file, path[0]: _changed(file.get(path[0]) or {}, path[1:], changes)}
+    return {**file, path[0]: _changed(_section(file, path[0]), path[1:], changes)}
 
 
 def _changes(config: transformers.PreTrainedConfig, sizes: Mapping[str, int]) -> dict[str, int]:
@@ -191,7 +193,7 @@ def _is_recurrent(run: watch.LayerRun) -> bool:
 
 
 def _not_counted(
-    file: Mapping[str, Any],
+    file: Config,
     model: transformers.PreTrainedModel,
     runs: Sequence[watch.LayerRun],
     request: Request,

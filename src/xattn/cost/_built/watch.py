@@ -19,6 +19,7 @@ IMPLEMENTATION = "xattn_cost"
 LENGTH, SOURCE_LENGTH = 13, 17
 _SOURCE_ARGUMENTS = ("cross_attention_states", "encoder_hidden_states")
 _AUDIO_SAMPLES = 16_000
+_watches: list[_Watch] = []  # The registered functions are global, and reach the watch here.
 
 
 @dataclass(frozen=True)
@@ -155,9 +156,8 @@ def _inputs(
         inputs[argument] = mode.tensor((1, SOURCE_LENGTH, config.hidden_size), [Mark.INPUT])
     if takes_cache(model):
         # transformers cannot size a mask by a cache that has no layer of attention.
-        inputs["use_cache"] = set(getattr(config, "layer_types", None) or ()) != {
-            "linear_attention"
-        }
+        kinds = set(getattr(config, "layer_types", None) or ())
+        inputs["use_cache"] = kinds != {"linear_attention"}
     return inputs
 
 
@@ -241,12 +241,8 @@ class _Watch:
 
 def _numbers_per_token(cache: transformers.Cache) -> int:
     if isinstance(cache, transformers.EncoderDecoderCache):
-        return sum(
-            map(_numbers_per_token, (cache.self_attention_cache, cache.cross_attention_cache))
-        )
+        own, cross = cache.self_attention_cache, cache.cross_attention_cache
+        return _numbers_per_token(own) + _numbers_per_token(cross)
     # The layer of a recurrence has a state of fixed size, and no keys.
     held = [getattr(layer, name, None) for layer in cache.layers for name in ("keys", "values")]
     return sum(x.shape[1] * x.shape[3] for x in held if x is not None and x.ndim == 4)
-
-
-_watches: list[_Watch] = []  # The registered functions are global, and reach the watch here.

@@ -46,7 +46,7 @@ def as_function(block_mask: "BlockMask", q: Tensor, k: Tensor) -> MaskMod:
 
 
 def _states(block_mask: "BlockMask", columns: int) -> Tensor:
-    """``(B, H, rows, columns)``"""
+    """Whether each block is hidden, partial or full: ``(B, H, rows, columns)``."""
     # The column after the last takes the entries that a list does not use.
     shape = (*block_mask.kv_indices.shape[:-1], columns + 1)
     states = block_mask.kv_indices.new_zeros(shape, dtype=torch.int8)
@@ -62,7 +62,7 @@ def _states(block_mask: "BlockMask", columns: int) -> Tensor:
 
 
 def _runs(states: Tensor, width: int, keys: int) -> Tensor | None:
-    """For each row of blocks, the keys at which its listed blocks start and stop, then its full.
+    """Four keys for each row of blocks: the start and stop of those listed, and of the full ones.
 
     None unless the states can be read and neither kind has a gap, as in a band or a triangle.
     """

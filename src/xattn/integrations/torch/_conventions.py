@@ -16,6 +16,14 @@ def autocast(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     return q, k, v
 
 
+def check_heads(heads: int, kv_heads: int, enable_gqa: bool) -> None:
+    if not enable_gqa and heads != kv_heads:
+        raise ValueError(
+            f"query and key have {heads} and {kv_heads} heads. For grouped heads "
+            "pass enable_gqa=True"
+        )
+
+
 def in_memory_order(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tensor, Layout]:
     """The output is to follow the order of q in memory, since callers view it with joined heads."""
     if q.ndim == k.ndim == v.ndim == 4 and not q.is_contiguous() and q.stride(1) < q.stride(2):

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
@@ -14,7 +14,12 @@ from xattn._api.types import ScoreMod
 from xattn._compile.user.trace import AsInFlexAttention
 from xattn._text import describe
 from xattn.integrations.torch._block_mask import as_function
-from xattn.integrations.torch._conventions import autocast, heads_first, in_memory_order
+from xattn.integrations.torch._conventions import (
+    autocast,
+    check_heads,
+    heads_first,
+    in_memory_order,
+)
 
 if TYPE_CHECKING:  # the module is slow to import, and whoever has one of these has imported it
     from torch.nn.attention.flex_attention import AuxOutput, AuxRequest, BlockMask
@@ -44,7 +49,11 @@ def flex_attention(
     the key, the value and the tensors that ``score_mod`` captures. ``q_idx`` is the query's row, as
     in PyTorch. ``kernel_options`` is ignored.
     """
-    _check_inputs(query, key, value, enable_gqa)
+    for name, x in (("query", query), ("key", key), ("value", value)):
+        if not isinstance(x, Tensor) or x.ndim != 4:
+            error = ValueError if isinstance(x, Tensor) else TypeError
+            raise error(f"{name} must be a tensor of shape (B, H, length, D); got {describe(x)}")
+    check_heads(query.shape[1], key.shape[1], enable_gqa)
     if return_lse and return_aux is not None:
         raise ValueError("pass return_aux=AuxRequest(lse=True) or return_lse=True, but not both")
     q, k, v = autocast(query, key, value)
@@ -73,7 +82,7 @@ def as_options(
     score_mod: ScoreMod | None,
     block_mask: "BlockMask | None",
     scale: float | None,
-) -> dict[str, Any]:
+) -> dict[str, object]:
     """The keywords of `attention`."""
     mask_mod = None if block_mask is None else as_function(block_mask, q, k)
     return {
@@ -92,15 +101,3 @@ def _as_in_pytorch(function: Callable[..., object] | None, q: Tensor) -> object:
 
         return AsInFlexAttention(partial(call_on_tensors, function, q))
     return AsInFlexAttention(function)
-
-
-def _check_inputs(query: Tensor, key: Tensor, value: Tensor, enable_gqa: bool) -> None:
-    for name, x in (("query", query), ("key", key), ("value", value)):
-        if not isinstance(x, Tensor) or x.ndim != 4:
-            error = ValueError if isinstance(x, Tensor) else TypeError
-            raise error(f"{name} must be a tensor of shape (B, H, length, D); got {describe(x)}")
-    if not enable_gqa and query.shape[1] != key.shape[1]:
-        raise ValueError(
-            f"query and key have {query.shape[1]} and {key.shape[1]} heads. For grouped heads "
-            "pass enable_gqa=True"
-        )

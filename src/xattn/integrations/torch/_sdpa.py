@@ -1,13 +1,13 @@
 """`scaled_dot_product_attention`, with PyTorch's arguments and conventions."""
 
 import sys
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from xattn._api.attention import attention
 from xattn._api.checks.shapes import broadcast_shapes
+from xattn._api.keywords import Options
 from xattn._text import describe
 from xattn.integrations.torch._conventions import autocast, heads_first, in_memory_order
 
@@ -38,9 +38,9 @@ def scaled_dot_product_attention(
         )
     q, k, v = _match_heads(*autocast(query, key, value), enable_gqa)
     options = _mask_options(attn_mask, is_causal, q.shape[-2], k.shape[-2])
-    options.update(scale=scale, dropout=0.0 if dropout_p == 1 else dropout_p)
     q, k, v, layout = in_memory_order(q, k, v)
-    out = heads_first(attention(q, k, v, layout=layout, **options), layout)
+    options |= {"scale": scale, "dropout": 0.0 if dropout_p == 1 else dropout_p, "layout": layout}
+    out = heads_first(attention(q, k, v, **options), layout)
     return out * 0 if dropout_p == 1 else out
 
 
@@ -68,8 +68,8 @@ def _with_heads(x: Tensor, heads: int) -> Tensor:
     return x.expand(*x.shape[:-3], heads, *x.shape[-2:])
 
 
-def _mask_options(mask: Tensor | None, is_causal: bool, queries: int, keys: int) -> dict[str, Any]:
-    options: dict[str, Any] = {"causal": is_causal, "q_offset": 0}
+def _mask_options(mask: Tensor | None, is_causal: bool, queries: int, keys: int) -> Options:
+    options: Options = {"causal": is_causal, "q_offset": 0}
     if mask is None:
         return options
     if not isinstance(mask, torch.Tensor):
@@ -87,4 +87,5 @@ def _mask_options(mask: Tensor | None, is_causal: bool, queries: int, keys: int)
         return {"causal": True}
     if mask.dtype != torch.bool and not mask.is_floating_point():
         raise TypeError(f"attn_mask must hold booleans or floats; got {describe(mask)}")
-    return options | {"mask" if mask.dtype == torch.bool else "bias": mask}
+    options["mask" if mask.dtype == torch.bool else "bias"] = mask
+    return options

@@ -9,6 +9,7 @@ from xattn._api.checks.options import is_integer
 from xattn._api.paged import paged_attention
 from xattn._api.varlen import varlen_attention
 from xattn._text import describe
+from xattn.integrations.torch._conventions import check_heads
 
 
 class _AuxRequest(Protocol):
@@ -46,11 +47,7 @@ def varlen_attn(
         if not isinstance(x, Tensor) or x.ndim != rank:
             axes = "(tokens, heads, D)" if rank == 3 else "(pages, page_size, heads, D)"
             raise TypeError(f"{name} must be a tensor of shape {axes}; got {describe(x)}")
-    if not enable_gqa and query.shape[1] != key.shape[-2]:
-        raise ValueError(
-            f"query and key have {query.shape[1]} and {key.shape[-2]} heads. For grouped heads "
-            "pass enable_gqa=True"
-        )
+    check_heads(query.shape[1], key.shape[-2], enable_gqa)
     options: dict[str, Any] = {
         "window": _window(window_size),
         "scale": scale,

@@ -5,9 +5,10 @@ from torch import Tensor
 from transformers.utils.output_capturing import _active_collector
 
 from xattn._api.attention import attention
+from xattn._api.keywords import Options
 from xattn._api.weights import attention_weights
 from xattn.integrations.transformers._keywords import refuse_unsupported
-from xattn.integrations.transformers._mask import LazyMask, Options
+from xattn.integrations.transformers._mask import LazyMask
 from xattn.integrations.transformers._packing import keep_sequences_apart
 from xattn.integrations.transformers._stats import record
 
@@ -52,20 +53,21 @@ def attention_forward(
         options["bias"] = position_bias + options["bias"] if "bias" in options else position_bias
     if cu_seq_lens_q is not None and cu_seq_lens_k is not None:
         options = keep_sequences_apart(options, cu_seq_lens_q, cu_seq_lens_k, q, k)
-    options.update(scale=scaling, softcap=softcap, sinks=None if s_aux is None else s_aux.flatten())
-    rate = dropout if getattr(module, "training", True) else 0.0
+    options["scale"], options["softcap"] = scaling, softcap
+    options["sinks"] = None if s_aux is None else s_aux.flatten()
     record(module, q, k, sinks, options)
+    dropping = options | {"dropout": dropout if getattr(module, "training", True) else 0.0}
 
     if not (output_attentions or _recording_weights()):
         if sinks is None:
-            out = attention(q, k, v, dropout=rate, **options)
+            out = attention(q, k, v, **dropping)
         else:
-            out, lse = attention(q, k, v, dropout=rate, return_lse=True, **options)
+            out, lse = attention(q, k, v, return_lse=True, **dropping)
             out = _apply_sinks(out, lse, sinks)
         return out.transpose(1, 2).contiguous(), None
 
     # The output is made from the weights, so that their gradients can be asked for too.
-    weights = attention_weights(q, k, dropout=rate, **options)
+    weights = attention_weights(q, k, **dropping)
     if sinks is not None:
         weights = _apply_sinks(weights, attention(q, k, v, return_lse=True, **options)[1], sinks)
     out = weights.unflatten(1, (v.shape[1], -1)) @ v[:, :, None]
@@ -98,7 +100,7 @@ def _options_from_mask(mask: Tensor, q: Tensor, k: Tensor) -> Options:
     """A mask says everything about which keys are seen, as it does in eager attention."""
     if isinstance(mask, LazyMask):
         if mask.is_unmodified() and mask.shape[2:] == (q.shape[-2], k.shape[-2]):
-            return dict(mask.options)
+            return mask.options.copy()
         mask = mask.dense()
     if not mask.is_floating_point():
         return {"mask": mask}

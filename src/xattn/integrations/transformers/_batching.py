@@ -1,7 +1,7 @@
 """The attention of ``generate_batch``, whose requests are packed end to end in a batch of one."""
 
 from collections.abc import Callable
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 import torch
 from torch import Tensor
@@ -21,7 +21,7 @@ class ContinuousBatching:
     def __init__(self, original: Callable[..., Outputs]) -> None:
         self.original = original
 
-    def __call__(self, module: torch.nn.Module, *arguments: Any, **keywords: Any) -> Outputs:
+    def __call__(self, module: torch.nn.Module, *arguments: Tensor, **keywords: Tensor) -> Outputs:
         # By now the cache has gathered each request's keys, and has picked this layer's bounds.
         is_ours = "write_index" in keywords and isinstance(keywords.get("cu_seq_lens_k"), Tensor)
         return (_attend if is_ours else self.original)(module, *arguments, **keywords)
@@ -41,7 +41,7 @@ def _attend(
     sliding_window: int | None = None,
     softcap: float | None = None,
     s_aux: Tensor | None = None,
-    **others: Any,
+    **others: object,
 ) -> Outputs:
     """The mask says no more than the bounds and the window do, so it is not read."""
     refuse_unsupported(module, others)
@@ -68,7 +68,7 @@ def _attend(
     return out[None], None
 
 
-def _window_in_the_mask(module: Any) -> int | None:
+def _window_in_the_mask(module: torch.nn.Module) -> int | None:
     """Some layers pass no window. The cache and the mask take it from the configuration."""
     config = getattr(module, "config", None)
     kinds = getattr(config, "layer_types", None)

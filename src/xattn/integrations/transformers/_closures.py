@@ -13,7 +13,7 @@ from typing import Any, TypeAlias
 import torch
 from transformers import masking_utils as hf
 
-MaskFunction: TypeAlias = Callable[..., Any]
+MaskFunction: TypeAlias = Callable[..., torch.Tensor]
 
 _MAKERS = (
     "and_masks",
@@ -24,8 +24,10 @@ _MAKERS = (
     "blockwise_overlay",
     "packed_sequence_mask_function",
 )
-_SINCE_OLDEST = [x for x in ("remap_positions_for_packed_sequence",) if hasattr(hf, x)]
-_PRESENT: dict[str, FunctionType] = {x: getattr(hf, x) for x in (*_MAKERS, *_SINCE_OLDEST)}
+_PRESENT: dict[str, FunctionType] = {name: getattr(hf, name) for name in _MAKERS}
+_REMAP = "remap_positions_for_packed_sequence"  # The oldest supported release lacks it.
+if hasattr(hf, _REMAP):
+    _PRESENT[_REMAP] = getattr(hf, _REMAP)
 # A closure is recognised by its code, so no function from elsewhere is mistaken for one.
 _MAKER_OF = {
     code: name

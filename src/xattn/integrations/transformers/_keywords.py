@@ -8,7 +8,6 @@ for the attention function, and is refused unless it is known to change nothing.
 import ast
 import functools
 import inspect
-from typing import Any
 
 import torch
 
@@ -35,7 +34,7 @@ def _own_keywords(layer: type) -> tuple[str, ...]:
 
 
 @functools.cache
-def _parse_keywords(layer: Any) -> tuple[str, ...]:
+def _parse_keywords(layer: type[torch.nn.Module]) -> tuple[str, ...]:
     """The keywords in the layer's calls to ``attention_interface``, as every model names it."""
     try:
         # The `if` makes an indented method parse, whatever the margin of its strings.

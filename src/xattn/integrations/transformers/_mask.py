@@ -4,18 +4,17 @@ Some models slice that mask, add to it or join it to another on the way. So it i
 exactly as eager attention's mask does, but holds only rules until something asks for its values.
 """
 
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import TypedDict
 
 import torch
 from torch.utils._pytree import tree_map_only
 from transformers import masking_utils as hf
 from transformers.utils.import_utils import is_tracing
 
+from xattn._api.keywords import Options
 from xattn.integrations.transformers._closures import MaskFunction
-from xattn.integrations.transformers._rules import Rules, read_rules
-
-Options = dict[str, Any]  # keywords
+from xattn.integrations.transformers._rules import Pair, read_rules
 
 _T = torch.Tensor
 # Models and torch.compile use these without reading the values, so they build no dense mask.
@@ -35,10 +34,25 @@ _METADATA = (
 _SET_REQUIRES_GRAD = _T.requires_grad.__set__
 
 
+class _Request(TypedDict):
+    """The keywords from which transformers' `eager_mask` builds the values."""
+
+    batch_size: int
+    q_length: int
+    kv_length: int
+    q_offset: int | torch.Tensor
+    kv_offset: int
+    mask_function: MaskFunction
+    attention_mask: torch.Tensor | None
+    dtype: torch.dtype
+    device: torch.device | str
+    use_vmap: bool
+
+
 class LazyMask(torch.Tensor):
     """``(B, 1, L, S)``: 0 where a query sees a key, and the dtype's least number elsewhere."""
 
-    request: Options  # The keywords from which transformers' `eager_mask` builds the values.
+    request: _Request
     options: Options  # The same mask, as keywords of `xattn.attention`.
     built: torch.Tensor | None  # The values, or None until something reads them.
 
@@ -57,22 +71,22 @@ class LazyMask(torch.Tensor):
     @classmethod
     def __torch_function__(
         cls,
-        func: Callable[..., Any],
+        func: Callable[..., object],
         types: object,
-        args: tuple[Any, ...] = (),
-        kwargs: Options | None = None,
-    ) -> Any:
+        args: Sequence[object] = (),
+        kwargs: Mapping[str, object] | None = None,
+    ) -> object:
         kwargs = kwargs or {}
         if func in _METADATA:
             with torch._C.DisableTorchFunctionSubclass():
                 return func(*args, **kwargs)
-        lazy = args and isinstance(args[0], cls) and args[0].built is None
-        if lazy and args[0]._is_no_op(func, args[1:], kwargs):
-            return args[0]
+        mask = args[0] if args else None
+        if isinstance(mask, cls) and mask.built is None and mask._is_no_op(func, args[1:], kwargs):
+            return mask
         args, kwargs = tree_map_only(cls, cls.dense, (args, kwargs))
         return func(*args, **kwargs)
 
-    def _is_no_op(self, func: Callable[..., Any], args: tuple[Any, ...], kwargs: Options) -> bool:
+    def _is_no_op(self, func: object, args: Sequence[object], kwargs: Mapping[str, object]) -> bool:
         """Generation, checkpointing and device maps make such calls on every mask."""
         if func in (_T.contiguous, _T.detach) or (func == _SET_REQUIRES_GRAD and not args[0]):
             return True
@@ -107,7 +121,7 @@ def make_mask(
     if isinstance(q_offset, torch.Tensor):
         # A static cache advances this tensor in place before attention reads the mask.
         q_offset = q_offset.clone() if q_length == 1 or is_tracing(q_offset) else int(q_offset)
-    request = {
+    request: _Request = {
         "batch_size": batch_size,
         "q_length": q_length,
         "kv_length": kv_length,
@@ -123,30 +137,27 @@ def make_mask(
     # torch.export traces with a tensor subclass of its own, which cannot be made a LazyMask.
     if torch.compiler.is_exporting() or (q_length == 1 and not allow_is_causal_skip):
         return hf.eager_mask(**request)
-    rules = _rules_of(request)
     # Code that bypasses `__torch_function__` reads NaN, and not a mask that hides nothing.
     blank = torch.full((), torch.nan, dtype=dtype, device=device)
     mask = blank.expand(batch_size, 1, q_length, kv_length).as_subclass(LazyMask)
-    mask.request, mask.options, mask.built = request, _as_options(rules, request), None
+    mask.request, mask.options, mask.built = request, _as_options(request), None
     return mask
 
 
-def _rules_of(request: Options) -> Rules | None:
-    def indices(side: str) -> torch.Tensor:
-        steps = torch.arange(request[f"{side}_length"], device=request["device"])
-        return steps + request[f"{side}_offset"]
+def _as_options(request: _Request) -> Options:
+    queries, keys, kv_offset = request["q_length"], request["kv_length"], request["kv_offset"]
 
-    return read_rules(request["mask_function"], lambda: (indices("q"), indices("kv")))
+    def indices() -> Pair:
+        q_idx = torch.arange(queries, device=request["device"]) + request["q_offset"]
+        return q_idx, torch.arange(keys, device=request["device"]) + kv_offset
 
-
-def _as_options(rules: Rules | None, request: Options) -> Options:
+    rules = read_rules(request["mask_function"], indices)
     if rules is None:
         return {"mask": hf.sdpa_mask(**request, allow_is_causal_skip=False)}
-    queries, keys, kv_offset = request["q_length"], request["kv_length"], request["kv_offset"]
     # A sliding cache drops its oldest keys, so key 0 stands at `kv_offset`.
     offset = request["q_offset"] - kv_offset
     window = rules.left, rules.right
-    options = {"window": window, "q_offset": offset, "segment_ids": rules.segment_ids}
+    options: Options = {"window": window, "q_offset": offset, "segment_ids": rules.segment_ids}
     if request["attention_mask"] is not None:
         padding = request["attention_mask"][:, kv_offset : kv_offset + keys].bool()
         # The unwritten slots of a static cache count as padding, but no causal query reaches them.

@@ -5,8 +5,8 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from xattn._api.keywords import Options
 from xattn._frameworks.torch import TORCH
-from xattn.integrations.transformers._mask import Options
 from xattn.integrations.transformers._rules import join_segment_ids
 
 
@@ -24,11 +24,12 @@ def keep_sequences_apart(
     applies = (q_bounds[-1] == q_tokens.numel()) & (k_bounds[-1] == k_tokens.numel())
     q_ids = torch.searchsorted(q_bounds, q_tokens, right=True) * applies
     k_ids = torch.searchsorted(k_bounds, k_tokens, right=True) * applies
-    known = options.get("segment_ids")
-    ids = (q_ids, k_ids) if known is None else join_segment_ids(known, (q_ids, k_ids))
+    ids = q_ids, k_ids
+    if isinstance(known := options.get("segment_ids"), tuple):
+        ids = join_segment_ids(known, ids)
     options = options | {"segment_ids": ids}
 
-    left, right = options.get("window", (None, None))
+    left, right = options.get("window") or (None, None)
     right = 0 if options.get("causal") else right
     if stand_together or (left is None and right is None):
         return options

@@ -28,7 +28,9 @@ class Rules(NamedTuple):
 
 
 def _narrower(a: int | None, b: int | None) -> int | None:
-    return b if a is None else a if b is None else min(a, b)
+    if a is None or b is None:
+        return b if a is None else a
+    return min(a, b)
 
 
 def read_rules(function: MaskFunction, indices: Callable[[], Pair]) -> Rules | None:

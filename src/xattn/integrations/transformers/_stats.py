@@ -10,8 +10,8 @@ from torch import Tensor
 
 from xattn._api.checks.call import check_call
 from xattn._api.checks.options import check_flag
+from xattn._api.keywords import Options
 from xattn._api.statistics import AttentionStats, measure
-from xattn.integrations.transformers._mask import Options
 
 Records: TypeAlias = list[tuple[torch.nn.Module, AttentionStats[Tensor]]]
 
@@ -56,10 +56,9 @@ def record(
     if row_sinks is not None:  # kernels read the sinks as a column, so each row may have its own
         sinks = row_sinks.to(checked.framework.work_dtype(q)).expand(*q.shape[:-1], 1)
         sinks = sinks.unflatten(1, (checked.sizes.kv_heads, checked.sizes.groups))
-        by_head = checked.call.sinks
-        checked = checked.with_arrays(
-            {"sinks": sinks if by_head is None else sinks.logaddexp(by_head)}
-        )
+        if checked.call.sinks is not None:
+            sinks = sinks.logaddexp(checked.call.sinks)
+        checked = checked.with_arrays({"sinks": sinks})
     stats = measure(checked, key_mass=any(x.key_mass for x in recorders))
     for records, key_mass in recorders:
         records.append((module, stats if key_mass else AttentionStats(*stats[:-1], None)))

@@ -6,15 +6,14 @@ import re
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from reprlib import repr as brief
-from typing import Any, Required, TypedDict
+from typing import NamedTuple
 
 from xattn.cost._api import Window
 from xattn.cost._count import Layer
 from xattn.cost._families import FAMILIES, MISFITS, SPELLINGS, TEXT_TYPES, UNKNOWN, Family
-from xattn.cost._files import ConfigError
-from xattn.cost._model import MAX_LAYERS, Model, towers
+from xattn.cost._files import Config, ConfigError
+from xattn.cost._model import MAX_LAYERS, MAX_SIZE, Model, Request, towers
 
-MAX_SIZE = 2**40
 _MAX_DEPTH = 4
 _NESTED_KEYS = ("text_config", "llm_config", "thinker_config")
 _MAY_BE_ZERO = ("experts", "shared_ffn_dim", "max_window_layers")
@@ -25,86 +24,84 @@ class MisfitError(ConfigError):
     """The layers are not each one attention and one feed-forward, whatever the flags say."""
 
 
-def read(
-    config: Mapping[str, Any],
-    given: Mapping[str, int] | None = None,
-    gated: bool | None = None,
-    *,
-    causal: bool = False,
-    mask: Window | None = None,
-) -> Model:
-    """The model that `config` describes. Sizes in `given`, and `gated`, override the file's.
-
-    `causal` and `mask`, a `(left, right)` for every layer, fill in what the file leaves open.
-    """
+def read(config: Config, request: Request) -> Model:
+    """The model that `config` describes."""
     text, model_type = _language_model(config)
     family = FAMILIES.get(model_type or "", UNKNOWN)
-    sizes = _Sizes(text, family, given or {}, nested=text is not config)
+    sizes = _Sizes(text, family, request.sizes, nested=text is not config)
 
     heads, model_dim, count = sizes.need("heads"), sizes.need("model_dim"), sizes.need("layers")
     if count > MAX_LAYERS:
         raise ConfigError(f"{count:,} layers are more than the {MAX_LAYERS:,} that are counted")
     is_causal = _is_causal(sizes, config)
-    if is_causal is None and causal:
+    if is_causal is None and request.causal:
         is_causal = True
-    masks = _masks(sizes, count, bool(is_causal), mask)
+    masks = _masks(sizes, count, bool(is_causal), request.mask)
     if family is UNKNOWN:
-        _check_unknown(sizes, model_type, gated)
+        _check_unknown(sizes, model_type, request.gated)
     head_dim = sizes.get("head_dim") or _derived_head_dim(sizes, model_dim, heads)
     kv_heads = _kv_heads(sizes, heads)
     if heads % kv_heads:
         raise ConfigError(
             f"{heads} heads are not a multiple of {kv_heads} key heads: pass --kv-heads"
         )
-    layers = (
-        Layer(
+    stack: Counter[Layer] = Counter()
+    for index, (left, right) in enumerate(masks):
+        ffn = _feed_forward(sizes, index)
+        layer = Layer(
             heads=heads,
             head_dim=head_dim,
             kv_heads=kv_heads,
             model_dim=model_dim,
-            gated=family.gated if gated is None else gated,
-            **_feed_forward(sizes, index),
+            ffn_dim=ffn.width,
+            gated=family.gated if request.gated is None else request.gated,
+            active_experts=ffn.active_experts,
+            shared_ffn_dim=ffn.shared_width,
             left=left,
             right=right,
         )
-        for index, (left, right) in enumerate(masks)
-    )
-    stack, max_length = Counter(layers), sizes.get("max_length")
+        stack[layer] += 1
     return Model(
-        stack, model_type, max_length, sizes.defaulted, is_causal, not_counted=towers(config)
+        stack=stack,
+        model_type=model_type,
+        max_length=sizes.get("max_length"),
+        defaults=sizes.defaulted,
+        causal=is_causal,
+        not_counted=towers(config),
     )
 
 
-def known_family(config: Mapping[str, Any]) -> bool:
+def known_family(config: Config) -> bool:
     """Whether the formula knows the language model's type."""
     *_, (_, model_type) = _levels(config)
     return model_type in FAMILIES
 
 
-def has_cross_attention(config: Mapping[str, Any]) -> bool:
+def has_cross_attention(config: Config) -> bool:
     return any(level.get("add_cross_attention") for level, _ in _levels(config))
 
 
-def _levels(config: Mapping[str, Any]) -> Iterator[tuple[Mapping[str, Any], str | None]]:
+def _levels(config: Config) -> Iterator[tuple[Config, str | None]]:
     """The config and each text config inside it, with their types."""
     model_type = None
     for _ in range(_MAX_DEPTH):
-        model_type = config.get("model_type") or TEXT_TYPES.get(model_type or "")
-        if not isinstance(model_type, str | None):
-            raise ConfigError(f"model_type must be a name, got {brief(model_type)}")
+        named = config.get("model_type") or TEXT_TYPES.get(model_type or "")
+        if not isinstance(named, str | None):
+            raise ConfigError(f"model_type must be a name, got {brief(named)}")
+        model_type = named
         nest = next(filter(config.get, _NESTED_KEYS), None)
         if nest is None:
             # Only GPT-2 and its copies spell the width this way.
             yield config, model_type or ("gpt2" if "n_embd" in config else None)
             return
-        if not isinstance(config[nest], dict):
-            raise ConfigError(f"{nest} must be an object of sizes, got {brief(config[nest])}")
+        if not isinstance(inner := config[nest], dict):
+            raise ConfigError(f"{nest} must be an object of sizes, got {brief(inner)}")
         yield config, model_type
-        config = config[nest]
+        config = inner
     raise ConfigError("text_config is nested too deeply to be a model's")
 
 
-def _language_model(config: Mapping[str, Any]) -> tuple[Mapping[str, Any], str | None]:
+def _language_model(config: Config) -> tuple[Config, str | None]:
     """The innermost text config and its type, once every level is known to fit the formula."""
     levels = list(_levels(config))
     for level, _ in levels:
@@ -141,7 +138,7 @@ class _Sizes:
     """Looks a size up in the user's flags, then in the file, then in the family's defaults."""
 
     def __init__(
-        self, config: Mapping[str, Any], family: Family, given: Mapping[str, int], *, nested: bool
+        self, config: Config, family: Family, given: Mapping[str, int], *, nested: bool
     ) -> None:
         self.config, self.family, self.given = config, family, given
         self._defaults = {**family.defaults, **(family.nested_defaults if nested else {})}
@@ -160,11 +157,12 @@ class _Sizes:
         value, least = self.config[key], 0 if name in _MAY_BE_ZERO else 1
         if isinstance(value, list):
             raise _misfit(f"{key} differs from layer to layer")
-        if type(value) not in (int, float) or not least <= value <= MAX_SIZE or value % 1:
-            raise ConfigError(
-                f"{key} must be a whole number from {least} to 2**40, got {brief(value)}"
-            )
-        return int(value)
+        if isinstance(value, float) and value.is_integer():
+            value = int(value)
+        if type(value) is int and least <= value <= MAX_SIZE:
+            return value
+        got = brief(self.config[key])
+        raise ConfigError(f"{key} must be a whole number from {least} to 2**40, got {got}")
 
     def need(self, name: str) -> int:
         value = self.get(name)
@@ -201,19 +199,16 @@ def _kv_heads(sizes: _Sizes, heads: int) -> int:
     return sizes.get("kv_heads") or heads
 
 
-class _FeedForward(TypedDict, total=False):
-    ffn_dim: Required[int]
+class _FeedForward(NamedTuple):
+    width: int
     active_experts: int
-    shared_ffn_dim: int
+    shared_width: int = 0
 
 
 def _feed_forward(sizes: _Sizes, index: int) -> _FeedForward:
     """The feed-forward sizes of layer `index`, which may be dense in a model with experts."""
     if sizes.family is UNKNOWN:
-        return {
-            "ffn_dim": sizes.need("ffn_dim"),
-            "active_experts": sizes.given.get("active_experts", 1),
-        }
+        return _FeedForward(sizes.need("ffn_dim"), sizes.given.get("active_experts", 1))
     dense_layers = sizes.config.get("mlp_only_layers") or []
     if not isinstance(dense_layers, list) or len(dense_layers) > MAX_LAYERS:
         raise ConfigError(f"mlp_only_layers must be a list of layers, got {brief(dense_layers)}")
@@ -223,18 +218,17 @@ def _feed_forward(sizes: _Sizes, index: int) -> _FeedForward:
         if active > experts:
             raise ConfigError(f"{active} experts are active, but there are only {experts}")
         width = sizes.given.get("ffn_dim") or sizes.get("expert_dim") or sizes.need("ffn_dim")
-        shared = sizes.get("shared_ffn_dim") or 0
-        return {"ffn_dim": width, "active_experts": active, "shared_ffn_dim": shared}
+        return _FeedForward(width, active, shared_width=sizes.get("shared_ffn_dim") or 0)
     if sizes.family.ffn_defaults_to_4x and sizes.get("ffn_dim") is None:
         width = 4 * sizes.need("model_dim")
     else:
         width = sizes.need("ffn_dim")
     # --active-experts gives a dense model experts. In a model that has some, dense layers stay so.
     active = 1 if sizes.get("experts") else sizes.given.get("active_experts", 1)
-    return {"ffn_dim": width, "active_experts": active}
+    return _FeedForward(width, active)
 
 
-def _is_causal(sizes: _Sizes, outer: Mapping[str, Any]) -> bool | None:
+def _is_causal(sizes: _Sizes, outer: Config) -> bool | None:
     """Whether the model is a decoder, or None if neither its family nor its file says."""
     if sizes.flag("use_bidirectional_attention") or not sizes.flag("is_causal", default=True):
         return False
