@@ -114,14 +114,17 @@ def on_torch(work: Work, attend: Callable[..., Any]) -> Run:
     for x in inputs:
         x.requires_grad_(work.backward)
 
-    def run() -> Any:
+    def queue() -> Any:
         result = attend(*inputs)
-        if work.backward:
-            result = torch.autograd.grad(result, inputs, d_out)
+        return torch.autograd.grad(result, inputs, d_out) if work.backward else result
+
+    def run() -> Any:
+        result = queue()
         if work.device != "cpu":
             torch.cuda.synchronize()
         return result
 
+    run.queue = queue
     if work.after_matmul:
         width = work.shape[1] * work.shape[3]
         run.before = partial(

@@ -7,10 +7,9 @@ All cores compile the candidates, and then each is checked and timed alone.
 
 import argparse
 import multiprocessing
-import statistics
 from collections.abc import Callable, Iterator
 from functools import partial
-from itertools import pairwise, product
+from itertools import product
 from typing import Any, NamedTuple
 from unittest.mock import patch
 
@@ -20,6 +19,7 @@ import torch
 import xattn
 from xattn._compile.triton import launch, tiles
 from xattn._compile.triton.tiles import Config, Loop
+from xattn._kernels import table
 
 HEADS, LENGTH = 16, 8192
 SHORT = 1024  # no kernel depends on the length, so a short call compiles it
@@ -82,10 +82,10 @@ def make_call(case: Case, length: int) -> Callable[[], Any]:
     }
     if case.options == "paged":
         pools = normal(2, 8 * length // 16, 16, 8, case.depth)
-        table = torch.randperm(pools.shape[1]).reshape(8, -1).int().cuda()
+        pages = torch.randperm(pools.shape[1]).reshape(8, -1).int().cuda()
         lengths = torch.full((8,), length).int().cuda()
         q = normal(8, 32, case.depth)
-        return lambda: [xattn.paged_attention(q, *pools, table, lengths, **options)]
+        return lambda: [xattn.paged_attention(q, *pools, pages, lengths, **options)]
     if case.options == "decoding":
         q, (k, v) = normal(8, 32, 1, case.depth), normal(2, 8, 8, length, case.depth)
         return lambda: [xattn.attention(q, k, v, **options)]
@@ -110,15 +110,20 @@ def run(case: Case, config: Config | None, call: Callable[[], Any]) -> tuple[Any
     def choose_config(loop: Loop, *others: Any) -> Config:
         return config if config and loop == case.loop else choose(loop, *others)
 
-    def start(self: launch.Launch, start: Callable = launch.Launch.start) -> None:
+    def start(self: launch.Launch, on: torch.device, start: Callable = launch.Launch.start) -> None:
         launches.append(self)
-        start(self)
+        start(self, on)
 
+    forget_plans()
     recording = patch.object(launch.Launch, "start", start)
     with patch.object(tiles, "choose_config", choose_config), recording:
         results = call()
-    last = {x.kernel.__name__.removeprefix("xattn_"): x for x in launches}
+    last = {x.kernel.function.__name__.removeprefix("xattn_"): x for x in launches}
     return results, [last[name] for name in KERNELS[case.loop] if name in last]
+
+
+def forget_plans() -> None:
+    table.answers_by_kind.clear()
 
 
 def compile_one(job: tuple[Case, Config | None]) -> str | None:
@@ -143,19 +148,13 @@ def measure(case: Case, problems: dict[tuple[Case, Config | None], str | None]) 
         tolerance = 4e-2 if case.dtype == "bfloat16" else 2e-4
         pairs = zip(results, expected, strict=True)
         agrees = all(torch.allclose(x, y, tolerance, tolerance) for x, y in pairs)
-        harness.print_row(case, name, f"{microseconds(launches):.0f} µs" if agrees else "WRONG")
+        seconds = harness.device_seconds(partial(start_all, launches))
+        harness.print_row(case, name, f"{seconds * 1e6:.0f} µs" if agrees else "WRONG")
 
 
-def microseconds(launches: list[launch.Launch]) -> float:
-    """On the device, which is kept busy until the host has queued every launch."""
-    events = [torch.cuda.Event(enable_timing=True) for _ in range(8)]
-    torch.cuda._sleep(4_000_000)
-    for event in events:
-        for x in launches:
-            x.start()
-        event.record()
-    torch.cuda.synchronize()
-    return 1e3 * statistics.median(a.elapsed_time(b) for a, b in pairwise(events))
+def start_all(launches: list[launch.Launch]) -> None:
+    for x in launches:
+        x.start(torch.device("cuda", 0))
 
 
 def main() -> None:

@@ -17,6 +17,7 @@ Run = Callable[[], Any]
 # In seconds. A framework's idle threads spin for a while, at the cost of whoever runs next.
 PAUSE = 0.12
 BURST = 0.1  # the least that a sample lasts
+_HEAD_START = 10**7  # cycles of a GPU, so about 5 ms
 
 
 class Timing(NamedTuple):
@@ -91,6 +92,22 @@ def added_cuda_memory(run: Run) -> float:
     before = torch.cuda.memory_allocated()
     run()
     return (torch.cuda.max_memory_allocated() - before) / 2**20
+
+
+def device_seconds(queue: Run) -> float:
+    """The GPU's share of a run that only queues its work: it is kept busy until the host is done."""
+    import torch
+
+    def once() -> float:
+        start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+        torch.cuda._sleep(_HEAD_START)
+        start.record()
+        queue()
+        end.record()
+        end.synchronize()
+        return start.elapsed_time(end) / 1e3
+
+    return statistics.median(once() for _ in range(7))
 
 
 def cores() -> int:

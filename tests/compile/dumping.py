@@ -15,7 +15,7 @@ def dumped(folder):
     files = {}
     forget_answers()
     if launch := sys.modules.get("xattn._compile.triton.launch"):
-        launch._generate.cache_clear()
+        launch.generate.cache_clear()
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("XATTN_DUMP_DIR", str(folder))
         patch.setattr(jit, "_compiled", {})

@@ -235,7 +235,7 @@ def test_host_reads_do_not_grow_with_the_tiles(torch, host_reads, implementation
 def test_the_ring_gives_its_pairs_to_triton_and_reads_no_segment(torch, host_reads, monkeypatch):
     from xattn._api.checks.call import check_call
     from xattn._api.layout import arrange
-    from xattn._compile.triton import launch
+    from xattn._compile.triton.plan import Plan
     from xattn._ring import schedule
 
     class Alone(schedule.Ring):
@@ -243,7 +243,7 @@ def test_the_ring_gives_its_pairs_to_triton_and_reads_no_segment(torch, host_rea
             return 0
 
     passes = []
-    monkeypatch.setattr(launch, "run", lambda *arguments: passes.append(arguments))
+    monkeypatch.setattr(Plan, "run", lambda *arguments: passes.append(arguments))
     q, ids = meta(torch, 2, 4, 512, 64), meta(torch, 2, 512, dtype="int64")
     framework, request, sizes, given = check_call(
         dict.fromkeys("qkv", q), causal=True, segment_ids=ids

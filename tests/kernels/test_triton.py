@@ -323,8 +323,8 @@ def test_a_tensor_whose_memory_was_freed_is_refused(cell):
 def launches(cell, monkeypatch):
     from xattn._compile.triton import launch
 
-    found, plan = [], launch.plan
-    monkeypatch.setattr(launch, "plan", lambda *given: [found.append(x) or x for x in plan(*given)])
+    found, start = [], launch.Launch.start
+    monkeypatch.setattr(launch.Launch, "start", lambda x, on: found.append(x) or start(x, on))
     return found
 
 
@@ -333,7 +333,7 @@ def test_decoding_folds_the_groups_and_splits_the_keys(cell, launches):
     q, k, v = cell.normal((2, 4, 1, 8), (2, 1, 200, 8), (2, 1, 200, 8))
     lengths = np.array([190, 20])
     cell.check(q, k, v, kv_lengths=lengths, sinks=np.ones(4), return_lse=True)
-    assert [launch.grid for launch in launches] == [(2, 3), (2, 1)]
+    assert [launch.grid for launch in launches] == [(2, 3, 1), (2, 1, 1)]
 
 
 def test_the_cache_decodes_with_one_set_of_kernels(cell, launches):

@@ -4,7 +4,7 @@ import importlib.util
 import os
 import shutil
 import sysconfig
-from functools import cache, partial
+from functools import cache
 from pathlib import Path
 
 from xattn._core.array import Arrays
@@ -98,9 +98,9 @@ class Triton(Kernel):
         return TYPICAL_TILE
 
     def prepare(self, pass_: Pass, call: Call, given: Arrays, request: Request) -> Runner:
-        from xattn._kernels import triton_calls
+        from xattn._kernels.triton_calls import TritonRunner
 
-        return heads_apart_if_needed(pass_, partial(triton_calls.run, pass_, request))
+        return heads_apart_if_needed(pass_, TritonRunner(pass_, request))
 
 
 class WithoutTriton(Tiled):

@@ -1,57 +1,84 @@
 """Gives the Triton kernels of a pass their tensors."""
 
 from types import SimpleNamespace
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from xattn._compile.trace import SEGMENT_BOUNDS
-from xattn._compile.triton import launch
-from xattn._core.array import Arrays
+from xattn._compile.triton.plan import Plan, make_plan, plan_key
+from xattn._core.array import Arrays, Shape
 from xattn._core.call import Call
 from xattn._core.fields import DEPTH, KEYS, TABLE, WIDTH
 from xattn._core.passes import Pass, Schedule, field_of, output_shape
 from xattn._core.visibility import segment_intervals
 from xattn._kernels.base import Request
 from xattn._kernels.memory import result_strides
+from xattn._memo import Memo
 
 
-def run(pass_: Pass, request: Request, call: Call, given: Arrays) -> Arrays:
-    framework, native = request.framework, request.framework.native
-    assert native is not None
-    inputs = call.arrays() | given
-    if "d_out" in inputs:  # it is a factor of products, like q
-        inputs["d_out"] = framework.cast(inputs["d_out"], call.q.dtype)
-    inputs = {name: native.in_memory(x) for name, x in inputs.items()}
-    if call.q_ids is not None:
-        inputs.update(zip(SEGMENT_BOUNDS, _segment_bounds(call.q_ids, call.k_ids), strict=True))
-    adds = pass_.schedule is Schedule.ADD
-    outputs = {name: _new_output(name, call, request, adds) for name in pass_.outputs}
-    launch.run(pass_, call, inputs, outputs)
-    if not adds:
-        return outputs
-    ops = framework.execution.dense_ops(call.q)
-    sums = {name: ops.sum_to(x, output_shape(name, call)) for name, x in outputs.items()}
-    return {name: ops.cast(x, _dtype(name, call, request)) for name, x in sums.items()}
+class _Output(NamedTuple):
+    shape: Shape
+    strides: Shape
+    dtype: torch.dtype
+    zeroed: bool
+
+    def allocate(self, device: torch.device) -> Tensor:
+        x = torch.empty_strided(self.shape, self.strides, dtype=self.dtype, device=device)
+        return x.zero_() if self.zeroed else x
 
 
-def _dtype(output: str, call: Call, request: Request) -> torch.dtype:
-    return call.q.dtype if request.dtype_of(output) == "input" else torch.float32
+class TritonRunner:
+    """Runs a pass for one kind of call, and keeps the plan for each set of shapes."""
 
+    def __init__(self, pass_: Pass, request: Request) -> None:
+        self.pass_, self.request, self.adds = pass_, request, pass_.schedule is Schedule.ADD
+        self.plans: Memo[tuple[Plan, dict[str, _Output]]] = Memo()
 
-def _new_output(name: str, call: Call, request: Request, adds: bool) -> Tensor:
-    """Items and rows get their own shares of what they have in common, which are summed later."""
-    q: Tensor = call.q
-    shape, columns = output_shape(name, call), field_of(name).axes[1]
-    dtype = _dtype(name, call, request)
-    if columns in (DEPTH, WIDTH):
-        shape = (*q.shape[:-3], *shape[-3:])
-        return q.new_empty_strided(shape, result_strides(shape, call.spec.layout), dtype=dtype)
-    if columns == TABLE:
-        # Millions of terms may meet in one number, one by one. In float32 the last would be lost.
-        return q.new_zeros(shape, dtype=torch.float64)
-    new = q.new_zeros if adds else q.new_empty
-    return new(shape if columns == KEYS else (*q.shape[:-1], 1), dtype=dtype)
+    def __call__(self, call: Call, given: Arrays) -> Arrays:
+        inputs = self._inputs(call, given)
+        key = plan_key(call, inputs)
+        plan, types = self.plans.get(key) or self.plans.keep(key, self._plan(call, inputs))
+        outputs = {name: x.allocate(call.q.device) for name, x in types.items()}
+        plan.run(call, inputs, outputs)
+        if not self.adds:
+            return outputs
+        ops = self.request.framework.execution.dense_ops(call.q)
+        sums = {name: ops.sum_to(x, output_shape(name, call)) for name, x in outputs.items()}
+        return {name: ops.cast(x, self._dtype(name, call)) for name, x in sums.items()}
+
+    def _inputs(self, call: Call, given: Arrays) -> Arrays:
+        framework, inputs = self.request.framework, call.arrays() | given
+        assert framework.native is not None
+        if "d_out" in inputs:  # it is a factor of products, like q
+            inputs["d_out"] = framework.cast(inputs["d_out"], call.q.dtype)
+        inputs = {name: framework.native.in_memory(x) for name, x in inputs.items()}
+        if call.q_ids is not None:
+            inputs.update(zip(SEGMENT_BOUNDS, _segment_bounds(call.q_ids, call.k_ids), strict=True))
+        return inputs
+
+    def _plan(self, call: Call, inputs: Arrays) -> tuple[Plan, dict[str, _Output]]:
+        types = {name: self._output(name, call) for name in self.pass_.outputs}
+        hollow = {name: x.allocate(torch.device("meta")) for name, x in types.items()}
+        return make_plan(self.pass_, call, inputs, hollow), types
+
+    def _dtype(self, output: str, call: Call) -> torch.dtype:
+        return call.q.dtype if self.request.dtype_of(output) == "input" else torch.float32
+
+    def _output(self, name: str, call: Call) -> _Output:
+        """Items and rows get their own shares of what they have in common, to be summed later."""
+        shape, columns = output_shape(name, call), field_of(name).axes[1]
+        dtype = self._dtype(name, call)
+        if columns in (DEPTH, WIDTH):
+            shape = (*call.q.shape[:-3], *shape[-3:])
+            return _Output(shape, result_strides(shape, call.spec.layout), dtype, zeroed=False)
+        if columns == TABLE:
+            # Millions of terms may meet in one number, one by one. float32 would lose the last.
+            dtype = torch.float64
+        elif columns != KEYS:
+            shape = (*call.q.shape[:-1], 1)
+        return _Output(shape, result_strides(shape, "bhsd"), dtype, zeroed=self.adds)
 
 
 def _segment_bounds(q_ids: Tensor, k_ids: Tensor) -> list[Tensor]:

@@ -25,11 +25,11 @@ import triton.language as tl
 from triton.backends.compiler import GPUTarget
 
 import xattn
-from xattn._compile.triton import launch, tiles
+from xattn._compile.triton import launch, plan, tiles
+from xattn._kernels import table
 from xattn._kernels import triton as kernel
 
 HEADS, LENGTH = 8, 1024
-PLAN = launch.plan
 
 
 def meta(*shape, dtype=torch.float32):
@@ -66,14 +66,14 @@ def options_of(case, length):
 def paged_step(dtype, depth, length, work, stored):
     """Five sequences, which decode or hold `length` tokens of prompts between them."""
     pool = meta(length, 16, 2, depth, dtype=getattr(torch, stored))
-    table, lengths, bounds = (meta(*n, dtype=torch.int32) for n in ((5, length), (5,), (6,)))
+    pages, lengths, bounds = (meta(*n, dtype=torch.int32) for n in ((5, length), (5,), (6,)))
     scales = (
         dict.fromkeys(("k_scale", "v_scale"), meta(length, 16, 2)) if pool.itemsize == 1 else {}
     )
     q = meta(5 if work == "decode" else length + 100, HEADS, depth, dtype=dtype)
     with torch.no_grad():
         xattn.paged_attention(
-            q, pool, pool, table, lengths, cu_seqlens_q=bounds, **scales, implementation="triton"
+            q, pool, pool, pages, lengths, cu_seqlens_q=bounds, **scales, implementation="triton"
         )
 
 
@@ -81,9 +81,9 @@ def launches(capability, dtype, depth, case, length=LENGTH, backward=True):
     """What `attention` and its backward pass would launch."""
     found, card = [], tiles.Card(capability, 108)
     kernel._gpu_problem = lambda: None
-    launch.plan = lambda signature, spec, arrays, _: found.extend(
-        PLAN(signature, spec, arrays, card)
-    )
+    plan.card_of = lambda _: card
+    launch.Launch.start = lambda start, _: found.append(start)
+    table.answers_by_kind.clear()  # they hold the plans for another card
     dtype, _, precision = dtype.partition("-")
     if case.startswith("paged"):
         paged_step(getattr(torch, dtype), depth, length, *case.split("-")[1:])
@@ -110,7 +110,7 @@ def compiled(capability, start):
         get_current_stream=lambda device: 0,
     )
     triton.runtime.driver.set_active(driver)
-    return start.kernel.warmup(*start.arguments, grid=start.grid, **start.options)
+    return start.kernel.function.warmup(*start.arguments, grid=start.grid, **start.kernel.options)
 
 
 def stored_bytes(modifiers):
@@ -195,7 +195,7 @@ def launch_by_hand(capability, dtype, depth):
     x = meta(LENGTH, depth, dtype=getattr(torch, dtype))
     arguments = [x, x, x, x, meta(LENGTH), depth, LENGTH, 0.1, config.rows, config.keys, depth]
     options = config.options() | {"enable_fp_fusion": True}
-    return launch.Launch(by_hand, (1, 1), arguments, options)
+    return launch.Launch(launch.DeviceKernel(by_hand, options), (1, 1, 1), arguments)
 
 
 def report(capability, dtype, depth, case):
