@@ -26,6 +26,7 @@ from gpu_cases import cuda_cases, group_of
 
 ROOT = Path(__file__).resolve().parent.parent
 LIMIT = 540  # seconds for a step, so that starting and stopping it fit in ten minutes too
+COLUMNS = *speed.COLUMNS, "Without the host's time"
 VARIABLES = {
     "HF_HUB_OFFLINE": "1",
     "XLA_PYTHON_CLIENT_PREALLOCATE": "false",
@@ -129,7 +130,7 @@ def write_report(path: Path, machine: str, outcomes: list[Outcome]) -> None:
     lines = ["# xattn on a GPU", "", machine, "", "| Step | Result | Seconds |", "|---|---|---|"]
     lines += [f"| {x.title} | {x.verdict} | {x.seconds:.0f} |" for x in outcomes]
     if timings := [x.output for x in outcomes if x.title.startswith("Speed")]:
-        lines += ["", "| " + " | ".join(speed.COLUMNS) + " |", "|" + "---|" * len(speed.COLUMNS)]
+        lines += ["", "| " + " | ".join(COLUMNS) + " |", "|" + "---|" * len(COLUMNS)]
         lines += [line for text in timings for line in text.splitlines() if line.startswith("| ")]
     for outcome in outcomes:
         lines += ["", f"## {outcome.title}", "", *(f"    {x}" for x in outcome.output.splitlines())]

@@ -95,7 +95,7 @@ def added_cuda_memory(run: Run) -> float:
 
 
 def device_seconds(queue: Run) -> float:
-    """The GPU's share of a run that only queues its work: it is kept busy until the host is done."""
+    """The GPU's time for the work that a run queues. It is kept busy until the host is done."""
     import torch
 
     def once() -> float:

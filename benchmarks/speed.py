@@ -172,7 +172,11 @@ def measure(case: Case, seconds: float, rate: float, *, targets: bool = True) ->
         share = f"{work.flops() / times['xattn'].median / rate:.0%}"
         peaks = f"{memory['xattn']} / {memory[name]}"
         cells = [shown["xattn"], shown[name], f"**{ratio:.2f}x**", peaks, share]
-        print_row(case.backend, case.title, name, *cells, *([verdict] if targets else []))
+        cells += [verdict] if targets else []
+        if on_torch_gpu:
+            mine, theirs = (harness.device_seconds(runs[x].queue) for x in ("xattn", name))
+            cells.append(f"{duration(mine)}, {theirs / mine:.2f}x")
+        print_row(case.backend, case.title, name, *cells)
 
 
 def profile(case: Case) -> None:

@@ -288,6 +288,12 @@ def test_empty_and_single_lengths(cell, batch, queries, keys):
     gradients.check_vjp(cell, q, k, v, causal=True, segment_ids=ids)
 
 
+@pytest.mark.parametrize("band", [1, 2, 3])
+def test_items_take_their_tiles_in_bands_of_any_size(cell, monkeypatch, band):
+    monkeypatch.setattr(triton_tiles, "items_in_band", lambda *_: band)
+    gradients.check_vjp(cell, *cell.normal(*[(3, 1, 18, 8)] * 3), causal=True)
+
+
 def test_views_that_are_strided_misaligned_or_broadcast(cell):
     (whole,) = cell.normal((2, 22, 22))
 

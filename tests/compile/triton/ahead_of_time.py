@@ -79,7 +79,7 @@ def paged_step(dtype, depth, length, work, stored):
 
 def launches(capability, dtype, depth, case, length=LENGTH, backward=True):
     """What `attention` and its backward pass would launch."""
-    found, card = [], tiles.Card(capability, 108)
+    found, card = [], tiles.Card(capability, 108, 40 * 2**20)
     kernel._gpu_problem = lambda: None
     plan.card_of = lambda _: card
     launch.Launch.start = lambda start, _: found.append(start)

@@ -57,8 +57,9 @@ def merge_splits(s: Source, program: Program) -> None:
 
 def prepare_rows(s: Source, program: Program) -> None:
     """Keep each block's reach and columns, which `by_keys` would work out again for every tile."""
-    _begin(s, program)
-    keys, block = keys_in_reach(s, program.walk), "tl.program_id(0).to(tl.int64)"
+    item, tile = _begin(s, program)
+    block = s.let(f"{item}.to(tl.int64) * {s.number('row_tiles')} + {tile}", "block")
+    keys = keys_in_reach(s, program.walk)
     overhangs = f"{s.length(ROWS)} - {s.places[ROWS].first} < {s.config.rows}"
     for n, x in enumerate(keys._replace(full_stop=f"tl.where({overhangs}, 0, {keys.full_stop})")):
         s.line(f"tl.store({s.pointer('reaches')} + {block} * 4 + {n}, {x})")
@@ -68,7 +69,7 @@ def prepare_rows(s: Source, program: Program) -> None:
 
 
 def by_keys(s: Source, program: Program) -> None:
-    item, blocks = _begin(s, program), s.number("row_tiles")
+    (item, _), blocks = _begin(s, program), s.number("row_tiles")
     first_block = s.let(f"{item}.to(tl.int64) * {blocks}", "first_block")
     reach = blocks_in_reach(s, first_block, blocks)
     body = _OverRows(s, program, first_block)
@@ -76,17 +77,24 @@ def by_keys(s: Source, program: Program) -> None:
     _finish(s, (), body.totals())
 
 
-def _begin(s: Source, program: Program, last_first: bool = False) -> str:
-    """Go to this program's tile, and give its item. Later rows see more keys, so they go first."""
-    tiles = s.number("row_tiles" if s.outer == ROWS else "key_tiles")
-    item, tile = s.let(f"tl.program_id(0) // {tiles}", "item"), f"tl.program_id(0) % {tiles}"
+def _begin(s: Source, program: Program, last_first: bool = False) -> tuple[str, str]:
+    """Go to this program's tile, and give its item and its number.
+
+    Programs start in order, and the longest should start first: under causality those of the last
+    rows, or of the first keys. So a band of items takes its tiles together. See `items_in_band`.
+    """
+    tiles, band = s.number("row_tiles" if s.outer == ROWS else "key_tiles"), s.number("band")
+    first_item = s.let(f"tl.program_id(0) // ({band} * {tiles}) * {band}", "first_item")
+    within = s.let(f"tl.program_id(0) - {first_item} * {tiles}", "within")
+    band = s.let(f"tl.minimum({band}, tl.num_programs(0) // {tiles} - {first_item})", "band")
+    item, turn = s.let(f"{first_item} + {within} % {band}", "item"), f"{within} // {band}"
+    tile = s.let(f"{tiles} - 1 - {turn}" if last_first else turn, "tile")
     s.go_to_item(item)
-    tile = f"({tiles} - 1 - {tile})" if last_first else f"({tile})"
     if program.sequences():
         go_to_sequence(s, program, tile)
     else:
         s.go_to(s.outer, tile)
-    return item
+    return item, tile
 
 
 def _finish(s: Source, writes: Iterable[Write], totals: dict[Ref, str]) -> None:

@@ -49,10 +49,10 @@ class Plan(NamedTuple):
 def plan_key(call: Call, inputs: Tensors) -> object:
     """What a plan depends on, beyond the kind of call."""
     memory = [(x.shape, x.stride(), x.data_ptr() % 16) for x in inputs.values()]
-    return _keys_to_split(call), *memory
+    return _most_keys(call), *memory
 
 
-def _keys_to_split(call: Call) -> int:
+def _most_keys(call: Call) -> int:
     """Rounded up to a power of two, so that the steps of decoding share a plan."""
     return min(1 << max(call.key_count() - 1, 0).bit_length(), call.capacity())
 
@@ -98,9 +98,9 @@ def _dtype_name(x: Tensor) -> str:
 @cache
 def card_of(device: torch.device) -> Card:
     if device.type != "cuda":
-        return Card(capability=80, processors=8)
+        return Card(capability=80, processors=8, cache_bytes=2**14)
     found = torch.cuda.get_device_properties(device)
-    return Card(10 * found.major + found.minor, found.multi_processor_count)
+    return Card(10 * found.major + found.minor, found.multi_processor_count, found.L2_cache_size)
 
 
 class _Planner:
@@ -112,9 +112,11 @@ class _Planner:
         pages, page_size, width = call.v.shape[-3:]
         self.sequences = arrays["cu_seqlens"].shape[-1] - 1 if program.sequences() else 1
         self.items, self.rows, self.keys = prod(leading), groups * queries, call.capacity()
-        self.card, self.keys_to_split = card_of(call.q.device), _keys_to_split(call)
+        self.card, self.most_keys = card_of(call.q.device), _most_keys(call)
         self.numbers = {"queries": queries, "keys": self.keys, "pages": pages}
         self.numbers["sequences"] = self.sequences
+        item_bytes = self.most_keys * (depth + width) * call.k.itemsize
+        self.numbers["band"] = tiles.items_in_band(self.card, self.items, item_bytes)
         self.numbers |= {f"size_{axis}": size for axis, size in enumerate(leading)}
         for name in (x.detail for x in program.parameters):
             if name not in (*self.numbers, "offset", "length"):
@@ -150,7 +152,7 @@ class _Planner:
     def split_keys(self) -> None:
         config = self._configure("split")
         blocks = self.items * self.numbers["row_tiles"]
-        splits = tiles.count_splits(self.card, blocks, ceil(self.keys_to_split / config.keys))
+        splits = tiles.count_splits(self.card, blocks, ceil(self.most_keys / config.keys))
         if splits == 1 and self.sequences > 1:  # so many that the workspace would be large
             self._launch(kernels.by_rows, config, blocks)
             return

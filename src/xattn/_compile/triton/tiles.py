@@ -5,6 +5,7 @@ None has been timed.
 
 from enum import IntEnum
 from functools import cache
+from math import ceil
 from typing import Literal, NamedTuple, TypeAlias
 
 from xattn._compile.ir import KEYS, ROWS, Node, Program, Step, inputs_of
@@ -23,6 +24,7 @@ class Config(NamedTuple):
     # of a factor in its registers.
     part: int = 256
     registers: int | None = None  # for each thread; None leaves the choice to the assembler
+    edge_stages: int = 1
 
     def options(self) -> dict[str, int | None]:
         # A product that is fused into a subtraction does not cancel its own rounded value, and
@@ -34,6 +36,7 @@ class Config(NamedTuple):
 class Card(NamedTuple):
     capability: int  # 90 for sm_90
     processors: int
+    cache_bytes: int  # L2
 
 
 # A call with no more rows than this for each key head cannot fill a card, so its keys are split.
@@ -153,6 +156,12 @@ def _split_config(loop: Loop, is_hopper: bool, head_size: int, work: Work) -> Co
         return config._replace(keys=max(config.keys // 2, _SMALLEST))
     rows, keys = (_SMALLEST, 32) if loop == "add by keys" else (min(config.rows, 32), _SMALLEST)
     return config._replace(rows=rows, keys=keys, warps=8, stages=1, part=64)
+
+
+def items_in_band(card: Card, items: int, item_bytes: int) -> int:
+    """Items that run together should keep their keys and values in the cache. Bands are even."""
+    most = max(card.cache_bytes // 2 // max(item_bytes, 1), 1)
+    return ceil(items / ceil(items / most)) if items else 1
 
 
 def count_splits(card: Card, blocks: int, key_tiles: int) -> int:
