@@ -17,6 +17,7 @@ import harness
 import torch
 
 import xattn
+from xattn._api.attention import replays
 from xattn._compile.triton import launch, tiles
 from xattn._compile.triton.tiles import Config, Loop
 from xattn._kernels import table
@@ -124,6 +125,7 @@ def run(case: Case, config: Config | None, call: Callable[[], Any]) -> tuple[Any
 
 def forget_plans() -> None:
     table.answers_by_kind.clear()
+    replays.clear()
 
 
 def compile_one(job: tuple[Case, Config | None]) -> str | None:

@@ -151,12 +151,12 @@ def tiles(queries, keys):
         if "jax" in sys.modules:  # a program that was traced with other tiles must not be reused
             jit = functools.partial(_jit_with_tiles, (queries, keys))
             patch.setattr("xattn._frameworks.jax.execution._jit", jit)
-        replays.clear()
+        forget_answers()
         try:
             yield
         finally:
             _forced.pop()
-            replays.clear()
+            forget_answers()
 
 
 def map_leaves(function, tree):

@@ -7,10 +7,10 @@ import sysconfig
 from functools import cache
 from pathlib import Path
 
-from xattn._core.array import Arrays
+from xattn._core.array import Arrays, Shape
 from xattn._core.call import Call
 from xattn._core.passes import Pass
-from xattn._kernels.base import TYPICAL_TILE, Kernel, Request, Runner
+from xattn._kernels.base import TYPICAL_TILE, Kernel, Replay, Request, Runner
 from xattn._kernels.heads import heads_apart_if_needed
 from xattn._kernels.portable import Tiled
 
@@ -101,6 +101,12 @@ class Triton(Kernel):
         from xattn._kernels.triton_calls import TritonRunner
 
         return heads_apart_if_needed(pass_, TritonRunner(pass_, request))
+
+    def replay(self, runner: Runner, call: Call, out_shape: Shape) -> Replay | None:
+        from xattn._kernels.triton_calls import TritonRunner
+
+        assert isinstance(runner, TritonRunner)
+        return runner.replay(call, out_shape)
 
 
 class WithoutTriton(Tiled):

@@ -9,12 +9,12 @@ from torch import Tensor
 from xattn._compile.trace import SEGMENT_BOUNDS
 from xattn._compile.triton.plan import Plan, make_plan, plan_key
 from xattn._core.array import Arrays, Shape
-from xattn._core.call import Call
+from xattn._core.call import Call, KvGeometry, Result
 from xattn._core.fields import DEPTH, KEYS, TABLE, WIDTH
 from xattn._core.passes import Pass, Schedule, field_of, output_shape
 from xattn._core.visibility import segment_intervals
-from xattn._kernels.base import Request
-from xattn._kernels.memory import result_strides
+from xattn._kernels.base import Replay, Request
+from xattn._kernels.memory import dense_strides, result_strides
 from xattn._memo import Memo
 
 
@@ -47,6 +47,20 @@ class TritonRunner:
         ops = self.request.framework.execution.dense_ops(call.q)
         sums = {name: ops.sum_to(x, output_shape(name, call)) for name, x in outputs.items()}
         return {name: ops.cast(x, self._dtype(name, call)) for name, x in sums.items()}
+
+    def replay(self, call: Call, out_shape: Shape) -> Replay:
+        """It gives q, k and v the axes of a call by their strides, and runs as ever."""
+        names = [name for name in call.arrays() if name in ("q", "k", "v", *call.pools())]
+        first = {name: (getattr(call, name).shape, getattr(call, name).stride()) for name in names}
+        out_strides = dense_strides(out_shape, list(range(len(out_shape))))
+
+        def run(call: Call, kv: KvGeometry) -> Result:
+            geometry = first if kv is None else first | {"k": kv[0], "v": kv[1]}
+            views = {name: getattr(call, name).as_strided(*x) for name, x in geometry.items()}
+            out, *others = self(call.with_arrays(views), {}).values()
+            return Result(out.as_strided(out_shape, out_strides), *others)
+
+        return run
 
     def _inputs(self, call: Call, given: Arrays) -> Arrays:
         framework, inputs = self.request.framework, call.arrays() | given

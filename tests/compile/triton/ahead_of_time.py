@@ -25,6 +25,7 @@ import triton.language as tl
 from triton.backends.compiler import GPUTarget
 
 import xattn
+from xattn._api.attention import replays
 from xattn._compile.triton import launch, plan, tiles
 from xattn._kernels import table
 from xattn._kernels import triton as kernel
@@ -83,7 +84,8 @@ def launches(capability, dtype, depth, case, length=LENGTH, backward=True):
     kernel._gpu_problem = lambda: None
     plan.card_of = lambda _: card
     launch.Launch.start = lambda start, _: found.append(start)
-    table.answers_by_kind.clear()  # they hold the plans for another card
+    for answers in table.answers_by_kind, replays:  # they hold the plans for another card
+        answers.clear()
     dtype, _, precision = dtype.partition("-")
     if case.startswith("paged"):
         paged_step(getattr(torch, dtype), depth, length, *case.split("-")[1:])
