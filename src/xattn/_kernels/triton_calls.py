@@ -57,7 +57,8 @@ class TritonRunner:
         def run(call: Call, kv: KvGeometry) -> Result:
             geometry = first if kv is None else first | {"k": kv[0], "v": kv[1]}
             views = {name: getattr(call, name).as_strided(*x) for name, x in geometry.items()}
-            out, *others = self(call.with_arrays(views), {}).values()
+            outputs: dict[str, Tensor] = self(call.with_arrays(views), {})
+            out, *others = outputs.values()
             return Result(out.as_strided(out_shape, out_strides), *others)
 
         return run

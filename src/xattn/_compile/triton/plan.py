@@ -115,12 +115,10 @@ class _Planner:
         self.card, self.most_keys = card_of(call.q.device), _most_keys(call)
         self.numbers = {"queries": queries, "keys": self.keys, "pages": pages}
         self.numbers["sequences"] = self.sequences
-        item_bytes = self.most_keys * (depth + width) * call.k.itemsize
+        item_bytes = self.most_keys * (depth + width) * arrays["k"].itemsize
         self.numbers["band"] = tiles.items_in_band(self.card, self.items, item_bytes)
         self.numbers |= {f"size_{axis}": size for axis, size in enumerate(leading)}
-        for name in (x.detail for x in program.parameters):
-            if name not in (*self.numbers, "offset", "length"):
-                self.numbers[name] = call.spec.number(name)
+        self.spec = call.spec
 
         inputs = program.refs[: len(signature.inputs)]
         floats = [x.detail for x in program.parameters if x.dtype != "int32"]
@@ -134,7 +132,7 @@ class _Planner:
             groups=max(groups, 1),
             depth=depth,
             width=width,
-            positive=frozenset([name for name in floats if self.numbers[name] > 0]),
+            positive=frozenset([name for name in floats if self._number(name) > 0]),
             contiguous=frozenset(contiguous),
             one_row=frozenset(one_row),
             page_size=None if call.block_table is None else page_size,
@@ -191,10 +189,15 @@ class _Planner:
         kernel, arguments = generate(emit, self.variant, config)
         self.plan.steps.append(_Step(kernel, (count, splits, 1), list(map(self._value, arguments))))
 
+    def _number(self, name: str) -> float:
+        number = self.numbers[name] if name in self.numbers else self.spec.number(name)
+        assert number is not None
+        return number
+
     def _value(self, argument: Argument) -> float | str:
         if argument.axis is None:
-            is_fixed = argument.dtype and argument.name in self.numbers
-            return self.numbers[argument.name] if is_fixed else argument.name
+            changes = argument.dtype is None or argument.name in ("offset", "length")
+            return argument.name if changes else self._number(argument.name)
         x = self.arrays[argument.name]
         return x.stride(argument.axis) // argument.unit if x.shape[argument.axis] > 1 else 0
 
