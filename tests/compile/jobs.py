@@ -10,6 +10,7 @@ from xattn._api.checks.call import check_call
 from xattn._api.layout import arrange, to_call
 from xattn._compile.llvm.launch import JobWriter
 from xattn._core.call import DIFFERENTIABLE
+from xattn._core.passes import backward_inputs, backward_pass, by_array
 
 
 @contextlib.contextmanager
@@ -36,7 +37,9 @@ def both_passes(q, k, v, d_out, implementation="llvm", **options):
     wanted = [name for name in DIFFERENTIABLE if getattr(call, name) is not None]
     result = execution.attend(call, request)
     d_out = to_call(d_out, sizes, sizes.groups, framework)
-    return {"out": result.out, **execution.pull_back(call, request, result, d_out, None, wanted)}
+    given = backward_inputs(result, d_out, None)
+    grads = execution.pull_back(backward_pass(wanted), call, given, request)
+    return {"out": result.out, **by_array(grads)}
 
 
 def assert_same_bits(actual, expected):

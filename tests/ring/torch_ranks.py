@@ -15,6 +15,7 @@ from torch.autograd import forward_ad
 from variants import FUNCTIONS, bind
 
 import xattn
+from xattn._core.call import Call
 from xattn._frameworks.torch.execution import TorchExecution
 from xattn._ring.torch import TorchRing
 
@@ -74,9 +75,10 @@ def trace(case, order):
     def computing(name):
         method = getattr(TorchExecution, name)
 
-        def run(execution, call, *args):
+        def run(execution, *args):
+            call = next(x for x in args if isinstance(x, Call))
             events.append((name, call.q.shape[-2] * call.k.shape[-2]))
-            return method(execution, call, *args)
+            return method(execution, *args)
 
         return mock.patch.object(TorchExecution, name, run)
 

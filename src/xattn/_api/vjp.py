@@ -10,6 +10,7 @@ from xattn._api.keywords import Options, check_keywords, with_keywords
 from xattn._api.layout import arrange, from_call, to_call
 from xattn._api.types import ArrayT
 from xattn._core.call import Array
+from xattn._core.passes import backward_inputs, backward_pass
 from xattn._text import describe
 
 
@@ -105,8 +106,9 @@ def attention_vjp(
                 f"with return_lse, the pullback takes (d_out, d_lse); got {describe(d_result)}"
             )
         d_out = to_call(d_out, sizes, sizes.groups, framework)
-        grads = execution.pull_back(call, precise, saved, d_out, d_lse, ("q", "k", "v"))
-        dq = like_input(grads["q"], q, sizes.groups)
-        return dq, like_input(grads["k"], k, 1), like_input(grads["v"], v, 1)
+        inputs = backward_inputs(saved, d_out, d_lse)
+        grads = execution.pull_back(backward_pass(["q", "k", "v"]), call, inputs, precise)
+        dq = like_input(grads["d_q"], q, sizes.groups)
+        return dq, like_input(grads["d_k"], k, 1), like_input(grads["d_v"], v, 1)
 
     return result, pullback

@@ -8,7 +8,8 @@ belongs to a row and `tile_gradients` what belongs to a tile, so a kernel can sw
 from collections.abc import Collection
 from typing import NamedTuple
 
-from xattn._core.call import Array, Call, Gradients, Result
+from xattn._core.array import Array, Arrays
+from xattn._core.call import Call, Gradients
 from xattn._core.dropout import dropout_factors
 from xattn._core.nonfinite import nan_flags, zero_nonfinite
 from xattn._core.ops import Block, Box, Ops, Span
@@ -34,18 +35,14 @@ class Rows(NamedTuple):
     delta: Array
 
 
-def backward(
-    call: Call,
-    result: Result,
-    d_out: Array,
-    d_log_sum: Array | None,
-    wanted: Collection[str],
-    ops: Ops,
-) -> Gradients:
-    """Gradients in the working precision. ``d_log_sum``, which is also lse's, may be None.
+def backward(call: Call, given: Arrays, outputs: tuple[str, ...], ops: Ops) -> Arrays:
+    """The ``outputs``, such as "d_q", in the working precision.
 
-    ``result`` may come from more keys than ``call`` holds: these keys' share is then returned.
+    ``given`` holds the fields of the forward pass's `Result`, ``d_out``, and perhaps ``d_log_sum``,
+    which is also lse's gradient. That result may come from more keys than ``call`` holds: these
+    keys' share is then returned.
     """
+    wanted = [name.removeprefix("d_") for name in outputs]
 
     def pull_back(grads: Gradients, block: Block) -> Gradients:
         at_rows = block.at_rows()
@@ -57,8 +54,8 @@ def backward(
             return grads
 
         q = load_queries(call, block, ops)
-        d_rows = once_per_row(ops.operand(d_out, at_rows), block, ops)
-        rows = prepare_rows(block, result, d_rows, d_log_sum, ops)
+        d_rows = once_per_row(ops.operand(given["d_out"], at_rows), block, ops)
+        rows = prepare_rows(block, given, d_rows, ops)
 
         def step(state: tuple[Gradients, Array], keys: Span, edge: bool) -> tuple[Gradients, Array]:
             grads, dq = state
@@ -75,23 +72,21 @@ def backward(
         grads = add(grads, query_gradients(call, block, dq, wanted, ops), {})
         return add(grads, sink_gradients(call, block, rows, wanted, ops), {})
 
-    outputs = {f"d_{name}": getattr(call, name).shape for name in wanted}
-    sums = ops.fold_rows(call, pull_back, outputs)
-    return {name: sums[f"d_{name}"] for name in wanted}
+    shapes = {f"d_{name}": getattr(call, name).shape for name in wanted}
+    return ops.fold_rows(call, pull_back, shapes)
 
 
-def prepare_rows(
-    block: Block, result: Result, d_rows: Array, d_log_sum: Array | None, ops: Ops
-) -> Rows:
+def prepare_rows(block: Block, given: Arrays, d_rows: Array, ops: Ops) -> Rows:
     xp, box = ops.xp, block.at_rows()
-    delta = xp.sum(ops.cast(d_rows, ops.dtype) * ops.load(result.out, box), axis=-1, keepdims=True)
-    if d_log_sum is not None:
-        delta = delta - once_per_row(ops.load(d_log_sum, box), block, ops)
-    log_sum = ops.load(result.log_sum, box)
+    terms = ops.cast(d_rows, ops.dtype) * ops.load(given["out"], box)
+    delta = xp.sum(terms, axis=-1, keepdims=True)
+    if "d_log_sum" in given:
+        delta = delta - once_per_row(ops.load(given["d_log_sum"], box), block, ops)
+    log_sum = ops.load(given["log_sum"], box)
     empty = log_sum == -xp.inf
     # An edge tile zeroes a bad d_out, so its NaN goes by the weights to the keys that the row sees.
     log_sum = xp.where(empty, 0.0, log_sum + nan_flags(d_rows, ops))
-    return Rows(ops.load(result.row_max, box), log_sum, xp.where(empty, 0.0, delta))
+    return Rows(ops.load(given["row_max"], box), log_sum, xp.where(empty, 0.0, delta))
 
 
 def tile_gradients(

@@ -43,13 +43,6 @@ def _forward(call: Call, given: Arrays, outputs: tuple[str, ...], ops: Ops) -> A
     return forward(call, ops)._asdict()
 
 
-def _backward(call: Call, given: Arrays, outputs: tuple[str, ...], ops: Ops) -> Arrays:
-    result = Result(*[given[name] for name in Result._fields])
-    wanted = [differentiated(name) for name in outputs]
-    grads = backward(call, result, given["d_out"], given.get("d_log_sum"), wanted, ops)
-    return {f"d_{name}": grads[name] for name in wanted}
-
-
 def _statistics(call: Call, given: Arrays, outputs: tuple[str, ...], ops: Ops) -> Arrays:
     return row_statistics(call, ops)
 
@@ -72,7 +65,7 @@ def backward_pass(wanted: Iterable[str]) -> Pass:
     """It gives the gradients of these arrays of the call, such as "d_q" for "q"."""
     inputs = *Result._fields, "d_out", "d_log_sum"  # the last may be left out
     outputs = tuple([f"d_{name}" for name in wanted])
-    return Pass("backward", _backward, inputs, outputs, Schedule.ADD)
+    return Pass("backward", backward, inputs, outputs, Schedule.ADD)
 
 
 def backward_inputs(result: Result, d_out: Array, d_log_sum: Array | None) -> Arrays:

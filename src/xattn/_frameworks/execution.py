@@ -1,13 +1,13 @@
 """`Execution`: how one library runs a kernel, and gives it a gradient. The default is eager."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
 
 from xattn._core.array import Arrays
-from xattn._core.call import Array, Call, Gradients, Result
+from xattn._core.call import Array, Call, Result
 from xattn._core.ops import Ops
 from xattn._core.passes import Pass
 from xattn._frameworks.eager import EagerOps
@@ -30,17 +30,9 @@ class Execution:
         """The forward pass of the table's kernel, such that the framework can differentiate it."""
         return table.forward(call, request)
 
-    def pull_back(
-        self,
-        call: Call,
-        request: Request,
-        result: Result,
-        d_out: Array,
-        d_log_sum: Array | None,
-        wanted: Collection[str],
-    ) -> Gradients:
-        """The backward pass by itself."""
-        return table.backward(call, request, result, d_out, d_log_sum, wanted)
+    def pull_back(self, pass_: Pass, call: Call, given: Arrays, request: Request) -> Arrays:
+        """A `backward_pass` by itself, such that the framework can differentiate it."""
+        return table.backward(pass_, call, given, request)
 
     def run(self, pass_: Pass, call: Call, given: Arrays, request: Request) -> Arrays:
         """Every output of a pass of `WITHOUT_GRADIENT`, as constants to differentiation."""

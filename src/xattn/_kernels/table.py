@@ -1,11 +1,10 @@
 """The ordered table of kernels, and the one rule that picks from it. `run` is the way in."""
 
-from collections.abc import Collection
 from typing import NamedTuple
 
-from xattn._core.array import Array, Arrays, Shape
-from xattn._core.call import Call, Gradients, Result
-from xattn._core.passes import FORWARD, Pass, backward_inputs, backward_pass, by_array
+from xattn._core.array import Arrays, Shape
+from xattn._core.call import Call, Result
+from xattn._core.passes import FORWARD, Pass
 from xattn._kernels.base import Kernel, Replay, Request, Runner
 from xattn._kernels.cudnn import Cudnn
 from xattn._kernels.llvm import Llvm
@@ -117,15 +116,7 @@ def prepare_replay(call: Call, request: Request, out_shape: Shape) -> Replay | N
     return chosen.replay(runner, call, out_shape)
 
 
-def backward(
-    call: Call,
-    request: Request,
-    result: Result,
-    d_out: Array,
-    d_log_sum: Array | None,
-    wanted: Collection[str],
-) -> Gradients:
-    """Gradients in the working precision, each shaped like its array."""
+def backward(pass_: Pass, call: Call, given: Arrays, request: Request) -> Arrays:
+    """`run` for a `backward_pass`, which not every call has."""
     call.check_differentiable()
-    given = backward_inputs(result, d_out, d_log_sum)
-    return by_array(run(backward_pass(wanted), call, given, request))
+    return run(pass_, call, given, request)

@@ -17,6 +17,7 @@ from xattn._api.layout import arrange
 from xattn._core.array import Index
 from xattn._core.call import ARRAYS, DIFFERENTIABLE, Call, Result
 from xattn._core.ops import State
+from xattn._core.passes import backward_inputs
 from xattn._frameworks.jax.loops import vary_alike
 from xattn._ring import schedule
 from xattn._ring.request import (
@@ -90,7 +91,7 @@ def _backward(ring: JaxRing, saved: _Saved, cotangents: Result) -> tuple[Call]:
     d_out, _, d_log_sum = (None if isinstance(x, SymbolicZero) else x for x in cotangents)
     d_out = jnp.zeros_like(result.out) if d_out is None else d_out
     backward = _first_order(partial(schedule.backward, ring, list(wanted)))
-    grads = backward(call, result, d_out, d_log_sum)
+    grads = backward(call, backward_inputs(result, d_out, d_log_sum))
     return (Call(call.spec, **(dict.fromkeys(ARRAYS) | grads)),)
 
 

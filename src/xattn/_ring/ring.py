@@ -96,7 +96,7 @@ def circulate(
     ring: Ring,
     call: Call,
     meet: Meet,
-    by_query: dict[str, Maybe],
+    by_query: Arrays,
     first_sums: Callable[[Array], Arrays],
     kv_wanted: Collection[str] = (),
 ) -> tuple[Shard, Shard]:

@@ -4,11 +4,11 @@ import operator
 from collections.abc import Collection
 from functools import reduce
 
-from xattn._core import backward as core_backward
 from xattn._core import forward as core_forward
 from xattn._core.array import Array, Arrays
 from xattn._core.call import Call, Gradients, Result
 from xattn._core.ops import Span, whole
+from xattn._core.passes import backward_pass, by_array
 from xattn._core.softmax import Partial, combine, from_result, no_keys
 from xattn._ring.order import chunks_of
 from xattn._ring.ring import Ring, Shard, Sums, add_to, circulate
@@ -37,17 +37,10 @@ def log_sum_exp(ring: Ring, call: Call, result: Result) -> Array:
         return core_forward.log_sum_exp(_without_keys(ring, call), result, ring.ops(call))
 
 
-def backward(
-    ring: Ring,
-    wanted: Collection[str],
-    call: Call,
-    result: Result,
-    d_out: Array,
-    d_log_sum: Array | None,
-) -> Gradients:
+def backward(ring: Ring, wanted: Collection[str], call: Call, given: Arrays) -> Gradients:
     """The gradients of this rank's q, k and v, and its queries' share of the other arrays'.
 
-    Each has the dtype of its input.
+    ``given`` holds the `backward_inputs`. Each gradient has the dtype of its array.
     """
     framework, ops, arrays = ring.framework, ring.ops(call), call.arrays()
     by_pairs = [name for name in wanted if name != "sinks"]
@@ -58,10 +51,8 @@ def backward(
         return ops.zeros({name: (q if name == "q" else arrays[name]).shape for name in staying})
 
     def meet(pair: Call, rows: Arrays, sums: Sums) -> Sums:
-        saved = Result(*(rows[name] for name in Result._fields))
-        grads = framework.execution.pull_back(
-            pair, ring.pair_request, saved, rows["d_out"], rows.get("d_log_sum"), by_pairs
-        )
+        pass_, own = backward_pass(by_pairs), {name: rows[name] for name in given}
+        grads = by_array(framework.execution.pull_back(pass_, pair, own, ring.pair_request))
         q_sums, k_sums = sums
         return add_to(q_sums, grads), add_to(k_sums, grads)
 
@@ -71,10 +62,9 @@ def backward(
         by_sinks = [name for name in wanted if name in ("sinks", "alibi") and "sinks" in arrays]
         if by_sinks:
             queries = _without_keys(ring, call)
-            grads = core_backward.backward(queries, result, d_out, d_log_sum, by_sinks, ops)
+            grads = by_array(backward_pass(by_sinks).run(queries, given, ops))
         if by_pairs:
-            by_query = {**result._asdict(), "d_out": d_out, "d_log_sum": d_log_sum}
-            q_sums, k_sums = circulate(ring, call, meet, by_query, zeros, kv_wanted)
+            q_sums, k_sums = circulate(ring, call, meet, given, zeros, kv_wanted)
         for name in by_pairs:
             if name in ("q", "k", "v"):
                 grads[name] = _join(ring, q_sums if name == "q" else k_sums, name)

@@ -14,6 +14,7 @@ from torch import Tensor
 from xattn._api.checks.limits import check_shards
 from xattn._api.layout import arrange
 from xattn._core.call import ARRAYS, DIFFERENTIABLE, Call, Result, Spec
+from xattn._core.passes import backward_inputs
 from xattn._kernels.table import choose
 from xattn._ring import schedule
 from xattn._ring.request import (
@@ -126,8 +127,8 @@ class _Backward(_FirstOrder):
     @staticmethod
     def forward(ring: TorchRing, wanted: list[str], spec: Spec, *tensors: Tensor) -> Any:
         d_out, d_log_sum, out, row_max, log_sum, *arrays = _detached(tensors)
-        call, result = Call(spec, *arrays), Result(out, row_max, log_sum)
-        grads = schedule.backward(ring, wanted, call, result, d_out, d_log_sum)
+        given = backward_inputs(Result(out, row_max, log_sum), d_out, d_log_sum)
+        grads = schedule.backward(ring, wanted, Call(spec, *arrays), given)
         return tuple(grads[name] for name in wanted)
 
     @staticmethod

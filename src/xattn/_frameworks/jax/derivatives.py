@@ -6,7 +6,7 @@ the kernel's backward pass. Reverse mode then runs only that. Forward mode and h
 differentiate the core's tiled pass.
 """
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import lru_cache, partial
 
@@ -19,10 +19,10 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 from jax.tree_util import PyTreeDef
 
-from xattn._core.backward import backward
-from xattn._core.call import DIFFERENTIABLE, Call, Gradients, Result
+from xattn._core.array import Arrays
+from xattn._core.call import DIFFERENTIABLE, Call, Result
 from xattn._core.forward import forward
-from xattn._core.passes import FORWARD, backward_inputs, backward_pass, by_array
+from xattn._core.passes import FORWARD, Pass, backward_inputs, backward_pass, differentiated
 from xattn._frameworks.jax import passes
 from xattn._frameworks.jax.loops import DenseOps, StagedOps
 from xattn._frameworks.jax.symbolic import has_symbolic_size
@@ -74,20 +74,14 @@ def _attend_jvp(
     return _as_requested(result, call, request), _as_requested(tangent, call, request)
 
 
-def pull_back(
-    call: Call,
-    request: Request,
-    result: Result,
-    d_out: Array,
-    d_log_sum: Array | None,
-    wanted: Collection[str],
-) -> Gradients:
+def pull_back(pass_: Pass, call: Call, given: dict[str, Array], request: Request) -> Arrays:
+    result = Result(*[given[name] for name in Result._fields])
     constants, structure = jax.tree.flatten((call, result))
-    jacobian = _jacobian(request, structure, tuple(wanted))
-    d_log_sum = jnp.zeros_like(result.log_sum) if d_log_sum is None else d_log_sum
-    cotangents = d_out.astype(result.out.dtype), d_log_sum.astype(result.out.dtype)
+    jacobian = _jacobian(request, structure, tuple(map(differentiated, pass_.outputs)))
+    d_log_sum = given["d_log_sum"] if "d_log_sum" in given else jnp.zeros_like(result.log_sum)
+    cotangents = [x.astype(result.out.dtype) for x in (given["d_out"], d_log_sum)]
     grads = _linear_p.bind(*constants, *cotangents, linear=jacobian.transposed())
-    return dict(zip(wanted, grads, strict=True))
+    return dict(zip(pass_.outputs, grads, strict=True))
 
 
 @partial(jax.custom_jvp, nondiff_argnums=(0, 1))
@@ -134,16 +128,16 @@ def _jacobian(request: Request, structure: PyTreeDef, names: tuple[str, ...]) ->
         return jax.jvp(run, [getattr(call, name).astype(ops.dtype) for name in names], tangents)[1]
 
     def transpose(reversible: bool, constants: list[Array], cotangents: list[Array]) -> list[Array]:
-        (call, result), (d_out, d_log_sum) = jax.tree.unflatten(structure, constants), cotangents
+        call, result = jax.tree.unflatten(structure, constants)
+        pass_ = backward_pass(names)
         if reversible:
             ops = _differentiable_ops(call, request, reversible)
             if not choose(call, request).gives_lse:
                 result = forward(call, ops)
-            grads = backward(call, result, d_out, d_log_sum, names, ops)
+            grads = pass_.run(call, backward_inputs(result, *cotangents), ops)
         else:
-            given = backward_inputs(result, d_out, d_log_sum)
-            grads = by_array(passes.run(backward_pass(names), call, given, request))
-        return [grads[name] for name in names]
+            grads = passes.run(pass_, call, backward_inputs(result, *cotangents), request)
+        return [grads[name] for name in pass_.outputs]
 
     jit = partial(jax.jit, static_argnums=0)
     return _Linear(jit(apply), jit(transpose), structure.num_leaves)

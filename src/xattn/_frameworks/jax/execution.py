@@ -1,14 +1,14 @@
 """Runs a kernel on JAX's arrays, under an inner ``jit``, so that an eager call compiles once."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from functools import cache, partial, wraps
-from typing import Any
+from typing import Any, TypeAlias
 
 import jax
 
 from xattn._core.array import Arrays
-from xattn._core.call import Array, Call, Gradients, Result, Spec
+from xattn._core.call import Array, Call, Result, Spec
 from xattn._core.ops import Ops
 from xattn._core.passes import FORWARD, Pass
 from xattn._frameworks.execution import Execution, T
@@ -21,6 +21,8 @@ from xattn._kernels import table
 from xattn._kernels.base import Request
 
 jax.tree_util.register_static(Spec)
+
+_Run: TypeAlias = Callable[[Pass, Call, Arrays, Request], Arrays]  # as `table.run`
 
 
 @cache
@@ -41,84 +43,69 @@ def _with_rank_promotion(function: Callable[..., T]) -> Callable[..., T]:
 
 
 def _on_each_platform(
-    run: Callable[[Request, Call], T], request: Request, call: Call, pass_: Pass = FORWARD
-) -> T:
+    run: _Run, pass_: Pass, call: Call, given: Arrays, request: Request
+) -> Arrays:
     """``run`` for the request's platform, or else for each one on which some kernel takes it."""
+
+    def run_on(platform: str, call: Call) -> Arrays:
+        return run(pass_, call, given, request._replace(platform=platform))
+
+    def is_refused_on(platform: str) -> bool:
+        return table.consider(call, request._replace(platform=platform), pass_).kernel is None
+
     if request.platform is not None:
-        return run(request, call)
-    cpu, other = (request._replace(platform=name) for name in ("cpu", jax.default_backend()))
-    if table.consider(call, cpu, pass_).kernel is None:
-        return run(other, call)
-    if table.consider(call, other, pass_).kernel is None:
-        return run(cpu, call)  # lowering it for the other platform raises with the reason
-    return jax.lax.platform_dependent(call, cpu=partial(run, cpu), default=partial(run, other))
-
-
-def _attend(request: Request, call: Call) -> Result:
-    def run(request: Request, call: Call) -> Result:
-        is_plain = table.choose(call, request).is_differentiable
-        result = table.forward(call, request) if is_plain else derivatives.attend(request, call)
-        if request.for_backward:
-            return result
-        # Every platform's kernel must give the same types.
-        out = request.framework.cast(result.out, call.q.dtype)
-        return result._replace(out=out) if request.need_lse else Result(out)
-
-    return on_explicit_shards(lambda call: _on_each_platform(run, request, vary_alike(call)), call)
-
-
-def _pull_back(request: Request, wanted: tuple[str, ...], call: Call, *rows: Any) -> Gradients:
-    return on_explicit_shards(
-        partial(_pull_back_shard, request, wanted), call, *rows, wanted=wanted
+        return run(pass_, call, given, request)
+    other = jax.default_backend()
+    if is_refused_on("cpu"):
+        return run_on(other, call)
+    if is_refused_on(other):
+        return run_on("cpu", call)  # lowering it for the other platform raises with the reason
+    return jax.lax.platform_dependent(
+        call, cpu=partial(run_on, "cpu"), default=partial(run_on, other)
     )
 
 
-def _pull_back_shard(
-    request: Request, wanted: tuple[str, ...], call: Call, *rows: Any
-) -> Gradients:
-    call, (result, d_out, d_log_sum) = vary_alike((call, rows))
+def _everywhere(run: _Run, pass_: Pass, request: Request, call: Call, given: Arrays) -> Arrays:
+    """``run`` on each device's shard, and for each platform. It gives the needed outputs."""
+    needed = [name for name in pass_.outputs if request.needs(name)]
 
-    def run(request: Request, call: Call) -> Gradients:
-        is_plain = table.choose(call, request).is_differentiable
-        backward = table.backward if is_plain else derivatives.pull_back
-        return backward(call, request, result, d_out, d_log_sum, wanted)
-
-    return _on_each_platform(run, request, call)
-
-
-def _run(pass_: Pass, request: Request, call: Call, given: Arrays) -> Arrays:
     def on_shard(call: Call, given: Arrays) -> Arrays:
         call, given = vary_alike((call, given))
+        return _on_each_platform(run, pass_, call, given, request)
 
-        def run(request: Request, call: Call) -> Arrays:
-            table.choose(call, request, pass_)  # a refusal comes now, not when it is lowered
-            return passes.run(pass_, call, given, request)
+    return on_explicit_shards(on_shard, call, given, needed)
 
-        return _on_each_platform(run, request, call, pass_)
 
+def _forward(pass_: Pass, call: Call, given: Arrays, request: Request) -> Arrays:
+    is_plain = table.choose(call, request).is_differentiable
+    result = table.forward(call, request) if is_plain else derivatives.attend(request, call)
+    # Every platform's kernel must give the same types.
+    if not request.for_backward:
+        result = result._replace(out=request.framework.cast(result.out, call.q.dtype))
+    return {name: x for name, x in result._asdict().items() if request.needs(name)}
+
+
+def _backward(pass_: Pass, call: Call, given: Arrays, request: Request) -> Arrays:
+    is_plain = table.choose(call, request).is_differentiable
+    return (table.backward if is_plain else derivatives.pull_back)(pass_, call, given, request)
+
+
+def _without_gradient(pass_: Pass, call: Call, given: Arrays, request: Request) -> Arrays:
+    table.choose(call, request, pass_)  # a refusal comes now, not when it is lowered
     call, given = jax.lax.stop_gradient((call, given))
-    return on_explicit_shards(on_shard, call, given, outputs=pass_.outputs)
+    return passes.run(pass_, call, given, request)
 
 
 class JaxExecution(Execution):
     def attend(self, call: Call, request: Request) -> Result:
-        return self.jit(_attend, static=1)(request, call)
+        return Result(**self.jit(_everywhere, static=3)(_forward, FORWARD, request, call, {}))
 
-    def pull_back(
-        self,
-        call: Call,
-        request: Request,
-        result: Result,
-        d_out: Array,
-        d_log_sum: Array | None,
-        wanted: Collection[str],
-    ) -> Gradients:
-        return self.jit(_pull_back, static=2)(
-            request, tuple(wanted), call, result, d_out, d_log_sum
-        )
+    def pull_back(self, pass_: Pass, call: Call, given: Arrays, request: Request) -> Arrays:
+        return self.jit(_everywhere, static=3)(_backward, pass_, request, call, given)
 
     def run(self, pass_: Pass, call: Call, given: Arrays, request: Request) -> Arrays:
-        return self.jit(_run, static=2)(pass_, request._replace(need_lse=True), call, given)
+        request = request._replace(need_lse=True)
+        return self.jit(_everywhere, static=3)(_without_gradient, pass_, request, call, given)
 
     def unless_differentiated(
         self, fast: Callable[[Call], Array], plain: Callable[[Call], Array], call: Call

@@ -10,7 +10,7 @@ Only the compiler knows how Auto mesh axes are used, so `on_auto_shards` answers
 
 from collections.abc import Callable, Collection, Sequence
 from math import prod
-from typing import Any, TypeAlias, TypeVar
+from typing import Any, TypeAlias
 
 import jax
 import numpy as np
@@ -19,11 +19,11 @@ from jax.core import ShapedArray
 from jax.experimental.custom_partitioning import custom_partitioning
 from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
 
-from xattn._core.call import Call, Shape
+from xattn._core.array import Arrays, Shape
+from xattn._core.call import FIELDS, Call
 from xattn._core.fields import ROWS
-from xattn._core.passes import field_of
+from xattn._core.passes import differentiated, field_of
 
-T = TypeVar("T")
 MeshAxes: TypeAlias = tuple[str, ...]
 HeadAxes: TypeAlias = Sequence[MeshAxes]  # for each of (*batch, Hkv, G), those that divide it
 
@@ -60,31 +60,26 @@ def _mesh_axes(entry: MeshAxes | str | None) -> MeshAxes:
 
 
 def on_explicit_shards(
-    run: Callable[..., T],
-    call: Call,
-    *rest: Any,
-    wanted: Collection[str] | None = None,
-    outputs: Collection[str] | None = None,
-) -> T:
-    """``run(call, *rest)``: the ``wanted`` gradients, a pass's ``outputs``, or else a `Result`."""
-    arguments = call, *rest
+    run: Callable[[Call, Arrays], Arrays], call: Call, given: Arrays, outputs: Collection[str]
+) -> Arrays:
+    """``run(call, given)``, which gives these ``outputs`` of a pass."""
+    arguments = call, given
     shardings = [jax.typeof(x).sharding for x in jax.tree.leaves(arguments)]
     mesh = next((s.mesh for s in shardings if s.mesh.explicit_axes), None)
     if mesh is None:
         return run(*arguments)
     *heads, rows, _ = map(_mesh_axes, jax.typeof(call.q).sharding.spec)
-    specs = jax.tree.map(lambda x: _spec(x, heads), (as_shared(call), *rest))
+    specs = jax.tree.map(lambda x: _spec(x, heads), (as_shared(call), given))
 
     def place(x: Array, spec: PartitionSpec) -> Array:
         return jax.sharding.reshard(x, NamedSharding(mesh, spec))
 
-    if outputs is not None:
-        by_row = {name: rows if field_of(name).axes[0] == ROWS else () for name in outputs}
-        out_specs = {name: _spec(call.q, heads, axes) for name, axes in by_row.items()}
-    elif wanted is None:
-        out_specs = _spec(call.q, heads, rows)
-    else:
-        out_specs = {name: jax.typeof(getattr(call, name)).sharding.spec for name in wanted}
+    def output_spec(name: str) -> PartitionSpec:
+        if differentiated(name) in FIELDS:  # a gradient is sharded like its array
+            return jax.typeof(getattr(call, differentiated(name))).sharding.spec
+        return _spec(call.q, heads, rows if field_of(name).axes[0] == ROWS else ())
+
+    out_specs = {name: output_spec(name) for name in outputs}
     # Not shard_map, which gathers an Explicit axis that vmap maps over.
     with jax.sharding.use_abstract_mesh(mesh):
         whole = jax.sharding.auto_axes(run, axes=mesh.explicit_axes, out_sharding=out_specs)

@@ -5,17 +5,18 @@ runs any such `_Pass`, and differentiates it by running another. The forward pas
 pullback are the kernel's. The others differentiate the core's dense pass, one strip at a time.
 """
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from xattn._core.array import Arrays, Shapes
-from xattn._core.call import ARRAYS, FIELDS, Call, Gradients, Result, Shape, Spec
+from xattn._core.call import ARRAYS, FIELDS, Call, Result, Shape, Spec
 from xattn._core.fields import DEPTH, KEYS, ROWS, TABLE, WIDTH, Axes
 from xattn._core.forward import forward
 from xattn._core.ops import Block, Ops
+from xattn._core.passes import Pass, backward_inputs, backward_pass, differentiated
 from xattn._frameworks.plan import reach
 from xattn._frameworks.torch import operators
 from xattn._frameworks.torch.modes import is_wrapper, no_autocast, traced
@@ -148,12 +149,13 @@ class _Backward(_Pullback):
         call, result = Call(self.spec, *tensors[: len(ARRAYS)]), Result(*tensors[-3:])
         d_out, _, d_log_sum = tensors[len(ARRAYS) : -3]
         d_out = torch.zeros_like(result.out) if d_out is None else d_out
-        names = [ARRAYS[n] for n in self.wanted]
+        pass_ = backward_pass([ARRAYS[n] for n in self.wanted])
         by_operator = traced() or is_wrapper(d_out) or is_wrapper(d_log_sum)  # which unwraps them
         run = operators.pull_back if by_operator else table.backward
-        grads: dict[str, Tensor] = run(call, self.request, result, d_out, d_log_sum, names)
-        types = self.result_types(tensors)
-        return [grads.pop(name).to(dtype) for name, (_, dtype) in zip(names, types, strict=True)]
+        given = backward_inputs(result, d_out, d_log_sum)
+        grads: dict[str, Tensor] = run(pass_, call, given, self.request)
+        types = zip(pass_.outputs, self.result_types(tensors), strict=True)
+        return [grads.pop(name).to(dtype) for name, (_, dtype) in types]
 
 
 class _Pushforward(_Pass):
@@ -246,15 +248,9 @@ def attend(call: Call, request: Request) -> Result:
     return Result(*_Run.apply(_Forward(call.spec, request), *call[1:]))
 
 
-def pull_back(
-    call: Call,
-    request: Request,
-    result: Result,
-    d_out: Tensor,
-    d_log_sum: Tensor,
-    wanted: Collection[str],
-) -> Gradients:
-    places = [ARRAYS.index(name) for name in wanted]
+def pull_back(pass_: Pass, call: Call, given: dict[str, Tensor], request: Request) -> Arrays:
+    places = [ARRAYS.index(differentiated(name)) for name in pass_.outputs]
     job = _Backward(_Forward(call.spec, request), places, work_dtype(call.q))
-    grads = _Run.apply(job, *call[1:], d_out, None, d_log_sum, *map(Tensor.detach, result))
-    return dict(zip(wanted, grads, strict=True))
+    gradients = given["d_out"], None, given.get("d_log_sum")  # of the fields of `Result`
+    result = [given[name].detach() for name in Result._fields]
+    return dict(zip(pass_.outputs, _Run.apply(job, *call[1:], *gradients, *result), strict=True))

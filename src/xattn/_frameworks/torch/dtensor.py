@@ -4,14 +4,14 @@ q's placement decides that of the other arrays, and a plain tensor counts as rep
 length or depth is gathered.
 """
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
 
 from xattn._core.array import Arrays
-from xattn._core.call import Call, Gradients, Result, Shape
+from xattn._core.call import Call, Result, Shape
 from xattn._core.ops import Box, Span
 from xattn._core.passes import Pass, output_shape
 from xattn._frameworks.torch.ops import DenseOps
@@ -40,8 +40,6 @@ class _Shards:
 
     def local(self, x: Tensor, is_pool: bool = False) -> Tensor:
         """Ranks that share an array each find one term of its gradient."""
-        if x is None:
-            return None
         # A pool's pages stand where G does, and every head of a group needs them all.
         shape = (*x.shape[:-3], 1) if is_pool else x.shape
         x = _distributed(x, self.mesh).redistribute(self.mesh, self.placements(shape, Replicate()))
@@ -62,21 +60,6 @@ def attend(run: Callable[[Call, Request], Result], call: Call, request: Request)
     shards, rows = _Shards(call.q), call.q.shape[:-1]
     found = run(shards.call(call), request)
     return Result(*(None if x is None else shards.joined(x, (*rows, x.shape[-1])) for x in found))
-
-
-def pull_back(
-    run: Callable[..., Gradients],
-    call: Call,
-    request: Request,
-    result: Result,
-    d_out: Tensor,
-    d_log_sum: Tensor,
-    wanted: Collection[str],
-) -> Gradients:
-    shards = _Shards(call.q)
-    saved, given = Result(*map(shards.local, result)), map(shards.local, (d_out, d_log_sum))
-    grads = run(shards.call(call), request, saved, *given, wanted)
-    return {name: shards.joined(x, getattr(call, name).shape) for name, x in grads.items()}
 
 
 def run_pass(

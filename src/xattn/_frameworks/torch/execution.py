@@ -1,13 +1,13 @@
 """Runs a kernel on tensors, by the route that autograd, a transform or a compiler can follow."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
 
 from xattn._core.array import Arrays
-from xattn._core.call import Array, Call, Gradients, Result
+from xattn._core.call import Array, Call, Result
 from xattn._core.ops import Ops
 from xattn._core.passes import Pass
 from xattn._frameworks.execution import Execution, T
@@ -43,22 +43,13 @@ class TorchExecution(Execution):
         by_operator = traced and not modes.transformed()
         return (operators if by_operator else derivatives).attend(call, request)
 
-    def pull_back(
-        self,
-        call: Call,
-        request: Request,
-        result: Result,
-        d_out: Array,
-        d_log_sum: Array | None,
-        wanted: Collection[str],
-    ) -> Gradients:
+    def pull_back(self, pass_: Pass, call: Call, given: Arrays, request: Request) -> Arrays:
         if modes.is_distributed(call.q):
             from xattn._frameworks.torch import dtensor
 
-            given = result, d_out, d_log_sum, wanted
-            return dtensor.pull_back(self.pull_back, call, request, *given)
+            return dtensor.run_pass(self.pull_back, pass_, call, given, request)
         route = operators if torch.compiler.is_compiling() else derivatives
-        return route.pull_back(call, request, result, d_out, d_log_sum, wanted)
+        return route.pull_back(pass_, call, given, request)
 
     def run(self, pass_: Pass, call: Call, given: Arrays, request: Request) -> Arrays:
         if modes.is_distributed(call.q):

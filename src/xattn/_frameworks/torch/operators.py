@@ -5,13 +5,13 @@ are still skipped by the values of masks and lengths at run time. A node holds `
 as the user gave it, so a saved program takes the best kernel of the machine that runs it.
 """
 
-from collections.abc import Collection
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from xattn._core import passes
+from xattn._core.array import Arrays
 from xattn._core.call import DIFFERENTIABLE, FIELDS, Call, Gradients, Result, check_lengths
 from xattn._core.fields import DEPTH, KEYS, ROWS, WIDTH
 from xattn._frameworks.torch import schema
@@ -95,9 +95,10 @@ def _backward(*arguments: Any) -> list[Tensor]:
             "derivative of attention. Take it outside torch.compile"
         )
     call, request, *result, d_out, d_log_sum, names = _BACKWARD.unpack(arguments)
-    request, wanted = request._replace(for_backward=True), names.split()
-    grads = table.backward(call, request, Result(*result), d_out, d_log_sum, wanted)
-    return list(map(as_promised, map(grads.get, wanted), _backward_types(*arguments)))
+    pass_ = passes.backward_pass(names.split())
+    given = passes.backward_inputs(Result(*result), d_out, d_log_sum)
+    grads = table.backward(pass_, call, given, request._replace(for_backward=True))
+    return list(map(as_promised, map(grads.get, pass_.outputs), _backward_types(*arguments)))
 
 
 def _backward_types(*arguments: Any) -> list[Tensor]:
@@ -119,8 +120,7 @@ def _differentiate(ctx: Any, d_out: Tensor, _: Tensor, d_log_sum: Tensor) -> tup
     needed = dict(zip(names, ctx.needs_input_grad, strict=True))
     wanted = [name for name in DIFFERENTIABLE if needed.get(name)]
     d_out = torch.zeros_like(result.out) if d_out is None else d_out
-    grads: dict[str, Tensor] = pull_back(call, ctx.request, result, d_out, d_log_sum, wanted)
-    grads = {name: x.to(getattr(call, name).dtype) for name, x in grads.items()}
+    grads = gradients(call, wanted, passes.backward_inputs(result, d_out, d_log_sum), ctx.request)
     return tuple(map(grads.get, names))
 
 
@@ -151,13 +151,14 @@ def attend(call: Call, request: Request) -> Result:
     return Result(*_forward(*FORWARD.pack(call, request)))
 
 
-def pull_back(
-    call: Call,
-    request: Request,
-    result: Result,
-    d_out: Tensor,
-    d_log_sum: Tensor,
-    wanted: Collection[str],
-) -> Gradients:
-    grads = _backward(*_BACKWARD.pack(call, request, *result, d_out, d_log_sum, " ".join(wanted)))
-    return dict(zip(wanted, grads, strict=True))
+def pull_back(pass_: passes.Pass, call: Call, given: Arrays, request: Request) -> dict[str, Tensor]:
+    inputs = [given.get(name) for name in pass_.inputs]
+    names = " ".join([passes.differentiated(name) for name in pass_.outputs])
+    grads = _backward(*_BACKWARD.pack(call, request, *inputs, names))
+    return dict(zip(pass_.outputs, grads, strict=True))
+
+
+def gradients(call: Call, wanted: list[str], given: Arrays, request: Request) -> Gradients:
+    """`pull_back` as autograd wants it: each gradient has the name and dtype of its array."""
+    grads = pull_back(passes.backward_pass(wanted), call, given, request)
+    return {name: grads[f"d_{name}"].to(getattr(call, name).dtype) for name in wanted}

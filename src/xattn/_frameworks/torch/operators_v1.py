@@ -10,6 +10,7 @@ from torch import Tensor
 
 from xattn._core.call import Call, Spec
 from xattn._core.forward import log_sum_exp
+from xattn._core.passes import backward_inputs
 from xattn._frameworks.lookup import framework_of
 from xattn._frameworks.torch import operators
 from xattn._frameworks.torch.ops import DenseOps
@@ -45,11 +46,8 @@ def _forward(*arguments: Any) -> tuple[Tensor, Tensor]:
 def _backward(*arguments: Any) -> list[Tensor]:
     """lse alone is too coarse for the backward pass, so the forward pass runs again."""
     call, request, _, _, d_out, d_lse, names = _unpack(arguments)
-    wanted = names.split()
-    grads: dict[str, Tensor] = operators.pull_back(
-        call, request, operators.attend(call, request), d_out, d_lse, wanted
-    )
-    return [grads[name].to(getattr(call, name).dtype) for name in wanted]
+    given = backward_inputs(operators.attend(call, request), d_out, d_lse)
+    return list(operators.gradients(call, names.split(), given, request).values())
 
 
 _LIBRARY = torch.library.Library("xattn", "FRAGMENT")
