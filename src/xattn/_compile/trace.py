@@ -26,7 +26,7 @@ from xattn._core.ops import Block, Box, Ops, Span
 from xattn._core.passes import Pass, field_of
 
 # What stands for an `Array` here: a `Ref` for one in memory, and a `Tile` for one that is computed.
-Traced: TypeAlias = Any
+RefOrTile: TypeAlias = Any
 
 # What `visibility.segment_intervals` gives, which a kernel takes beside the ids.
 SEGMENT_BOUNDS = ("segment_start", "segment_stop", "segment_unbroken_stop")
@@ -122,10 +122,10 @@ class _TracedOps(Ops):
     differentiable = False
     loop: _KeyLoop  # `fold_keys` sets it
 
-    def __init__(self, signature: Signature, refs: dict[str, Traced]) -> None:
+    def __init__(self, signature: Signature, refs: dict[str, RefOrTile]) -> None:
         super().__init__(Namespace(Graph(signature.dtype)), signature.dtype, None)
         spec: Any = _TracedSpec(self, signature)
-        arrays: list[Traced] = [refs.get(name) for name in ARRAYS]
+        arrays: list[RefOrTile] = [refs.get(name) for name in ARRAYS]
         self.call, self.refs = Call(spec, *arrays), refs
         self.parameters: dict[str, Node] = {}
         self.writes: list[Write] = []
@@ -192,7 +192,7 @@ class _TracedOps(Ops):
         start, stop = visibility.row_intervals(self.call, self.block, self)
         if not isinstance(start, Tile):
             start = self.xp.full((), start, "int32")
-        reasons: list[Traced] = visibility.masked_pairs(self.call, self.block, self.tile, self)
+        reasons: list[RefOrTile] = visibility.masked_pairs(self.call, self.block, self.tile, self)
         masked = reduce(operator.or_, reasons).node if reasons else None
         walk = Walk((start.node,), (stop.node,), (), masked, None)
         if self.call.q_ids is not None:
@@ -207,45 +207,47 @@ class _TracedOps(Ops):
             surely, possibly = (self.xp.broadcast_to(x, p.shape).node for x in bounds)
             walk = walk._replace(bounds=(surely, possibly))
         if walk.full_stops or walk.bounds:  # neither says which of the edges are empty
-            hidden: Traced = visibility.hidden_pairs(self.call, self.block, self.tile, self)
+            hidden: RefOrTile = visibility.hidden_pairs(self.call, self.block, self.tile, self)
             walk = walk._replace(hidden=hidden.node)
         return walk
 
-    def take(self, x: Traced, box: Box) -> Traced:
+    def take(self, x: RefOrTile, box: Box) -> RefOrTile:
         return self.xp.make(
             "load", self.dtype if "float" in x.dtype else x.dtype, x.shape, detail=x
         )
 
-    def operand(self, x: Traced, box: Box) -> Traced:
+    def operand(self, x: RefOrTile, box: Box) -> RefOrTile:
         return self.xp.make("load", self.operand_dtype, x.shape, detail=x)
 
     def take_from_pages(self, call: Call, block: Block, keys: Span) -> Arrays:
         """A code generator follows the table as it loads."""
         return {name: x for name in POOLS if (x := getattr(call, name)) is not None}
 
-    def add_at(self, x: Traced, box: Box, update: Traced) -> Traced:
+    def add_at(self, x: RefOrTile, box: Box, update: RefOrTile) -> RefOrTile:
         self.writes.append(Write(x, update.node, adds=True))
         return x
 
-    def put_at(self, x: Traced, box: Box, update: Traced) -> Traced:
+    def put_at(self, x: RefOrTile, box: Box, update: RefOrTile) -> RefOrTile:
         self.writes.append(Write(x, update.node, adds=False))
         return x
 
-    def gather(self, x: Traced, block: Block, index: Traced) -> Traced:
+    def gather(self, x: RefOrTile, block: Block, index: RefOrTile) -> RefOrTile:
         return self.xp.make("gather", x.dtype, index.shape, index, detail=x)
 
-    def scatter_add(self, x: Traced, block: Block, index: Traced, update: Traced) -> Traced:
+    def scatter_add(
+        self, x: RefOrTile, block: Block, index: RefOrTile, update: RefOrTile
+    ) -> RefOrTile:
         self.writes.append(
             Write(x, update.node, True, self.xp.broadcast_to(index, update.shape).node)
         )
         return x
 
-    def number(self, value: Any, dtype: Any) -> Traced:
+    def number(self, value: Any, dtype: Any) -> RefOrTile:
         return value if isinstance(value, Tile) else super().number(value, dtype)
 
-    def matmul(self, x: Traced, y: Traced) -> Traced:
+    def matmul(self, x: RefOrTile, y: RefOrTile) -> RefOrTile:
         return self.xp.matmul(x, y)
 
-    def indices(self, span: Span, shift: Any = 0) -> Traced:
+    def indices(self, span: Span, shift: Any = 0) -> RefOrTile:
         index = self.xp.make("index", "int32", (span.size,))
         return index + shift if isinstance(shift, Tile) or shift else index

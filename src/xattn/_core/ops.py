@@ -213,5 +213,5 @@ class Ops:
 def whole(call: Call) -> Block:
     """Every query against every key."""
     count = call.capacity()
-    plan = [KeyTile(Span(0, count), call.hides_keys())] if count else []
-    return Block((), Span(0, call.q.shape[-2]), plan)
+    visits = [KeyTile(Span(0, count), call.hides_keys())] if count else []
+    return Block((), Span(0, call.q.shape[-2]), visits)

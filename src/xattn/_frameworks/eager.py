@@ -8,7 +8,7 @@ from xattn._core.array import Array, Arrays, Device, DType, Namespace, Shapes
 from xattn._core.call import Call
 from xattn._core.ops import Block, Box, KeyTile, Ops
 from xattn._core.visibility import hidden_pairs, key_visibility
-from xattn._frameworks.plan import Reach, ToHost, index, plan_blocks
+from xattn._frameworks.plan import StripKeys, ToHost, index, plan_blocks
 from xattn._kernels.tiling import TileShape
 
 
@@ -38,15 +38,15 @@ class EagerOps(Ops):
 
         return [x._replace(visits=[t for t in x.visits if not is_empty(x, t)]) for x in blocks]
 
-    def read_visibility(self, call: Call, reaches: list[Reach]) -> Iterable[np.ndarray | None]:
-        flags = (self.xp.stack(key_visibility(call, x.strip, x.keys, self)) for x in reaches)
-        if self.on_cpu or not reaches:
+    def read_visibility(self, call: Call, strips: list[StripKeys]) -> Iterable[np.ndarray | None]:
+        flags = (self.xp.stack(key_visibility(call, x.strip, x.keys, self)) for x in strips)
+        if self.on_cpu or not strips:
             return map(self.to_host, flags)
         # One transfer for all of them, since each makes the host wait for the device.
         joined = self.to_host(self.xp.concat(list(flags), axis=1))
         if joined is None:
-            return [None] * len(reaches)
-        return np.split(joined, np.cumsum([x.keys.size for x in reaches[:-1]], dtype=int), axis=1)
+            return [None] * len(strips)
+        return np.split(joined, np.cumsum([x.keys.size for x in strips[:-1]], dtype=int), axis=1)
 
     def map_rows(self, call: Call, body: Callable[[Block], Arrays], outputs: Shapes) -> Arrays:
         blocks = self.blocks(call)

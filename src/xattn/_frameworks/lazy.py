@@ -13,7 +13,7 @@ from xattn._core.ops import Block, Box, Ops, Span
 from xattn._frameworks.base import Framework
 from xattn._frameworks.eager import EagerOps
 from xattn._frameworks.execution import Execution
-from xattn._frameworks.plan import Reach
+from xattn._frameworks.plan import StripKeys
 from xattn._kernels import tiling
 
 # Each operation is a node of a graph, so tiles are large, and span every item and head.
@@ -26,8 +26,8 @@ class LazyDenseOps(Ops):
 
 
 class LazyOps(EagerOps, LazyDenseOps):
-    def read_visibility(self, call: Call, reaches: list[Reach]) -> Iterable[None]:
-        return [None] * len(reaches)
+    def read_visibility(self, call: Call, strips: list[StripKeys]) -> Iterable[None]:
+        return [None] * len(strips)
 
     def map_rows(self, call: Call, body: Callable[[Block], Arrays], outputs: Shapes) -> Arrays:
         parts = [body(block) for block in self.blocks(call)]

@@ -27,7 +27,7 @@ class _Run(NamedTuple):
     kind: int  # the strip sees none of these keys, some of their pairs, or all
 
 
-class Reach(NamedTuple):
+class StripKeys(NamedTuple):
     """A strip, and the keys that it sees by position."""
 
     strip: Block
@@ -36,7 +36,7 @@ class Reach(NamedTuple):
 
 # Both give None where values cannot be read. The second stacks the flags of `key_visibility`.
 ToHost: TypeAlias = Callable[[Array], np.ndarray | None]
-ReadVisibility: TypeAlias = Callable[[Call, list[Reach]], Iterable[np.ndarray | None]]
+ReadVisibility: TypeAlias = Callable[[Call, list[StripKeys]], Iterable[np.ndarray | None]]
 
 
 def index(box: Box, shape: Shape) -> tuple[EllipsisType | slice, ...]:
@@ -51,7 +51,7 @@ def index(box: Box, shape: Shape) -> tuple[EllipsisType | slice, ...]:
 def plan_blocks(
     call: Call, tiles: TileShape, to_host: ToHost, read_visibility: ReadVisibility
 ) -> list[Block]:
-    """Every block of the call, with a list of `KeyTile` as its plan."""
+    """Every block of the call, with a list of `KeyTile` as its `Block.visits`."""
     *heads, rows, _ = call.q.shape
     if 0 in heads or rows == 0:
         return []
@@ -74,15 +74,15 @@ def plan_blocks(
         runs_by_strip.append(_runs_by_position(block_bounds(call, strip.rows, ranges)))
     if call.has_patterns():
         pairs = zip(strips, runs_by_strip, strict=True)
-        reaches = [Reach(strip, _hull(runs)) for strip, runs in pairs if runs]
-        flags = iter(read_visibility(call, reaches))
+        with_keys = [StripKeys(strip, _hull(runs)) for strip, runs in pairs if runs]
+        flags = iter(read_visibility(call, with_keys))
         runs_by_strip = [_narrow(runs, next(flags)) if runs else [] for runs in runs_by_strip]
 
     blocks = []
     for strip, runs in zip(strips, runs_by_strip, strict=True):
-        plan = _cut(runs, tiles)
+        visits = _cut(runs, tiles)
         inner = [spans if at is None else [at] for spans, at in zip(cuts, strip.heads, strict=True)]
-        blocks += [Block(box, strip.rows, plan) for box in product(*inner)]
+        blocks += [Block(box, strip.rows, visits) for box in product(*inner)]
     return blocks
 
 
@@ -115,8 +115,8 @@ def _row_cuts(
     return [0, *cuts[1:-1][is_long[:-1] | is_long[1:]].tolist(), rows]
 
 
-def reach(block: Block) -> Span:
-    """One span over all the tiles of a block's plan."""
+def visited_keys(block: Block) -> Span:
+    """One span over all the tiles that a block visits."""
     if not block.visits:
         return Span(0, 0)
     first, last = block.visits[0].keys, block.visits[-1].keys
@@ -175,10 +175,10 @@ def _cut(runs: list[_Run], tiles: TileShape) -> list[KeyTile]:
     def treated_as(run: _Run) -> int:
         return run.kind if len(runs) == 1 or run.stop - run.start >= tiles.grain else _EDGE
 
-    plan = []
+    visits = []
     for kind, group in groupby(runs, treated_as):
         if kind != _EMPTY:
             keys = _hull(list(group))
             spans = _spans(keys.start, keys.start + keys.size, even_split(keys.size, tiles.keys))
-            plan += [KeyTile(span, is_edge=kind == _EDGE) for span in spans]
-    return plan
+            visits += [KeyTile(span, is_edge=kind == _EDGE) for span in spans]
+    return visits

@@ -22,7 +22,7 @@ from xattn._frameworks.jax.loops import vary_alike
 from xattn._ring import schedule
 from xattn._ring.request import (
     REPLICATED,
-    Checked,
+    CheckedRank,
     Facts,
     Settings,
     check_agreement,
@@ -163,7 +163,9 @@ def _axis_size(axis_name: Hashable) -> int:
         raise ValueError(f"{expected}, which is not bound here") from None
 
 
-def attend(check: Callable[[], Checked], group: Any, axis_name: Hashable, check_ranks: bool) -> Any:
+def attend(
+    check: Callable[[], CheckedRank], group: Any, axis_name: Hashable, check_ranks: bool
+) -> Any:
     if group is not None:
         raise TypeError("group is for PyTorch tensors: with JAX arrays, pass axis_name")
     size = _axis_size(axis_name)

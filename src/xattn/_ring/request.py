@@ -47,10 +47,10 @@ class Settings(NamedTuple):
         return present(framework.cast(result.out, call.q.dtype), lse, self.sizes, framework)
 
 
-Checked: TypeAlias = tuple[Settings, Call, Facts]
+CheckedRank: TypeAlias = tuple[Settings, Call, Facts]
 
 
-def check_request(arrays: dict[str, Any], order: str, options: dict[str, Any]) -> Checked:
+def check_request(arrays: dict[str, Any], order: str, options: dict[str, Any]) -> CheckedRank:
     """The call is not yet arranged."""
     for name, advice in _REFUSED.items():
         if options.pop(name, None) is not None:

@@ -18,7 +18,7 @@ from xattn._core.passes import backward_inputs
 from xattn._kernels.table import choose
 from xattn._ring import schedule
 from xattn._ring.request import (
-    Checked,
+    CheckedRank,
     Facts,
     Settings,
     check_agreement,
@@ -170,7 +170,7 @@ def _check_tensors(settings: Settings, call: Call, group: Group, axis_name: Hash
 
 
 def attend(
-    check: Callable[[], Checked], group: Group, axis_name: Hashable, check_ranks: bool
+    check: Callable[[], CheckedRank], group: Group, axis_name: Hashable, check_ranks: bool
 ) -> Any:
     if torch.compiler.is_compiling():  # a graph break: the schedule depends on the rank
         return torch.compiler.disable(attend)(check, group, axis_name, check_ranks)

@@ -40,7 +40,7 @@ class KeyList(NamedTuple):
     ahead: Value
 
 
-class Arrays:
+class CallerArrays:
     def __init__(
         self, f: Function, job: JobReader, cursor: Cursor, lanes: int, key_list: KeyList
     ) -> None:

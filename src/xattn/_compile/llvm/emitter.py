@@ -5,18 +5,18 @@ from contextlib import contextmanager
 
 from xattn._compile.ir import DEPTH, KEYS, ROWS, WIDTH, Ref
 from xattn._compile.llvm import packing, products, routines, tables
-from xattn._compile.llvm.arrays import KEYS_AHEAD, Arrays, KeyList, Strided
+from xattn._compile.llvm.arrays import KEYS_AHEAD, CallerArrays, KeyList, Strided
 from xattn._compile.llvm.builder import Value, Variable, Word
 from xattn._compile.llvm.fusion import Level
 from xattn._compile.llvm.instructions import (
     Buffer,
-    Choice,
+    BufferLayout,
     Clear,
     Code,
     Dot,
+    IfFits,
     Instruction,
     Interleave,
-    Layout,
     Map,
     Once,
     Pad,
@@ -43,10 +43,10 @@ class Emitter:
         self.f, self.job, self.lanes = job.f, job, target.lanes(job.program.dtype)
         zero, sizes = self.f.word(0), {DEPTH: job.header.depth, WIDTH: job.header.width}
         self.cursor = Cursor(sizes, block=zero, tile=Keys(zero, zero), first_needed_key=zero)
-        lists = [Buffer("int64", Layout(KEYS), Level.STEP) for _ in KeyList._fields]
+        lists = [Buffer("int64", BufferLayout(KEYS), Level.STEP) for _ in KeyList._fields]
         self.scratch = Scratch(job.header, self.cursor, plan.buffers + lists, microkernel)
         key_list = KeyList(*[self.scratch[x].address for x in lists])
-        self.arrays = Arrays(self.f, job, self.cursor, self.lanes, key_list)
+        self.arrays = CallerArrays(self.f, job, self.cursor, self.lanes, key_list)
         self.loops = Loops(
             self.arrays, self.scratch, plan.rough_exps if target.has("avx512dq") else ()
         )
@@ -110,7 +110,7 @@ class Emitter:
                 self.loops.dot(instruction)
             case Product():
                 products.multiply(f, instruction.microkernel, *self._operands(instruction))
-            case Choice(product, otherwise):
+            case IfFits(product, otherwise):
                 operands, stored = self._operands(product)
                 fits = products.fits(f, product.microkernel, operands, stored)
                 with f.when(fits):

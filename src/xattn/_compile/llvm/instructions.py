@@ -11,14 +11,14 @@ from xattn._compile.llvm.fusion import Level
 from xattn._compile.llvm.products import Microkernel, Start
 
 
-class Layout(NamedTuple):
+class BufferLayout(NamedTuple):
     lane: str  # the axis along memory, and so in the lanes of a vector
     other: str | None = None  # the axis of the lines; a column has one line
     paired: str | None = None  # either of those, for a factor of a matrix unit: see `packing`
 
     @staticmethod
-    def of(node: Node, lane: str, paired: str | None = None) -> "Layout":
-        return Layout(lane, next((axis for axis in node.axes if axis != lane), None), paired)
+    def of(node: Node, lane: str, paired: str | None = None) -> "BufferLayout":
+        return BufferLayout(lane, next((axis for axis in node.axes if axis != lane), None), paired)
 
     @property
     def pairs_lines(self) -> bool:
@@ -30,14 +30,14 @@ class Buffer:
     """A piece of scratch memory."""
 
     dtype: str
-    layout: Layout
+    layout: BufferLayout
     level: Level
 
 
 class Body(NamedTuple):
     """What a fused loop does for one vector: read, compute in this order, and store."""
 
-    layout: Layout
+    layout: BufferLayout
     inputs: dict[Node, Buffer]
     computed: list[Node]
     outputs: list[tuple[Node, Buffer]]
@@ -117,7 +117,7 @@ class Product(NamedTuple):
     factors: Buffer | None
 
 
-class Choice(NamedTuple):
+class IfFits(NamedTuple):
     """``product`` if the sizes and strides of the call fit its microkernel."""
 
     product: Product
@@ -132,7 +132,7 @@ class Once(NamedTuple):
 
 
 _Move: TypeAlias = Read | Store | Scatter | Transpose | Interleave | Pad | Clear
-Instruction: TypeAlias = _Move | Map | Reduce | Dot | Product | Choice | Once
+Instruction: TypeAlias = _Move | Map | Reduce | Dot | Product | IfFits | Once
 Code: TypeAlias = list[Instruction]
 
 

@@ -5,8 +5,8 @@ from xattn._compile.listing import Listing, indented, join_sections
 from xattn._compile.llvm.instructions import (
     Body,
     Buffer,
-    Choice,
     Code,
+    IfFits,
     Instruction,
     Map,
     Once,
@@ -61,7 +61,7 @@ class _Writer:
                 return [f"Reduce {total}, with {body.layout.lane} in the lanes:", *self._body(body)]
             case Product():
                 return [self._product(instruction)]
-            case Choice(product, otherwise):
+            case IfFits(product, otherwise):
                 first = ["If the sizes fit:", *indented([self._product(product)])]
                 return [*first, "Otherwise:", *indented(self.code(otherwise))]
             case Once(_, code):

@@ -7,12 +7,12 @@ from typing import NamedTuple
 
 from xattn._compile.ir import KEYS, Node
 from xattn._compile.llvm import packing, tables
-from xattn._compile.llvm.arrays import Arrays
+from xattn._compile.llvm.arrays import CallerArrays
 from xattn._compile.llvm.builder import Value, Variable, vector
 from xattn._compile.llvm.elementwise import FUNCTIONS, TYPES, convert, rough_exp
 from xattn._compile.llvm.instructions import Body, Buffer, Dot, Query, Reduce
 from xattn._compile.llvm.routines import read_scratch, write_scratch
-from xattn._compile.llvm.scratch import Index, Scratch
+from xattn._compile.llvm.scratch import Position, Scratch
 
 
 class _Fold(NamedTuple):
@@ -36,7 +36,7 @@ _FOLDS = {
 
 
 class Loops:
-    def __init__(self, arrays: Arrays, scratch: Scratch, rough_exps: Container[Node]) -> None:
+    def __init__(self, arrays: CallerArrays, scratch: Scratch, rough_exps: Container[Node]) -> None:
         self.arrays, self.scratch, self.rough_exps = arrays, scratch, rough_exps
         self.f, self.lanes, self.count = arrays.f, arrays.lanes, arrays.cursor.count
         self.microkernel = scratch.microkernel
@@ -83,7 +83,7 @@ class Loops:
         with f.loop(0, self.count[lane], self.lanes) as at:
 
             def read(line: Value) -> tuple[Value, Value]:
-                index: Index = {lane: at, summed: line}
+                index: Position = {lane: at, summed: line}
                 return self._read(dot.x, lane, index), self._read(dot.y, lane, index)
 
             total = microkernel.dot(zero, self.count[summed], read, microkernel.unit)
@@ -133,7 +133,7 @@ class Loops:
     ) -> list[dict[Node, Value]]:
         """Do a patch of vectors. Give the values of the first of each line."""
         lane, other, _ = body.layout
-        places: dict[tuple[int, int], Index] = {
+        places: dict[tuple[int, int], Position] = {
             (m, n): {other: line + m, lane: at + n * self.lanes}
             for m in range(lines)
             for n in range(vectors)
@@ -153,20 +153,20 @@ class Loops:
 
     # One vector
 
-    def _compute(self, body: Body, index: Index) -> dict[Node, Value]:
+    def _compute(self, body: Body, index: Position) -> dict[Node, Value]:
         lane = body.layout.lane
         values = {x: self._read(buffer, lane, index) for x, buffer in body.inputs.items()}
         for node in body.computed:
             values[node] = self._evaluate(node, [values[x] for x in node.args], lane, index)
         return values
 
-    def _read(self, buffer: Buffer, lane: str, index: Index) -> Value:
+    def _read(self, buffer: Buffer, lane: str, index: Position) -> Value:
         address = self.scratch[buffer].at(index)
         if buffer.layout.lane == lane:
             return read_scratch(address, buffer.dtype, self.lanes)
         return read_scratch(address, buffer.dtype, 0).splat(self.lanes)
 
-    def _evaluate(self, node: Node, args: list[Value], lane: str, index: Index) -> Value:
+    def _evaluate(self, node: Node, args: list[Value], lane: str, index: Position) -> Value:
         match node.op:
             case "constant":
                 return self.f.constant(vector(TYPES[node.dtype], self.lanes), node.detail)
@@ -189,7 +189,7 @@ class Loops:
     def _int32s(self, word: Value) -> Value:
         return word.cast("trunc", "i32").splat(self.lanes)
 
-    def _indices(self, axis: str, lane: str, index: Index) -> Value:
+    def _indices(self, axis: str, lane: str, index: Position) -> Value:
         first = self.arrays.cursor.first[axis] + index[axis]
         steps = self.f.lane_numbers(self.lanes) * int(axis == lane)
         if axis == KEYS:

@@ -8,9 +8,9 @@ from xattn._compile.llvm import fusion
 from xattn._compile.llvm.fusion import Level
 from xattn._compile.llvm.instructions import (
     Buffer,
+    BufferLayout,
     Clear,
     Code,
-    Layout,
     Map,
     Plan,
     Query,
@@ -86,7 +86,7 @@ class _Planner:
 
     def _new_states(self) -> States:
         new = self.scopes.new
-        return {x: new(x.dtype, Layout.of(x, ROWS), Level.BLOCK) for x in self.program.states}
+        return {x: new(x.dtype, BufferLayout.of(x, ROWS), Level.BLOCK) for x in self.program.states}
 
     def _query(self, node: Node, *ops: str, keep: bool = False, store: bool = False) -> Query:
         """Later code may read its inputs if they are to ``keep``, and with ``store`` its value."""
@@ -154,7 +154,7 @@ class _Planner:
     def _panel_sum(self, write: Write, product: Node) -> Buffer:
         """Where a panel's blocks add up ``product``, so that they write once between them."""
         if write.ref not in self.panel_sums:
-            layout = Layout.of(product, product.axes[1])
+            layout = BufferLayout.of(product, product.axes[1])
             total = self.panel_sums[write.ref] = self.scopes.new(product.dtype, layout, Level.TILE)
             with self.scopes.branch({product: total}) as code:
                 self.scopes.current.pending.clear()

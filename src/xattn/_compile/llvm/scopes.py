@@ -7,7 +7,7 @@ from typing import NamedTuple, TypeAlias
 
 from xattn._compile.ir import Node
 from xattn._compile.llvm.fusion import Level, level_of
-from xattn._compile.llvm.instructions import Buffer, Code, Layout, Once
+from xattn._compile.llvm.instructions import Buffer, BufferLayout, Code, Once
 
 States: TypeAlias = dict[Node, Buffer]  # where each state lies
 
@@ -17,8 +17,8 @@ class Scope(NamedTuple):
 
     code: Code
     level: Level
-    stored: ChainMap[Node, dict[Layout, Buffer]]
-    packed: ChainMap[tuple[Node, Layout], Buffer]  # factors, which no loop can read back
+    stored: ChainMap[Node, dict[BufferLayout, Buffer]]
+    packed: ChainMap[tuple[Node, BufferLayout], Buffer]  # factors, which no loop can read back
     pending: list[Node]  # what the current step has yet to compute
 
 
@@ -29,11 +29,11 @@ class Scopes:
         self.buffers: list[Buffer] = []
         self.block = self.current = Scope([], Level.BLOCK, ChainMap(), ChainMap(), [])
 
-    def new(self, dtype: str, layout: Layout, level: Level | None = None) -> Buffer:
+    def new(self, dtype: str, layout: BufferLayout, level: Level | None = None) -> Buffer:
         self.buffers.append(Buffer(dtype, layout, level or self.current.level))
         return self.buffers[-1]
 
-    def find(self, node: Node, layout: Layout) -> Buffer | None:
+    def find(self, node: Node, layout: BufferLayout) -> Buffer | None:
         if layout.paired:
             return self.current.packed.get((node, layout))
         return self.current.stored.get(node, {}).get(layout)

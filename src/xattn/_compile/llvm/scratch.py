@@ -12,12 +12,12 @@ from xattn._compile.llvm import packing
 from xattn._compile.llvm.builder import Value
 from xattn._compile.llvm.elementwise import SIZES
 from xattn._compile.llvm.fusion import Level
-from xattn._compile.llvm.instructions import Buffer, Layout
+from xattn._compile.llvm.instructions import Buffer, BufferLayout
 from xattn._compile.llvm.job import MOST_LANES, Header
 from xattn._compile.llvm.products import SPARE_LINES, Microkernel
 from xattn._compile.llvm.routines import CACHE_LINE, Lines, scratch_type
 
-Index: TypeAlias = dict[str | None, Value]  # by axis
+Position: TypeAlias = dict[str | None, Value]  # an index for each axis of a buffer
 
 
 class Keys(NamedTuple):
@@ -49,7 +49,7 @@ class View(NamedTuple):
     pitch: Value  # between lines, or between pairs of them
     line_stride: Value  # half of that, if lines are paired
     term_size: Value  # between the terms of a factor that is split
-    layout: Layout
+    layout: BufferLayout
     itemsize: int
 
     def lines(self, term: int = 0) -> Lines:
@@ -60,7 +60,7 @@ class View(NamedTuple):
             return self.address.function.word(self.itemsize)
         return self.line_stride
 
-    def at(self, index: Index) -> Value:
+    def at(self, index: Position) -> Value:
         lane, other, _ = self.layout
         offset = index[lane] * self.itemsize
         return self.address.at(offset + index[other] * self.stride(other) if other else offset)

@@ -7,11 +7,11 @@ from xattn._compile.llvm.fusion import Level
 from xattn._compile.llvm.instructions import (
     Body,
     Buffer,
-    Choice,
+    BufferLayout,
     Dot,
+    IfFits,
     Instruction,
     Interleave,
-    Layout,
     Map,
     Pad,
     Product,
@@ -22,7 +22,7 @@ from xattn._compile.llvm.instructions import (
 from xattn._compile.llvm.products import Microkernel, Microkernels, Start
 from xattn._compile.llvm.scopes import Scopes
 
-Output = tuple[Node, Layout]
+Output = tuple[Node, BufferLayout]
 
 
 class Values:
@@ -44,7 +44,9 @@ class Values:
     def buffer(self, node: Node, lane: str | None = None, paired: str | None = None) -> Buffer:
         """``node`` in scratch memory, with ``lane`` along it, or else whichever axis is at hand."""
         natural = self._lane_at_hand(node) or lane or ROWS
-        layout = Layout.of(node, natural if lane is None or len(node.axes) == 1 else lane, paired)
+        layout = BufferLayout.of(
+            node, natural if lane is None or len(node.axes) == 1 else lane, paired
+        )
         if found := self.scopes.find(node, layout):
             return found
         with self.scopes.where_it_belongs(node):
@@ -62,10 +64,10 @@ class Values:
         layouts = list(self.scopes.current.stored.get(node, {}))
         return layouts[0].lane if layouts else fusion.natural_lane(node)
 
-    def _new(self, node: Node, layout: Layout) -> Buffer:
+    def _new(self, node: Node, layout: BufferLayout) -> Buffer:
         return self.scopes.new(PACKED if layout.paired else node.dtype, layout)
 
-    def _compute(self, node: Node, layout: Layout) -> Buffer:
+    def _compute(self, node: Node, layout: BufferLayout) -> Buffer:
         if node.op not in ("load", "matmul", *REDUCTIONS):
             body = self.body(node, layout.lane, node, [(node, layout)])
             self.add(Map(body))
@@ -87,7 +89,7 @@ class Values:
             self.add(Reduce(self.body(value, lane, node, packs), value, node.op, result))
         return result
 
-    def _pack(self, node: Node, layout: Layout) -> Buffer:
+    def _pack(self, node: Node, layout: BufferLayout) -> Buffer:
         if node.op == "load" and node.dtype == "bfloat16":  # there is nothing to round
             result = self._new(node, layout)
             if layout.pairs_lines:
@@ -106,7 +108,7 @@ class Values:
             return []
         scope = self.scopes.current
         wanted = [
-            (x, Layout.of(x, lane, paired=product.detail))
+            (x, BufferLayout.of(x, lane, paired=product.detail))
             for product in inputs_of(scope.pending, scope.stored)
             if product.op == "matmul" and product not in scope.stored
             for x in product.args
@@ -130,13 +132,15 @@ class Values:
             if x.axes == root.axes and x not in needed and x in scope.stored.maps[0]
         ]
         stores = []
-        for node, layout in dict.fromkeys([*outputs, *((x, Layout.of(x, lane)) for x in kept)]):
+        for node, layout in dict.fromkeys(
+            [*outputs, *((x, BufferLayout.of(x, lane)) for x in kept)]
+        ):
             buffer = next((x for x in spent if (x.dtype, x.layout) == (node.dtype, layout)), None)
             if buffer:
                 spent.remove(buffer)
             stores.append((node, buffer or self._new(node, layout)))
             self.scopes.remember(*stores[-1])
-        return Body(Layout.of(root, lane), inputs, computed, stores)
+        return Body(BufferLayout.of(root, lane), inputs, computed, stores)
 
     def _inputs(self, roots: list[Node], lane: str) -> tuple[list[Node], dict[Node, Buffer]]:
         """Put in memory what a loop over ``roots`` reads. Give what it computes, and those."""
@@ -149,7 +153,7 @@ class Values:
 
     def _is_stored(self, node: Node, lane: str) -> bool:
         layouts = self.scopes.current.stored.get(node, {})
-        return bool(layouts) if len(node.axes) == 1 else Layout.of(node, lane) in layouts
+        return bool(layouts) if len(node.axes) == 1 else BufferLayout.of(node, lane) in layouts
 
     # Products
 
@@ -175,7 +179,7 @@ class Values:
         first = product(special[0])
         with self.scopes.branch() as otherwise:
             self.add(product(general))
-        self.add(Choice(first, otherwise))
+        self.add(IfFits(first, otherwise))
 
     def _factor(self, node: Node, microkernel: Microkernel) -> Buffer | Ref:
         """A tile of k or v is read where it lies, unless the microkernel needs it converted."""

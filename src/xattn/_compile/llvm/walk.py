@@ -7,7 +7,6 @@ matrix unit. With nothing to pack, it is one block.
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import reduce
-from typing import NamedTuple
 
 from xattn._compile.ir import ROWS
 from xattn._compile.llvm import packing
@@ -17,15 +16,7 @@ from xattn._compile.llvm.instructions import Code, Plan, Query
 from xattn._compile.llvm.job import header_field
 from xattn._compile.llvm.scratch import Keys
 from xattn._compile.llvm.sequences import Panel
-
-
-class Reach(NamedTuple):
-    """Some row of the block sees keys in ``[start, stop)``. All see those of the ``full`` ends."""
-
-    start: Value
-    stop: Value
-    full_start: Value
-    full_stop: Value
+from xattn._core.visibility import BlockBounds
 
 
 class Walker:
@@ -45,12 +36,12 @@ class Walker:
         start, stop = Variable(self.header.keys), Variable(self.f.word(0))
         with self._each_block():
             self.stop_if_cancelled()
-            reach = self._find_reach()
-            for n, word in enumerate(reach):
+            bounds = self._find_bounds()
+            for n, word in enumerate(bounds):
                 self.emitter.scratch.block_words().at(8 * n).store(word)
-            with self.f.when(reach.start < reach.stop):
-                start.set(start.get().min(reach.start))
-                stop.set(stop.get().max(reach.stop))
+            with self.f.when(bounds.start < bounds.stop):
+                start.set(start.get().min(bounds.start))
+                stop.set(stop.get().max(bounds.stop))
         self.cursor.first_needed_key = start.get()
         return Keys((start.get() - self.grid_start).max(0), (stop.get() - self.grid_start).max(0))
 
@@ -70,7 +61,7 @@ class Walker:
         with self._each_block():
             self.emitter.run(code)
 
-    def _find_reach(self) -> Reach:
+    def _find_bounds(self) -> BlockBounds:
         header, walk = self.header, self.plan.walk
         self.emitter.run(walk.code)
 
@@ -84,7 +75,8 @@ class Walker:
             start = self._first_visible_key(walk.some_see_some, start, stop)
             stop = self._end_of_visible_keys(walk.some_see_some, start, stop)
         full_start = reduce(Value.max, greatest_starts)
-        return Reach(start, stop, full_start, reduce(Value.min, least_stops + least_full_stops))
+        full_stop = reduce(Value.min, least_stops + least_full_stops)
+        return BlockBounds(start, stop, full_start, full_stop)
 
     def _extremes(self, columns: list[Query]) -> tuple[list[Value], list[Value]]:
         """The least of each column, and the greatest."""
@@ -144,13 +136,17 @@ class Walker:
                 self._prefetch_share_of(n + every)
                 with f.when(self.items > 1):  # each item has keys of its own
                     self.emitter.go_to_tile(tile)
-                words = self.emitter.scratch.block_words()
-                own = Reach(*(words.at(8 * n).load("i64") for n in range(len(Reach._fields))))
+                own = self._saved_bounds()
                 with f.when(tile.start.max(own.start) < tile.stop.min(own.stop)):
                     self._fold_tile(own, self._trimmed(tile, Keys(own.start, own.stop)), is_seen)
             with f.when(is_seen.get()):
                 self.cursor.go_to_keys(tile)
                 self.emitter.run(self.plan.end_tile)
+
+    def _saved_bounds(self) -> BlockBounds:
+        """What `go_to_panel` found for the current block."""
+        words, count = self.emitter.scratch.block_words(), len(BlockBounds._fields)
+        return BlockBounds(*(words.at(8 * n).load("i64") for n in range(count)))
 
     def _prefetch_share_of(self, tile: Value) -> None:
         """Packing does too little to hide the wait for memory, so each block fetches some ahead."""
@@ -168,11 +164,11 @@ class Walker:
         start = tile.start + ((reach.start - tile.start).max(0) & -group)
         return Keys(start, (tile.start + (reach.stop - tile.start).round_up(group)).min(tile.stop))
 
-    def _fold_tile(self, reach: Reach, keys: Keys, is_seen: Variable) -> None:
+    def _fold_tile(self, bounds: BlockBounds, keys: Keys, is_seen: Variable) -> None:
         f, emitter, walk, skip = self.f, self.emitter, self.plan.walk, self.f.label()
         self.cursor.go_to_keys(keys)
         start, stop = keys
-        is_edge = (start < reach.full_start) | (stop > reach.full_stop)
+        is_edge = (start < bounds.full_start) | (stop > bounds.full_stop)
         if walk.some_see_some and walk.all_see_all:
             f.leave(~self._probe(walk.some_see_some, start, stop), skip)
             is_edge = is_edge | ~self._probe(walk.all_see_all, start, stop)

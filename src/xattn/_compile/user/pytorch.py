@@ -7,10 +7,10 @@ a captured tensor is found. A call on tensors alone is PyTorch's own, and gives 
 import math
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NoReturn
 
-from xattn._compile.user import special, tables
-from xattn._compile.user.elementwise import ELEMENTWISE, step
+from xattn._compile.user import tables
+from xattn._compile.user.special import ACTIVATIONS, TORCH_ELEMENTWISE
 from xattn._compile.user.symbols import BEFOREHAND, USE_XP, Symbol, Table, Traced, traced_among
 from xattn._core.array import DType
 
@@ -37,57 +37,9 @@ _OPERATORS = (
 _KEYWORDS_OF_OPERANDS = ("condition", "input", "self", "other", "exponent")
 
 
-def _detach(xp: "Functions", x: Symbol) -> Symbol:
-    return step("detach", "float", x) if x.kind == "float" else x
-
-
 def _approximate_tanh(xp: "Functions", x: Symbol) -> Traced:
     """attention-gym's operator ``approx::tanh``, which is tanh but for a GPU's last bits."""
     return xp.tanh(x)
-
-
-# These take symbols, as those of `ELEMENTWISE` do. The activations may be asked to work in place.
-_ACTIVATIONS: dict[str, Callable[..., Any]] = {
-    "elu": special.elu,
-    "hardtanh": special.hardtanh,
-    "leaky_relu": lambda xp, x, negative_slope=0.01: xp.where(x > 0, x, x * negative_slope),
-    "mish": lambda xp, x: x * xp.tanh(xp.logaddexp(x, 0.0)),
-    "relu": lambda xp, x: xp.where(x <= 0, 0, x),
-    "relu6": lambda xp, x: special.hardtanh(xp, x, 0, 6),
-    "silu": lambda xp, x: x * special.sigmoid(xp, x),
-}
-_ELEMENTWISE: dict[str, Callable[..., Any]] = {
-    **ELEMENTWISE,
-    **_ACTIVATIONS,
-    "add": lambda xp, a, b, alpha=None: a + (b if alpha is None else b * alpha),
-    "subtract": lambda xp, a, b, alpha=None: a - (b if alpha is None else b * alpha),
-    "addcdiv": lambda xp, x, tensor1, tensor2, value=1: x + value * tensor1 / tensor2,
-    "addcmul": lambda xp, x, tensor1, tensor2, value=1: x + value * tensor1 * tensor2,
-    "clamp": special.clamp,
-    "clamp_max": lambda xp, x, max: special.clamp(xp, x, None, max),
-    "clamp_min": lambda xp, x, min: special.clamp(xp, x, min, None),
-    "clone": lambda xp, x: x,
-    "contiguous": lambda xp, x: x,
-    "detach": _detach,
-    "divide": special.divide,
-    "erf": lambda xp, x: 1.0 - special.erfc(xp, x),
-    "erfc": special.erfc,
-    "exp2": special.exp2,
-    "fmod": special.fmod,
-    "frac": lambda xp, x: x - xp.trunc(x),
-    "gelu": special.gelu,
-    "isneginf": lambda xp, x: x == -math.inf,
-    "isposinf": lambda xp, x: x == math.inf,
-    "lerp": lambda xp, x, end, weight: x + weight * (end - x),
-    "log_sigmoid": lambda xp, x: -xp.logaddexp(-x, 0.0),
-    "masked_fill": lambda xp, x, mask, value: xp.where(mask, xp.astype(value, x.dtype), x),
-    "nan_to_num": special.nan_to_num,
-    "rsqrt": lambda xp, x: 1.0 / xp.sqrt(x),
-    "rsub": lambda xp, a, b: b - a,
-    "sigmoid": special.sigmoid,
-    "sign": lambda xp, x: xp.where(x != x, 0, xp.sign(x)),
-    "softplus": special.softplus,
-}
 
 
 def _to(xp: "Functions", x: Traced, *args: Any, dtype: DType = None, **placement: object) -> Traced:
@@ -203,7 +155,7 @@ def method(xp: "Functions", x: Traced, name: str) -> object:
         return getattr(x.given, name)
     if name == "where":
         return partial(_where_method, xp, x)
-    if name in _OTHERS or _SYNONYMS.get(name, name) in _ELEMENTWISE:
+    if name in _OTHERS or _SYNONYMS.get(name, name) in TORCH_ELEMENTWISE:
         return lambda *args, **kwargs: _call_by_name(xp, name, (x, *args), kwargs)
     if torch is not None and hasattr(torch.Tensor, name):
         _refuse(xp, name)
@@ -264,9 +216,8 @@ def _call_by_name(xp: "Functions", name: str, args: tuple[Any, ...], kwargs: Key
     if name == "equal":  # unlike eq, it gives one Python bool
         xp.refuse("calls equal, which gives a Python bool. Use ==")
     known = _SYNONYMS.get(name, name)
-    if kwargs.get("out") is not None or not (
-        known in _OTHERS or known in _ELEMENTWISE or known == "stack"
-    ):
+    is_traceable = known in _OTHERS or known in TORCH_ELEMENTWISE or known == "stack"
+    if kwargs.get("out") is not None or not is_traceable:
         _refuse(xp, name, writes="out" in kwargs)
     args = (*args, *[kwargs[key] for key in _KEYWORDS_OF_OPERANDS if key in kwargs])
     kwargs = {key: x for key, x in kwargs.items() if key not in (*_KEYWORDS_OF_OPERANDS, "out")}
@@ -286,7 +237,7 @@ def _call_by_name(xp: "Functions", name: str, args: tuple[Any, ...], kwargs: Key
 def _call_elementwise(
     xp: "Functions", name: str, args: tuple[Any, ...], kwargs: Keywords
 ) -> object:
-    if name in _ACTIVATIONS:
+    if name in ACTIVATIONS:
         if any(x is True for x in (*args, *kwargs.values())):
             _refuse(xp, name, writes=True)
         args = tuple([x for x in args if x is not False])
@@ -299,12 +250,12 @@ def _call_elementwise(
         for n, symbol in zip(places, symbols, strict=True):
             filled[n] = symbol
         keywords = dict(zip(kwargs, filled[len(args) :], strict=True))
-        return _ELEMENTWISE[name](xp, *filled[: len(args)], **keywords)
+        return TORCH_ELEMENTWISE[name](xp, *filled[: len(args)], **keywords)
 
     return xp.apply(on_symbols, *[values[n] for n in places])
 
 
-def _refuse(xp: "Functions", name: str, writes: bool = False) -> None:
+def _refuse(xp: "Functions", name: str, writes: bool = False) -> NoReturn:
     if writes or (name.endswith("_") and not name.endswith("__")) or name == "setitem":
         xp.refuse(f"calls {name}, which writes in place. Use the form that gives a new tensor")
     if name in ("item", "tolist", "numpy"):

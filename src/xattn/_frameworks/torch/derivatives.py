@@ -1,7 +1,7 @@
 """Gives any kernel derivatives of any order in PyTorch, in linear memory.
 
 Attention is a sum over strips of queries, and so is each of its derivatives. One autograd function
-runs any such `_Pass`, and differentiates it by running another. The forward pass and its first
+runs any such `_StripSum`, and differentiates it by running another. The forward pass and its first
 pullback are the kernel's. The others differentiate the core's dense pass, one strip at a time.
 """
 
@@ -17,7 +17,7 @@ from xattn._core.fields import DEPTH, KEYS, ROWS, TABLE, WIDTH, Axes
 from xattn._core.forward import forward
 from xattn._core.ops import Block, Ops
 from xattn._core.passes import Pass, backward_inputs, backward_pass, differentiated
-from xattn._frameworks.plan import reach
+from xattn._frameworks.plan import visited_keys
 from xattn._frameworks.torch import operators
 from xattn._frameworks.torch.modes import is_wrapper, no_autocast, traced
 from xattn._frameworks.torch.ops import DenseOps, TiledOps, work_dtype
@@ -48,7 +48,7 @@ class _StripOps(DenseOps):
         return body(self.block)
 
 
-class _Pass:
+class _StripSum:
     """A function whose first arguments are the arrays of a call. Any argument may be None."""
 
     spec: Spec
@@ -76,7 +76,7 @@ class _Pass:
         for block in ops.blocks(call):
             if not block.visits and call.sinks is None:
                 continue
-            keys = reach(block)
+            keys = visited_keys(block)
             boxes = {
                 _ROWS: block.at_rows(),
                 _KEYS: block.at_keys(keys),
@@ -95,7 +95,7 @@ class _Pass:
         return [total.to(dtype) for total, (_, dtype) in zip(sums, types, strict=True)]
 
 
-class _Forward(_Pass):
+class _Forward(_StripSum):
     in_axes, out_axes = _ARRAY_AXES, (_ROWS,) * len(Result._fields)
 
     def __init__(self, spec: Spec, request: Request) -> None:
@@ -117,10 +117,10 @@ class _Forward(_Pass):
         ]
 
 
-class _Pullback(_Pass):
+class _Pullback(_StripSum):
     """From a pass's arguments and its results' gradients, to the ``wanted`` arguments' own."""
 
-    def __init__(self, of: _Pass, wanted: Sequence[int]) -> None:
+    def __init__(self, of: _StripSum, wanted: Sequence[int]) -> None:
         self.of, self.wanted, self.spec = of, wanted, of.spec
         self.in_axes = of.in_axes + of.out_axes
         self.out_axes = tuple(of.in_axes[n] for n in wanted)
@@ -158,10 +158,10 @@ class _Backward(_Pullback):
         return [grads.pop(name).to(dtype) for name, (_, dtype) in types]
 
 
-class _Pushforward(_Pass):
+class _Pushforward(_StripSum):
     """From a pass's arguments and the tangents of the ``moving`` ones, to those of its results."""
 
-    def __init__(self, of: _Pass, moving: Sequence[int]) -> None:
+    def __init__(self, of: _StripSum, moving: Sequence[int]) -> None:
         self.of, self.moving, self.spec = of, moving, of.spec
         self.in_axes = of.in_axes + tuple(of.in_axes[n] for n in moving)
         self.out_axes = of.out_axes
@@ -203,7 +203,7 @@ def _grad(results: Tensors, inputs: Tensors, gradients: Tensors) -> Tensors:
 
 class _Run(torch.autograd.Function):
     @staticmethod
-    def forward(job: _Pass, *tensors: Tensor) -> tuple[Tensor, ...]:
+    def forward(job: _StripSum, *tensors: Tensor) -> tuple[Tensor, ...]:
         # Autograd forbids in-place changes to a result that it knows to be a view.
         return tuple(x.detach() for x in job.run(tensors))
 
@@ -232,7 +232,7 @@ class _Run(torch.autograd.Function):
         return _Run.apply(_Pushforward(ctx.job, moving), *tensors, *(tangents[n] for n in moving))
 
     @staticmethod
-    def vmap(info: Any, axes: tuple[Any, ...], job: _Pass, *tensors: Tensor) -> tuple[Any, Any]:
+    def vmap(info: Any, axes: tuple[Any, ...], job: _StripSum, *tensors: Tensor) -> tuple[Any, Any]:
         """The mapped axis is one more batch axis. Floats span it, so each item has its gradient."""
 
         def leading(x: Tensor, axis: int | None) -> Tensor:
