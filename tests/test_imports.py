@@ -105,17 +105,39 @@ def test_the_reference_shares_no_code_with_the_library():
     assert not [name for name in names if name.startswith("xattn")]
 
 
-def import_graph(paths):
-    """For each of these modules, the others among them that it imports."""
-    names = {".".join(x.relative_to(PACKAGE.parent).with_suffix("").parts): x for x in paths}
+def module_name(path):
+    return ".".join(path.relative_to(PACKAGE.parent).with_suffix("").parts).removesuffix(
+        ".__init__"
+    )
+
+
+def import_graph():
+    """For each module, the others that it imports: for annotations and inside functions too."""
+    paths = {module_name(path): path for path in PACKAGE.rglob("*.py")}
     return {
-        name: {x for full in imports(path) for x in (full, full.rpartition(".")[0]) if x in names}
-        for name, path in names.items()
+        module: {x if x in paths else x.rpartition(".")[0] for x in imports(path)} & paths.keys()
+        for module, path in paths.items()
     }
 
 
-def test_the_llvm_generator_has_no_import_circle():
-    """Imports for annotations count too."""
-    graph = import_graph(sources("_compile/llvm"))
-    assert "xattn._compile.llvm.planner" in graph["xattn._compile.llvm.kernel"]
+# The imports that close a circle, for each module that they name. None runs while a module loads.
+WAYS_BACK = {
+    # For annotations: these objects hold, or are given, the one that made them.
+    "xattn._frameworks.base": ["xattn._frameworks.execution"],
+    "xattn._compile.user.namespace": [
+        f"xattn._compile.user.{x}"
+        for x in ("elementwise", "pytorch", "special", "symbols", "tables")
+    ],
+    # On demand: PyTorch calls our operators, which look their framework up again.
+    "xattn._frameworks.torch": ["xattn._frameworks.lookup"],
+    # On demand: it loads the whole of torch.compile.
+    "xattn._frameworks.torch.compiled": ["xattn._frameworks.torch.modes"],
+}
+
+
+def test_the_package_has_no_other_import_circle():
+    graph = import_graph()
+    for imported, modules in WAYS_BACK.items():
+        for module in modules:
+            graph[module].remove(imported)
     graphlib.TopologicalSorter(graph).prepare()  # it raises, and names the circle

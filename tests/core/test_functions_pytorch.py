@@ -108,7 +108,7 @@ def test_a_function_of_integers(name):
 
 
 def test_every_synonym_names_a_function():
-    assert set(pytorch._SYNONYMS.values()) <= set(pytorch._ELEMENTWISE)
+    assert set(pytorch._SYNONYMS.values()) <= set(pytorch.TORCH_ELEMENTWISE)
 
 
 class Relative(torch.nn.Module):

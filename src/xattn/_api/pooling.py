@@ -63,7 +63,7 @@ def _strip(call: Call, rows: Span, framework: Framework) -> Call:
     arrays = {name: x[index((rows, None), x.shape)] for name, x in by_row.items()}
     if not framework.compiles_per_spec:
         spec = call.spec.at(call.spec.offset + rows.start, call.spec.length)
-        return call.with_arrays(arrays | {"spec": spec})
+        return call.with_arrays(arrays)._replace(spec=spec)
     start = framework.to_device(np.full((1,) * call.q.ndim, rows.start, np.int32), call.q)
     offsets = start if call.offsets is None else call.offsets + start
     return call.with_arrays(arrays | {"offsets": offsets})

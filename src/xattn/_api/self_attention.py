@@ -9,7 +9,7 @@ from xattn._api.keywords import PlacedOptions, check_keywords, with_keywords
 from xattn._api.layout import swap_heads_and_length
 from xattn._api.types import ArrayT
 from xattn._api.weights import attention_weights
-from xattn._core.call import Array
+from xattn._core.array import Array
 from xattn._text import describe
 
 

@@ -9,7 +9,7 @@ from xattn._api.checks.limits import check_limits
 from xattn._api.keywords import Options, check_keywords, with_keywords
 from xattn._api.layout import arrange, from_call, to_call
 from xattn._api.types import ArrayT
-from xattn._core.call import Array
+from xattn._core.array import Array
 from xattn._core.passes import backward_inputs, backward_pass
 from xattn._text import describe
 
@@ -71,12 +71,9 @@ def attention_vjp(
     precise = request._replace(need_lse=True, for_backward=True)
     call = arrange(given, sizes, framework)
     saved = execution.attend(call, precise)
-    # The caller gets a copy of out, since the backward pass reads it again.
-    own = (
-        saved._replace(out=framework.storage.copy(saved.out))
-        if saved.out.dtype == call.q.dtype
-        else saved
-    )
+    own = saved
+    if saved.out.dtype == call.q.dtype:  # the caller gets a copy, since the backward pass reads it
+        own = saved._replace(out=framework.storage.copy(saved.out))
     result = results(framework, request, sizes, call, own)
 
     def checked(name: str, gradient: Any, like: Array) -> Array:
@@ -91,9 +88,8 @@ def attention_vjp(
 
     def like_input(gradient: Array, x: Any, groups: int) -> Array:
         gradient = execution.dense_ops(x).sum_like(gradient, to_call(x, sizes, groups, framework))
-        return xp.reshape(
-            from_call(framework.cast(gradient, x.dtype), sizes, framework, sizes.layout), x.shape
-        )
+        in_layout = from_call(framework.cast(gradient, x.dtype), sizes, framework, sizes.layout)
+        return xp.reshape(in_layout, x.shape)
 
     def pullback(d_result: Any) -> tuple[Array, Array, Array]:
         if not return_lse:

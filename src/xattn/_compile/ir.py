@@ -98,10 +98,10 @@ class Walk(NamedTuple):
 
     starts: tuple[Node, ...]  # a row has nothing to do before any of these
     stops: tuple[Node, ...]  # nor from any of these on
-    full_stops: tuple[Node, ...]  # a tile that passes a start, a stop or one of these is an edge
+    full_stops: tuple[Node, ...] = ()  # to pass a start, a stop or one of these makes an edge
     # The pairs that the mask or the bias hides. One makes a tile an edge; all, and it is skipped.
-    masked: Node | None
-    hidden: Node | None  # an edge is skipped if all of these are set
+    masked: Node | None = None
+    hidden: Node | None = None  # an edge is skipped if all of these are set
     # Two columns: a row surely sees all keys, and possibly sees some, from the "probe" named
     # "first" to the one named "last". A code generator gives those the values that it likes.
     bounds: tuple[Node, Node] | None = None

@@ -1,28 +1,16 @@
 """Runs a pass of the core on traced arrays, and keeps what it did as a `Program`."""
 
 import operator
-from collections.abc import Callable
 from functools import reduce
 from typing import Any, NamedTuple, TypeAlias
 
-from xattn._compile.ir import (
-    KEYS,
-    ROWS,
-    Graph,
-    Merge,
-    Node,
-    Program,
-    Ref,
-    Step,
-    Walk,
-    Write,
-)
+from xattn._compile.ir import Graph, Merge, Node, Program, Ref, Step, Walk, Write
 from xattn._compile.tracer import Namespace, Tile
 from xattn._core import visibility
 from xattn._core.array import Arrays, Shapes
 from xattn._core.call import ARRAYS, POOLS, Call, Spec
-from xattn._core.fields import BY_SEQUENCE, HEADS, TABLE, Axes
-from xattn._core.ops import Block, Box, Ops, Span
+from xattn._core.fields import BY_SEQUENCE, HEADS, KEYS, ROWS, TABLE, Axes
+from xattn._core.ops import Block, Box, FoldBody, Join, KeyStep, MapBody, Ops, Span
 from xattn._core.passes import Pass, field_of
 
 # What stands for an `Array` here: a `Ref` for one in memory, and a `Tile` for one that is computed.
@@ -54,14 +42,13 @@ def trace(signature: Signature) -> Program:
     refs = {name: Ref(name, dtype, _axes(name, signature), name in pools) for name, dtype in arrays}
     ops = _TracedOps(signature, refs)
     pass_.run(ops.call, {name: ops.refs[name] for name in pass_.inputs if name in refs}, ops)
-    loop = ops.loop
     return Program(
         dtype=signature.dtype,
         schedule=pass_.schedule,
         refs=tuple(refs.values()),
         parameters=tuple(ops.parameters.values()),
         writes=tuple(ops.writes),
-        **loop._asdict(),
+        **ops.loop._asdict(),
     )
 
 
@@ -142,23 +129,17 @@ class _TracedOps(Ops):
         self.parameters[name] = parameter.node
         return parameter
 
-    def map_rows(self, call: Call, body: Callable[[Block], Arrays], outputs: Shapes) -> Arrays:
+    def map_rows(self, call: Call, body: MapBody, outputs: Shapes) -> Arrays:
         rows: dict[str, Any] = body(self.block)
         self.writes += [Write(self.refs[name], rows[name].node, adds=False) for name in outputs]
         return rows
 
-    def fold_rows(
-        self, call: Call, body: Callable[[Arrays, Block], Arrays], outputs: Shapes
-    ) -> Arrays:
+    def fold_rows(self, call: Call, body: FoldBody, outputs: Shapes) -> Arrays:
         refs: dict[str, Any] = {name: self.refs[name] for name in outputs}
         return body(refs, self.block)
 
     def fold_keys(
-        self,
-        block: Block,
-        step: Callable[..., Any],
-        state: Any,
-        merge: Callable[..., Any] | None = None,
+        self, block: Block, step: KeyStep[Any], state: Any, merge: Join[Any] | None = None
     ) -> Any:
         """``state`` is a tuple. Its tiles are carried from step to step, and the rest is fixed."""
 
@@ -189,32 +170,32 @@ class _TracedOps(Ops):
         return own
 
     def _walk(self) -> Walk:
-        start, stop = visibility.row_intervals(self.call, self.block, self)
+        call, block = self.call, self.block
+        start, stop = visibility.row_intervals(call, block, self)
         if not isinstance(start, Tile):
             start = self.xp.full((), start, "int32")
-        reasons: list[RefOrTile] = visibility.masked_pairs(self.call, self.block, self.tile, self)
-        masked = reduce(operator.or_, reasons).node if reasons else None
-        walk = Walk((start.node,), (stop.node,), (), masked, None)
-        if self.call.q_ids is not None:
+        walk = Walk(starts=(start.node,), stops=(stop.node,))
+        reasons: list[RefOrTile] = visibility.masked_pairs(call, block, self.tile, self)
+        if reasons:
+            walk = walk._replace(masked=reduce(operator.or_, reasons).node)
+        if call.q_ids is not None:
             first, last, unbroken = (self.take(self.refs[name], ()).node for name in SEGMENT_BOUNDS)
-            walk = Walk((start.node, first), (stop.node, last), (unbroken,), masked, None)
-        if self.call.spec.mask_mod is not None:
-            p = visibility.positions(self.call, self.block, self)
-            low, high = (
-                self.xp.make("probe", "int32", (), detail=end) for end in ("first", "last")
-            )
-            bounds = visibility.mask_mod_bounds(self.call, self.block, (p, p), (low, high), self)
+            starts, stops = (start.node, first), (stop.node, last)
+            walk = walk._replace(starts=starts, stops=stops, full_stops=(unbroken,))
+        if call.spec.mask_mod is not None:
+            p = visibility.positions(call, block, self)
+            low, high = (self.xp.make("probe", "int32", (), detail=x) for x in ("first", "last"))
+            bounds = visibility.mask_mod_bounds(call, block, (p, p), (low, high), self)
             surely, possibly = (self.xp.broadcast_to(x, p.shape).node for x in bounds)
             walk = walk._replace(bounds=(surely, possibly))
         if walk.full_stops or walk.bounds:  # neither says which of the edges are empty
-            hidden: RefOrTile = visibility.hidden_pairs(self.call, self.block, self.tile, self)
+            hidden: RefOrTile = visibility.hidden_pairs(call, block, self.tile, self)
             walk = walk._replace(hidden=hidden.node)
         return walk
 
     def take(self, x: RefOrTile, box: Box) -> RefOrTile:
-        return self.xp.make(
-            "load", self.dtype if "float" in x.dtype else x.dtype, x.shape, detail=x
-        )
+        dtype = self.dtype if "float" in x.dtype else x.dtype
+        return self.xp.make("load", dtype, x.shape, detail=x)
 
     def operand(self, x: RefOrTile, box: Box) -> RefOrTile:
         return self.xp.make("load", self.operand_dtype, x.shape, detail=x)
@@ -237,9 +218,8 @@ class _TracedOps(Ops):
     def scatter_add(
         self, x: RefOrTile, block: Block, index: RefOrTile, update: RefOrTile
     ) -> RefOrTile:
-        self.writes.append(
-            Write(x, update.node, True, self.xp.broadcast_to(index, update.shape).node)
-        )
+        places = self.xp.broadcast_to(index, update.shape)
+        self.writes.append(Write(x, update.node, adds=True, places=places.node))
         return x
 
     def number(self, value: Any, dtype: Any) -> RefOrTile:

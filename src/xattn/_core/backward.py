@@ -25,6 +25,7 @@ from xattn._core.scores import (
     tile_scores,
 )
 from xattn._core.tape import Tape
+from xattn._core.visibility import once_per_row
 
 
 class Rows(NamedTuple):
@@ -106,10 +107,7 @@ def tile_gradients(
     """
     xp, tape = ops.xp, Tape(ops.xp, ("product", *wanted))
     kv = load_kv(call, block, keys, ops)
-    k, v, tile = kv.k, kv.v, tile_scores(call, block, keys, edge, q, kv, ops, tape)
-
-    def hide(x: Array) -> Array:
-        return x if tile.hidden is None else xp.where(tile.hidden, 0.0, x)
+    tile = tile_scores(call, block, keys, edge, q, kv, ops, tape)
 
     def finite(x: Array) -> Array:  # a hidden pair's zero must not meet a NaN in a product
         return x if tile.hidden is None else zero_nonfinite(x, ops)
@@ -118,8 +116,9 @@ def tile_gradients(
     log_weights = (scores - rows.row_max) - rows.log_sum
     if not ops.repeats_products:  # a large score that is rounded up would overflow its weight
         log_weights = xp.minimum(log_weights, 0.0)
-    weights = hide(xp.exp(log_weights))
-    d_weights = grouped_matmul(d_rows, ops.transpose(finite(v) if ops.differentiable else v), ops)
+    weights = tile.hide(xp.exp(log_weights), ops)
+    v = finite(kv.v) if ops.differentiable else kv.v
+    d_weights = grouped_matmul(d_rows, ops.transpose(v), ops)
     kept = weights
     if call.streams is not None:
         factors = dropout_factors(call, block, keys, ops)
@@ -129,7 +128,7 @@ def tile_gradients(
     terms = {"v": _sum_over_rows(kept, finite(d_rows), ops)} if "v" in wanted else {}
     by_index = []
     for name, gradient, index in tape.pull_back(tile.values, d_scores):
-        term = hide(gradient)
+        term = tile.hide(gradient, ops)
         if name == "product":
             cap = call.spec.softcap
             if cap is not None and q.pending_scale is not None:
@@ -138,7 +137,7 @@ def tile_gradients(
             if "k" in wanted:
                 terms["k"] = q.scaled(_sum_over_rows(term, finite(q.values), ops))
             if "q" in wanted or "scale" in wanted:
-                terms["q"] = grouped_matmul(term, finite(k), ops)
+                terms["q"] = grouped_matmul(term, finite(kv.k), ops)
         elif index is not None:
             by_index.append((index, term))
         else:
@@ -179,10 +178,3 @@ def sink_gradients(
 def _sum_over_rows(x: Array, y: Array, ops: Ops) -> Array:
     """``x^T y``, summed over the query heads of each group too, without transposing a tile."""
     return ops.transpose(ops.matmul(ops.transpose(fold_groups(y, ops)), fold_groups(x, ops)))
-
-
-def once_per_row(x: Array, block: Block, ops: Ops) -> Array:
-    """Zero the rows that an earlier block has counted."""
-    if block.rows.fresh is None:
-        return x
-    return ops.xp.where(ops.indices(block.rows)[:, None] < block.rows.fresh, 0.0, x)

@@ -5,7 +5,8 @@ The hash is in int32, the one integer type in which every framework wraps, shift
 
 from math import prod
 
-from xattn._core.call import Array, Call, Shape
+from xattn._core.array import Array, Shape
+from xattn._core.call import Call
 from xattn._core.ops import Block, Ops, Span
 from xattn._core.visibility import positions
 

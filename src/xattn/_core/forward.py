@@ -1,7 +1,7 @@
 """The forward pass: softmax(q k^T) v, one tile of scores at a time."""
 
-from xattn._core.array import Arrays
-from xattn._core.call import RESULT_FIELDS, Array, Call, Result
+from xattn._core.array import Array, Arrays
+from xattn._core.call import RESULT_FIELDS, Call, Result
 from xattn._core.dropout import dropout_factors
 from xattn._core.nonfinite import guard_values
 from xattn._core.ops import Block, Ops, Span, whole

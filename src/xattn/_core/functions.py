@@ -10,7 +10,8 @@ reads `Spec.sizes` and ``number`` `Spec.numbers`. The user's arrays are laid end
 from collections.abc import Callable
 from typing import Any
 
-from xattn._core.call import Array, Call
+from xattn._core.array import Array, DType
+from xattn._core.call import Call
 from xattn._core.ops import Block, Ops
 from xattn._core.tape import Tape
 
@@ -59,7 +60,7 @@ class Evaluator:
     def number(self, value: Any, kind: str) -> Array:
         return self.ops.number(value, self.dtype(kind))
 
-    def dtype(self, kind: str) -> Any:
+    def dtype(self, kind: str) -> DType:
         xp = self.ops.xp
         return self.ops.dtype if kind == "float" else xp.int32 if kind == "int" else xp.bool
 

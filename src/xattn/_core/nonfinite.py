@@ -5,7 +5,7 @@ therefore zeroes such values, and adds NaN to their keys' scores instead. The ma
 those scores in the rows that cannot see the key, and the rows that can see it become NaN.
 """
 
-from xattn._core.call import Array
+from xattn._core.array import Array
 from xattn._core.ops import Ops
 
 

@@ -7,8 +7,8 @@ from collections.abc import Callable
 from math import prod
 from typing import Any, NamedTuple, TypeAlias, TypeVar
 
-from xattn._core.array import Arrays, Device, DType, Index, Namespace, Shapes
-from xattn._core.call import Array, Call, Shape
+from xattn._core.array import Array, Arrays, Device, DType, Index, Namespace, Shape, Shapes
+from xattn._core.call import Call
 
 State = TypeVar("State")
 
@@ -52,6 +52,13 @@ class Block(NamedTuple):
         return (*self.heads, self.rows, keys)
 
 
+# What the core hands to the loops of `Ops`
+MapBody: TypeAlias = Callable[[Block], Arrays]  # it gives a block's rows of each output
+FoldBody: TypeAlias = Callable[[Arrays, Block], Arrays]  # it adds a block's share to each
+KeyStep: TypeAlias = Callable[[State, Span, bool], State]  # the flag says that the tile is an edge
+Join: TypeAlias = Callable[[State, State], State]
+
+
 class Ops:
     differentiable = True  # the framework may differentiate straight through these operations
     repeats_products = True  # both passes get the same bits from the same product
@@ -64,22 +71,16 @@ class Ops:
 
     # Loops
 
-    def map_rows(self, call: Call, body: Callable[[Block], Arrays], outputs: Shapes) -> Arrays:
+    def map_rows(self, call: Call, body: MapBody, outputs: Shapes) -> Arrays:
         """Assemble the ``outputs`` from the rows that ``body`` gives for each block."""
         return body(whole(call))
 
-    def fold_rows(
-        self, call: Call, body: Callable[[Arrays, Block], Arrays], outputs: Shapes
-    ) -> Arrays:
+    def fold_rows(self, call: Call, body: FoldBody, outputs: Shapes) -> Arrays:
         """Pass ``outputs`` that start at zero through ``body``, which adds a block's share."""
         return body(self.zeros(outputs), whole(call))
 
     def fold_keys(
-        self,
-        block: Block,
-        step: Callable[[State, Span, bool], State],
-        state: State,
-        merge: Callable[[State, State], State] | None = None,
+        self, block: Block, step: KeyStep[State], state: State, merge: Join[State] | None = None
     ) -> State:
         """Run ``step(state, keys, is_edge)`` over the key tiles that some query of ``block`` sees.
 

@@ -3,8 +3,8 @@
 from functools import partial
 from typing import NamedTuple
 
-from xattn._core.array import Operand
-from xattn._core.call import Array, Call
+from xattn._core.array import Array, Operand
+from xattn._core.call import Call
 from xattn._core.functions import Evaluator, function_inputs
 from xattn._core.nonfinite import nan_flags, zero_nonfinite
 from xattn._core.ops import Block, Ops, Span
@@ -43,6 +43,10 @@ class Scores(NamedTuple):
         """-inf where hidden. ``flags`` is NaN for each key that must spoil the rows that see it."""
         values = self.values if flags is None else self.values + flags
         return values if self.hidden is None else ops.xp.where(self.hidden, -ops.xp.inf, values)
+
+    def hide(self, x: Array, ops: Ops) -> Array:
+        """A tile like the scores, with 0 where they are hidden."""
+        return x if self.hidden is None else ops.xp.where(self.hidden, 0.0, x)
 
 
 def query_scale(call: Call, block: Block, ops: Ops) -> Operand:

@@ -4,7 +4,8 @@ from collections.abc import Sequence
 from functools import reduce
 from typing import NamedTuple
 
-from xattn._core.call import Array, Result, Shape
+from xattn._core.array import Array, Shape
+from xattn._core.call import Result
 from xattn._core.ops import Ops
 
 

@@ -5,8 +5,8 @@ from collections.abc import Callable, Mapping
 from functools import reduce
 from typing import NamedTuple, TypeAlias
 
-from xattn._core.array import Index, Namespace
-from xattn._core.call import MAX_INDEX, Array, Call, Spec
+from xattn._core.array import Array, Index, Namespace
+from xattn._core.call import MAX_INDEX, Call, Spec
 from xattn._core.functions import Evaluator, function_inputs
 from xattn._core.intervals import Interval, mask_bounds
 from xattn._core.ops import Block, Ops, Span
@@ -32,6 +32,13 @@ def positions(call: Call, block: Block, ops: Ops) -> Array:
     """Where the block's queries stand among the keys, as a column."""
     p = ops.indices(block.rows, call.spec.offset)[:, None]
     return p if call.offsets is None else p + ops.take(call.offsets, block.at_rows())
+
+
+def once_per_row(x: Array, block: Block, ops: Ops) -> Array:
+    """Zero the rows that an earlier block has counted."""
+    if block.rows.fresh is None:
+        return x
+    return ops.xp.where(ops.indices(block.rows)[:, None] < block.rows.fresh, 0.0, x)
 
 
 def key_limit(call: Call, block: Block, ops: Ops) -> Index:

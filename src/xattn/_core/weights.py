@@ -1,7 +1,6 @@
 """The weights, and their sums over the queries."""
 
 from xattn._core.array import Array, Arrays
-from xattn._core.backward import once_per_row
 from xattn._core.call import Call
 from xattn._core.dropout import dropout_factors
 from xattn._core.fields import KEYS, ROWS, field
@@ -10,6 +9,7 @@ from xattn._core.ops import Block, Ops, Span, whole
 from xattn._core.scores import Scores, load_kv, load_queries, tile_scores
 from xattn._core.softmax import Partial, no_keys
 from xattn._core.tape import Tape
+from xattn._core.visibility import once_per_row
 
 WEIGHTS_FIELDS = {
     "weights": field(ROWS, KEYS, "input"),
@@ -44,7 +44,7 @@ def weights_by_tiles(call: Call, given: Arrays, outputs: tuple[str, ...], ops: O
                 mass = xp.sum(weights, axis=-2, keepdims=True)
                 found["key_mass"] = ops.add_at(found["key_mass"], by_key, mass)
             if "key_viewers" in found:
-                seen = once_per_row(_hide(ops.full(weights.shape, 1.0), tile, ops), block, ops)
+                seen = once_per_row(tile.hide(ops.full(weights.shape, 1.0), ops), block, ops)
                 viewers = xp.sum(seen, axis=-2, keepdims=True)
                 found["key_viewers"] = ops.add_at(found["key_viewers"], by_key, viewers)
             return (found,)
@@ -74,8 +74,4 @@ def _as_used(softmax: Array, call: Call, block: Block, keys: Span, tile: Scores,
     """With dropout, and exactly 0 where hidden, even in a row of NaN."""
     if call.streams is not None:
         softmax = softmax * dropout_factors(call, block, keys, ops)
-    return _hide(softmax, tile, ops)
-
-
-def _hide(x: Array, tile: Scores, ops: Ops) -> Array:
-    return x if tile.hidden is None else ops.xp.where(tile.hidden, 0.0, x)
+    return tile.hide(softmax, ops)

@@ -1,12 +1,12 @@
 """Python loops over tiles, for any array-API namespace whose arrays can be written."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 
 import numpy as np
 
 from xattn._core.array import Array, Arrays, Device, DType, Namespace, Shapes
 from xattn._core.call import Call
-from xattn._core.ops import Block, Box, KeyTile, Ops
+from xattn._core.ops import Block, Box, FoldBody, KeyTile, MapBody, Ops
 from xattn._core.visibility import hidden_pairs, key_visibility
 from xattn._frameworks.plan import StripKeys, ToHost, index, plan_blocks
 from xattn._kernels.tiling import TileShape
@@ -48,7 +48,7 @@ class EagerOps(Ops):
             return [None] * len(strips)
         return np.split(joined, np.cumsum([x.keys.size for x in strips[:-1]], dtype=int), axis=1)
 
-    def map_rows(self, call: Call, body: Callable[[Block], Arrays], outputs: Shapes) -> Arrays:
+    def map_rows(self, call: Call, body: MapBody, outputs: Shapes) -> Arrays:
         blocks = self.blocks(call)
         if len(blocks) == 1:
             return body(blocks[0])
@@ -61,9 +61,7 @@ class EagerOps(Ops):
                 results[name][index(block.at_rows(), outputs[name])] = rows
         return results
 
-    def fold_rows(
-        self, call: Call, body: Callable[[Arrays, Block], Arrays], outputs: Shapes
-    ) -> Arrays:
+    def fold_rows(self, call: Call, body: FoldBody, outputs: Shapes) -> Arrays:
         sums = self.zeros(outputs)
         for block in self.blocks(call):
             sums = body(sums, block)

@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
 
-from xattn._core.array import Arrays
-from xattn._core.call import Array, Call, Result
+from xattn._core.array import Array, Arrays
+from xattn._core.call import Call, Result
 from xattn._core.ops import Ops
 from xattn._core.passes import Pass
 from xattn._frameworks.eager import EagerOps

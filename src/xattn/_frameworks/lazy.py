@@ -3,13 +3,13 @@
 No value is read, so tiles are skipped by position only. Results are joined instead of stored.
 """
 
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 
 import numpy as np
 
 from xattn._core.array import Array, Arrays, Namespace, Shapes
 from xattn._core.call import Call
-from xattn._core.ops import Block, Box, Ops, Span
+from xattn._core.ops import Box, MapBody, Ops, Span
 from xattn._frameworks.base import Framework
 from xattn._frameworks.eager import EagerOps
 from xattn._frameworks.execution import Execution
@@ -29,7 +29,7 @@ class LazyOps(EagerOps, LazyDenseOps):
     def read_visibility(self, call: Call, strips: list[StripKeys]) -> Iterable[None]:
         return [None] * len(strips)
 
-    def map_rows(self, call: Call, body: Callable[[Block], Arrays], outputs: Shapes) -> Arrays:
+    def map_rows(self, call: Call, body: MapBody, outputs: Shapes) -> Arrays:
         parts = [body(block) for block in self.blocks(call)]
         if not parts:
             return self.zeros(outputs)

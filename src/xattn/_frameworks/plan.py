@@ -11,7 +11,8 @@ from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
-from xattn._core.call import Array, Call, Shape
+from xattn._core.array import Array, Shape
+from xattn._core.call import Call
 from xattn._core.intervals import Interval
 from xattn._core.ops import Block, Box, KeyTile, Span
 from xattn._core.visibility import BlockBounds, block_bounds

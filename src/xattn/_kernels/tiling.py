@@ -3,7 +3,8 @@
 from math import prod
 from typing import NamedTuple
 
-from xattn._core.call import Call, Shape
+from xattn._core.array import Shape
+from xattn._core.call import Call
 
 
 class Budget(NamedTuple):

@@ -64,10 +64,8 @@ class _FewRows:
         self.g, self.p, self.stored, self.rows = g, p, stored, rows
         self.microkernel = microkernel
         self.dtype, self.element = microkernel.dtype, TYPES[microkernel.dtype]
-        self.lanes, self.kind = (
-            microkernel.block.lanes,
-            vector(self.element, microkernel.block.lanes),
-        )
+        self.lanes = microkernel.block.lanes
+        self.kind = vector(self.element, self.lanes)
         self.size, self.stored_size = SIZES[self.element], SIZES[STORED_AS[stored]]
 
     def _read(self, address: Value, lanes: int) -> Value:
@@ -101,8 +99,10 @@ class _FewRows:
         with g.loop(0, p.columns, lanes) as unclamped:
             j = unclamped.min(p.columns - lanes)  # the last square repeats some columns
             sums = [Variable(g.constant(self.kind, 0.0)) for _ in staging]
-            stretches = [(g.word(0), in_words, per_word), (in_words, p.depth, 1)]
-            for start, stop, numbers in stretches if per_word > 1 else stretches[:1]:
+            parts = [(g.word(0), in_words, per_word)]
+            if per_word > 1:  # what fills no vector of words is read one number to a lane
+                parts.append((in_words, p.depth, 1))
+            for start, stop, numbers in parts:
                 with g.loop(start, stop, lanes * numbers) as t:
                     for n, y in enumerate(self._transposed_square(j, t, numbers)):
                         ahead.advance(lanes * self.stored_size)

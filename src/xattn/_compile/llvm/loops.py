@@ -43,8 +43,9 @@ class Loops:
 
     def map(self, body: Body) -> None:
         # Two lines or two vectors go at a time, if an output pairs them.
-        pairs_lines = [x.layout.pairs_lines for _, x in body.outputs if x.layout.paired]
-        lines, vectors = 2 if True in pairs_lines else 1, 2 if False in pairs_lines else 1
+        paired = [buffer.layout for _, buffer in body.outputs if buffer.layout.paired]
+        lines = 2 if any(layout.pairs_lines for layout in paired) else 1
+        vectors = 2 if any(not layout.pairs_lines for layout in paired) else 1
         with (
             self.f.loop(0, self._lines(body), lines) as line,
             self.f.loop(0, self.count[body.layout.lane], vectors * self.lanes) as at,
@@ -113,9 +114,8 @@ class Loops:
         for at in starts:
             x = totals[at][0].get()
             if lines == 2:  # the last odd line may be past the end
-                x = step(
-                    x, (count & 1).equals(0).select(totals[at][1].get(), before_last[at].get())
-                )
+                is_whole = (count & 1).equals(0)
+                x = step(x, is_whole.select(totals[at][1].get(), before_last[at].get()))
             write_scratch(self.scratch[result].at({body.layout.lane: at}), x)
 
     def _fold_line(self, body: Body, value: Node, line: Value, totals: dict[str, Variable]) -> None:

@@ -22,7 +22,7 @@ class Panel(NamedTuple):
 
 
 def count_panels(job: JobReader) -> Value:
-    """Of one item. `launch` counts them in the same way."""
+    """Of one item. `tasks` counts them in the same way."""
     header, cu_seqlens = job.header, job.program.sequences()
     panels = (header.queries * header.groups).divide_up(header.panel_rows)
     return panels if cu_seqlens is None else panels + job.size(cu_seqlens, -1) - 2

@@ -7,8 +7,8 @@ from typing import Any, TypeAlias
 
 import jax
 
-from xattn._core.array import Arrays
-from xattn._core.call import Array, Call, Result, Spec
+from xattn._core.array import Array, Arrays
+from xattn._core.call import Call, Result, Spec
 from xattn._core.ops import Ops
 from xattn._core.passes import FORWARD, Pass
 from xattn._frameworks.execution import Execution, T

@@ -12,7 +12,7 @@ from jax import Array, lax
 from xattn._core.array import Arrays, Index, Shape, Shapes
 from xattn._core.call import Call
 from xattn._core.intervals import Interval
-from xattn._core.ops import Block, Box, Ops, Span, State
+from xattn._core.ops import Block, Box, FoldBody, Join, KeyStep, MapBody, Ops, Span, State
 from xattn._core.visibility import BlockBounds, block_bounds, hidden_pairs, key_visibility
 from xattn._kernels import tiling
 from xattn._kernels.tiling import ceil_div
@@ -69,7 +69,7 @@ class DenseOps(Ops):
 class LoopOps(DenseOps):
     """Slices at traced places. A subclass supplies `fold_rows` and `fold_keys`."""
 
-    def map_rows(self, call: Call, body: Callable[[Block], Arrays], outputs: Shapes) -> Arrays:
+    def map_rows(self, call: Call, body: MapBody, outputs: Shapes) -> Arrays:
         def store(results: Arrays, block: Block) -> Arrays:
             rows = body(block)
             return {name: self.put_rows(results[name], block, rows[name]) for name in outputs}
@@ -79,8 +79,12 @@ class LoopOps(DenseOps):
     def put_rows(self, x: Array, block: Block, rows: Array) -> Array:
         return _put(x, block.at_rows(), rows)
 
+    def own_rows(self, block: Block) -> Box:
+        """Those that decide which keys the block visits."""
+        return block.at_rows()
+
     def bounds(self, call: Call, block: Block) -> BlockBounds:
-        parts = {name: self.take(x, block.at_rows()) for name, x in call.bounds().items()}
+        parts = {name: self.take(x, self.own_rows(block)) for name, x in call.bounds().items()}
         ranges = {name: Interval(jnp.min(x), jnp.max(x)) for name, x in parts.items()}
         return block_bounds(call, block.rows, ranges, jnp.where)
 
@@ -127,9 +131,7 @@ class StagedOps(LoopOps):
             self.operand_dtype = call.q.dtype  # an accelerator multiplies 16 bits the faster
         self.squeezed: dict[int, Array] = {}
 
-    def fold_rows(
-        self, call: Call, body: Callable[[Arrays, Block], Arrays], outputs: Shapes
-    ) -> Arrays:
+    def fold_rows(self, call: Call, body: FoldBody, outputs: Shapes) -> Arrays:
         """The outer loop makes a plan, and the inner one is over the heads that share it."""
         if 0 in call.q.shape[:-1]:
             return self.zeros(outputs)
@@ -146,15 +148,11 @@ class StagedOps(LoopOps):
         everything = Block((None,) * (call.q.ndim - 2), Span(0, call.q.shape[-2]))
         return self._fold_strips(outer, everything, share_a_plan, self.zeros(outputs))
 
-    def _fold_strips(
-        self, axes: list[int], whole: Block, body: Callable[[Arrays, Block], Arrays], sums: Arrays
-    ) -> Arrays:
+    def _fold_strips(self, axes: list[int], whole: Block, body: FoldBody, sums: Arrays) -> Arrays:
         """The last of the ``axes`` is that of the rows."""
         return self._fold_along(axes, whole, body, sums)
 
-    def _fold_along(
-        self, axes: list[int], whole: Block, body: Callable[[Arrays, Block], Arrays], sums: Arrays
-    ) -> Arrays:
+    def _fold_along(self, axes: list[int], whole: Block, body: FoldBody, sums: Arrays) -> Arrays:
         """One loop over the blocks that come of cutting ``whole`` along these axes of q."""
         shape, sizes = self.call.q.shape, (*self.tiles.heads, self.tiles.queries)
         counts = {axis: ceil_div(shape[axis], sizes[axis]) for axis in axes}
@@ -210,11 +208,7 @@ class StagedOps(LoopOps):
         ]
 
     def fold_keys(
-        self,
-        block: Block,
-        step: Callable[[State, Span, bool], State],
-        state: State,
-        merge: Callable[[State, State], State] | None = None,
+        self, block: Block, step: KeyStep[State], state: State, merge: Join[State] | None = None
     ) -> State:
         def visit(loop: _KeyLoop, n: Index, so_far: State) -> State:
             keys = loop.keys(n)

@@ -9,17 +9,16 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from xattn._compile.ir import Ref
 from xattn._compile.llvm.jit import Compiled
 from xattn._compile.llvm.launch import JobWriter, Launch
-from xattn._core.call import Array, Geometry
-from xattn._core.passes import differentiated
+from xattn._core.array import Array
+from xattn._core.call import Geometry
 from xattn._frameworks.cores import usable_cores
 from xattn._kernels.host import Native
-from xattn._kernels.memory import dense_strides, memory_order, pool_order
+from xattn._kernels.memory import dense_strides, layout_of, memory_order, pool_order
 
 _GRAIN = 5 * 10**6
-# Only these are reordered views of what the user holds.
-_IN_USERS_LAYOUT = ("q", "k", "v", "out")
 _registered: dict[str, Compiled] = {}  # XLA keeps each address for good, so the code must stay
 
 
@@ -31,6 +30,11 @@ def _register(kernel: Compiled) -> str:
         jax.ffi.register_ffi_target(name, capsule, platform="cpu")
         _registered[name] = kernel
     return name
+
+
+def _order_as_held(ref: Ref, rank: int, layout: str) -> list[int]:
+    """Each array goes in the order in which the user holds it, so XLA has nothing to move."""
+    return pool_order(rank) if ref.paged else memory_order(rank, layout_of(ref.axes, layout))
 
 
 class JaxNative(Native):
@@ -46,34 +50,29 @@ class JaxNative(Native):
 
     def run(self, launch: Launch) -> list[Array]:
         outputs = [x and jax.ShapeDtypeStruct(x.shape, x.dtype) for x in launch.outputs]
-        # Each array goes in the order in which the user holds it, so XLA has nothing to move.
-        orders: list[list[int]] = []
+        buffers: list[tuple[Any, list[int]]] = []  # what is present, with its order in memory
         geometries: list[Geometry | None] = []
         numbers = []  # in place of addresses: the buffers count from 1, and 0 is absent
         for ref, x in zip(launch.kernel.program.refs, [*launch.inputs, *outputs], strict=True):
-            if x is not None:
-                reordered = differentiated(ref.name) in _IN_USERS_LAYOUT
-                layout = launch.spec.layout if reordered else "bhsd"
-                orders.append(pool_order(x.ndim) if ref.paged else memory_order(x.ndim, layout))
-            geometries.append(None if x is None else (x.shape, dense_strides(x.shape, orders[-1])))
-            numbers.append(0 if x is None else len(orders))
-        given = [x for x in launch.inputs if x is not None]
-        operands = [jnp.transpose(x, order) for x, order in zip(given, orders, strict=False)]
-        result_orders = orders[len(given) :]
-        types = [
-            x.update(shape=tuple(x.shape[axis] for axis in order))
-            for x, order in zip([x for x in outputs if x is not None], result_orders, strict=True)
-        ]
-        if launch.adds:  # the outputs take over arrays of zeros, and so have their numbers
-            operands += [jnp.zeros(x.shape, x.dtype) for x in types]
+            if x is None:
+                geometries.append(None)
+                numbers.append(0)
+                continue
+            order = _order_as_held(ref, x.ndim, launch.spec.layout)
+            buffers.append((x, order))
+            geometries.append((x.shape, dense_strides(x.shape, order)))
+            numbers.append(len(buffers))
         writer = JobWriter(launch, tuple(geometries), strides_in_bytes=False)
         job = writer.job(launch.spec.length, None, usable_cores(), _GRAIN)
-        call = jax.ffi.ffi_call(
-            _register(launch.kernel),
-            types,
-            input_output_aliases={n: n - len(given) for n in range(len(given), len(operands))},
-        )
-        results = call(*operands, job=np.array(job.words(numbers, launch.spec), np.int64))
-        return [
-            x.transpose(np.argsort(order)) for x, order in zip(results, result_orders, strict=True)
-        ]
+
+        count = sum(x is not None for x in launch.inputs)
+        given, wanted = buffers[:count], buffers[count:]
+        operands = [jnp.transpose(x, order) for x, order in given]
+        types = [x.update(shape=tuple(x.shape[axis] for axis in order)) for x, order in wanted]
+        aliases = {}
+        if launch.adds:  # the outputs take over arrays of zeros, and so have their numbers
+            operands += [jnp.zeros(x.shape, x.dtype) for x in types]
+            aliases = {count + n: n for n in range(len(types))}
+        call = jax.ffi.ffi_call(_register(launch.kernel), types, input_output_aliases=aliases)
+        found = call(*operands, job=np.array(job.words(numbers, launch.spec), np.int64))
+        return [x.transpose(np.argsort(order)) for x, (_, order) in zip(found, wanted, strict=True)]

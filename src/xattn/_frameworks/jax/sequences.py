@@ -1,6 +1,5 @@
 """The loop over rows for packed sequences, in which no block spans two of them."""
 
-from collections.abc import Callable
 from functools import partial
 from math import prod
 
@@ -8,13 +7,9 @@ import jax.numpy as jnp
 
 from xattn._core.array import Array, Arrays, Index, Shapes
 from xattn._core.call import Call
-from xattn._core.intervals import Interval
-from xattn._core.ops import Block, Span
-from xattn._core.visibility import BlockBounds, block_bounds
+from xattn._core.ops import Block, Box, FoldBody, MapBody, Span
 from xattn._frameworks.jax.loops import StagedOps
 from xattn._kernels.memory import pool_order
-
-Body = Callable[[Arrays, Block], Arrays]
 
 
 def _as_held(pool: Array) -> Array:
@@ -36,23 +31,21 @@ class SequenceOps(StagedOps):
         pools = [x for name, x in call.arrays().items() if name in call.pools()]
         self.as_held = {id(x): _as_held(x) for x in pools}
 
-    def map_rows(self, call: Call, body: Callable[[Block], Arrays], outputs: Shapes) -> Arrays:
+    def map_rows(self, call: Call, body: MapBody, outputs: Shapes) -> Arrays:
         assert call.cu_seqlens is not None
-        sequences, in_one_item = (
-            call.cu_seqlens.shape[-1] - 1,
-            prod(call.cu_seqlens.shape[:-1]) == 1,
-        )
+        sequences = call.cu_seqlens.shape[-1] - 1
+        in_one_item = prod(call.cu_seqlens.shape[:-1]) == 1
         # Sequences with less than a tile of keys each are better off sharing blocks.
         are_long = call.capacity() >= sequences * self.tiles.keys and in_one_item
         self.by_sequence = are_long or call.block_table is not None
         return super().map_rows(call, body, outputs)
 
-    def _fold_strips(self, axes: list[int], whole: Block, body: Body, sums: Arrays) -> Arrays:
+    def _fold_strips(self, axes: list[int], whole: Block, body: FoldBody, sums: Arrays) -> Arrays:
         if not self.by_sequence:
             return super()._fold_strips(axes, whole, body, sums)
         return self._fold_along(axes[:-1], whole, partial(self._fold_sequences, body), sums)
 
-    def _fold_sequences(self, body: Body, sums: Arrays, strip: Block) -> Arrays:
+    def _fold_sequences(self, body: FoldBody, sums: Arrays, strip: Block) -> Arrays:
         bounds = jnp.ravel(self.take(self.call.cu_seqlens, (*strip.heads, None, None)))
         counts, rows, height = bounds[1:] - bounds[:-1], strip.rows.size, self.tiles.queries
 
@@ -72,13 +65,10 @@ class SequenceOps(StagedOps):
             return sums
         return fold_blocks(sums, jnp.where(counts > 1, (counts - 1) // height + 1, 0), height)
 
-    def bounds(self, call: Call, block: Block) -> BlockBounds:
+    def own_rows(self, block: Block) -> Box:
         if not self.by_sequence:
-            return super().bounds(call, block)
-        own_row = block._replace(rows=Span(block.rows.fresh, 1)).at_rows()
-        parts = {name: self.take(x, own_row) for name, x in call.bounds().items()}
-        ranges = {name: Interval(jnp.min(x), jnp.max(x)) for name, x in parts.items()}
-        return block_bounds(call, block.rows, ranges, jnp.where)
+            return super().own_rows(block)
+        return block._replace(rows=Span(block.rows.fresh, 1)).at_rows()  # one speaks for them all
 
     def put_rows(self, x: Array, block: Block, rows: Array) -> Array:
         if self.by_sequence:

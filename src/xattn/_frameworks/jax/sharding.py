@@ -39,9 +39,8 @@ def as_shared(types: Call) -> Call:
     of a group needs them all, as if that axis were broadcast."""
     pools = {name: x for name, x in types.arrays().items() if name in types.pools()}
     shapes = {name: (*x.shape[:-3], 1, *x.shape[-2:]) for name, x in pools.items()}
-    return types.with_arrays(
-        {name: ShapedArray(shapes[name], x.dtype) for name, x in pools.items()}
-    )
+    shared = {name: ShapedArray(shapes[name], x.dtype) for name, x in pools.items()}
+    return types.with_arrays(shared)
 
 
 def _shardings(arrays: Sequence[ShapedArray], mesh: Mesh, heads: HeadAxes) -> list[NamedSharding]:

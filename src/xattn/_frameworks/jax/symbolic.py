@@ -8,7 +8,7 @@ from jax import Array, lax
 
 from xattn._core.array import Arrays, Index, Shapes
 from xattn._core.call import Call
-from xattn._core.ops import Block, Span, State
+from xattn._core.ops import Block, FoldBody, Join, KeyStep, Span, State
 from xattn._frameworks.jax.loops import LoopOps
 
 _QUERIES, _KEYS = 256, 512
@@ -47,9 +47,7 @@ class SymbolicOps(LoopOps):
         super().__init__(call.q)
         self.call = call
 
-    def fold_rows(
-        self, call: Call, body: Callable[[Arrays, Block], Arrays], outputs: Shapes
-    ) -> Arrays:
+    def fold_rows(self, call: Call, body: FoldBody, outputs: Shapes) -> Arrays:
         *heads, length, _ = call.q.shape
         if 0 in (*heads, length):
             return self.zeros(outputs)
@@ -60,11 +58,7 @@ class SymbolicOps(LoopOps):
         return _fold_tiles(0, length, _QUERIES, length, visit, self.zeros(outputs))
 
     def fold_keys(
-        self,
-        block: Block,
-        step: Callable[[State, Span, bool], State],
-        state: State,
-        merge: Callable[[State, State], State] | None = None,
+        self, block: Block, step: KeyStep[State], state: State, merge: Join[State] | None = None
     ) -> State:
         length = self.call.k.shape[-2]
         if length == 0:

@@ -5,17 +5,17 @@ runs any such `_StripSum`, and differentiates it by running another. The forward
 pullback are the kernel's. The others differentiate the core's dense pass, one strip at a time.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from xattn._core.array import Arrays, Shapes
-from xattn._core.call import ARRAYS, FIELDS, Call, Result, Shape, Spec
+from xattn._core.array import Arrays, Shape, Shapes
+from xattn._core.call import ARRAYS, FIELDS, Call, Result, Spec
 from xattn._core.fields import DEPTH, KEYS, ROWS, TABLE, WIDTH, Axes
 from xattn._core.forward import forward
-from xattn._core.ops import Block, Ops
+from xattn._core.ops import Block, MapBody, Ops
 from xattn._core.passes import Pass, backward_inputs, backward_pass, differentiated
 from xattn._frameworks.plan import visited_keys
 from xattn._frameworks.torch import operators
@@ -35,6 +35,7 @@ _BY_AXES: dict[Axes, str] = {
 _ARRAY_AXES = tuple(_BY_AXES.get(field.axes, _PAIRS) for field in FIELDS.values())
 
 Tensors = Sequence[Tensor]
+Types = list[tuple[Shape, torch.dtype]]
 
 
 class _StripOps(DenseOps):
@@ -44,8 +45,16 @@ class _StripOps(DenseOps):
         super().__init__(like)
         self.block = block
 
-    def map_rows(self, call: Call, body: Callable[[Block], Arrays], outputs: Shapes) -> Arrays:
+    def map_rows(self, call: Call, body: MapBody, outputs: Shapes) -> Arrays:
         return body(self.block)
+
+
+def _strips(call: Call) -> tiling.TileShape:
+    """A strip meets all its keys in one tile, so it has fewer rows where there are more keys."""
+    most_scores, most_rows = (2**20, 256) if call.q.device.type == "cpu" else (2**24, 1024)
+    rows = min(max(most_scores // max(call.key_count(), 1), 16), most_rows)
+    budget = tiling.Budget(rows, keys=2**40, scores=most_scores, fewest_queries=rows, grain=1)
+    return tiling.choose_tiles(call, budget)
 
 
 class _StripSum:
@@ -55,7 +64,7 @@ class _StripSum:
     in_axes: tuple[str, ...]
     out_axes: tuple[str, ...]
 
-    def result_types(self, tensors: Tensors) -> list[tuple[Shape, Any]]:
+    def result_types(self, tensors: Tensors) -> Types:
         raise NotImplementedError
 
     def on_strip(self, spec: Spec, tensors: Tensors, ops: Ops) -> Tensors:
@@ -65,12 +74,7 @@ class _StripSum:
     def run(self, tensors: Tensors) -> Tensors:
         call = Call(self.spec, *tensors[: len(ARRAYS)])
         call.check_differentiable()
-        on_cpu = tensors[0].is_cpu
-        scores = 2**20 if on_cpu else 2**24
-        rows = min(max(scores // max(call.key_count(), 1), 16), 256 if on_cpu else 1024)
-        ops = TiledOps(
-            call.q, tiling.choose_tiles(call, tiling.Budget(rows, 2**40, scores, rows, 1))
-        )
+        ops = TiledOps(call.q, _strips(call))
         types, spec = self.result_types(tensors), self.spec._replace(length=call.key_limit())
         sums: Tensors = [ops.full(shape, 0.0) for shape, _ in types]
         for block in ops.blocks(call):
@@ -101,7 +105,7 @@ class _Forward(_StripSum):
     def __init__(self, spec: Spec, request: Request) -> None:
         self.spec, self.request = spec, request._replace(for_backward=True)
 
-    def result_types(self, tensors: Tensors) -> list[tuple[Shape, Any]]:
+    def result_types(self, tensors: Tensors) -> Types:
         q, _, v = tensors[:3]
         return [((*q.shape[:-1], width), work_dtype(q)) for width in (v.shape[-1], 1, 1)]
 
@@ -125,7 +129,7 @@ class _Pullback(_StripSum):
         self.in_axes = of.in_axes + of.out_axes
         self.out_axes = tuple(of.in_axes[n] for n in wanted)
 
-    def result_types(self, tensors: Tensors) -> list[tuple[Shape, Any]]:
+    def result_types(self, tensors: Tensors) -> Types:
         return [(tensors[n].shape, tensors[n].dtype) for n in self.wanted]
 
     def on_strip(self, spec: Spec, tensors: Tensors, ops: Ops) -> Tensors:
@@ -137,12 +141,14 @@ class _Pullback(_StripSum):
 class _Backward(_Pullback):
     """The pullback of `_Forward`. Its result, as three more arguments, spares a recomputation."""
 
-    def __init__(self, of: _Forward, wanted: Sequence[int], dtype: Any = None) -> None:
+    def __init__(
+        self, of: _Forward, wanted: Sequence[int], dtype: torch.dtype | None = None
+    ) -> None:
         super().__init__(of, wanted)
         self.in_axes += of.out_axes
         self.request, self.dtype = of.request, dtype
 
-    def result_types(self, tensors: Tensors) -> list[tuple[Shape, Any]]:
+    def result_types(self, tensors: Tensors) -> Types:
         return [(shape, self.dtype or dtype) for shape, dtype in super().result_types(tensors)]
 
     def run(self, tensors: Tensors) -> Tensors:
@@ -166,7 +172,7 @@ class _Pushforward(_StripSum):
         self.in_axes = of.in_axes + tuple(of.in_axes[n] for n in moving)
         self.out_axes = of.out_axes
 
-    def result_types(self, tensors: Tensors) -> list[tuple[Shape, Any]]:
+    def result_types(self, tensors: Tensors) -> Types:
         return self.of.result_types(tensors)
 
     def on_strip(self, spec: Spec, tensors: Tensors, ops: Ops) -> Tensors:

@@ -5,13 +5,13 @@ length or depth is gathered.
 """
 
 from collections.abc import Callable
-from typing import Any
 
 from torch import Tensor
-from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard
 
-from xattn._core.array import Arrays
-from xattn._core.call import Call, Result, Shape
+from xattn._core.array import Arrays, DType, Shape
+from xattn._core.call import Call, Result
 from xattn._core.ops import Box, Span
 from xattn._core.passes import Pass, output_shape
 from xattn._frameworks.torch.ops import DenseOps
@@ -19,7 +19,7 @@ from xattn._kernels.base import Request
 from xattn._kernels.memory import result_strides
 
 
-def _distributed(x: Tensor, mesh: Any) -> Tensor:
+def _distributed(x: Tensor, mesh: DeviceMesh) -> Tensor:
     return x if isinstance(x, DTensor) else DTensor.from_local(x, mesh, [Replicate()] * mesh.ndim)
 
 
@@ -32,7 +32,7 @@ class _Shards:
         ]
         self.sizes = q.shape
 
-    def placements(self, shape: Shape, where_broadcast: Any) -> list[Any]:
+    def placements(self, shape: Shape, where_broadcast: Placement) -> list[Placement]:
         return [
             Replicate() if a is None else Shard(a) if shape[a] == self.sizes[a] else where_broadcast
             for a in self.axes
@@ -88,7 +88,7 @@ class DistributedOps(DenseOps):
     def full(self, shape: Shape, value: float) -> Tensor:
         return _distributed(super().full(shape, value), self.mesh)
 
-    def number(self, value: Any, dtype: Any) -> Tensor:
+    def number(self, value: float, dtype: DType) -> Tensor:
         return _distributed(super().number(value, dtype), self.mesh)
 
     def indices(self, span: Span, shift: int = 0) -> Tensor:

@@ -6,8 +6,8 @@ from typing import Any
 
 import torch
 
-from xattn._core.array import Arrays
-from xattn._core.call import Array, Call, Result
+from xattn._core.array import Array, Arrays
+from xattn._core.call import Call, Result
 from xattn._core.ops import Ops
 from xattn._core.passes import Pass
 from xattn._frameworks.execution import Execution, T

@@ -11,10 +11,8 @@ from torch import Tensor
 from xattn._core.call import Call, Spec
 from xattn._core.forward import log_sum_exp
 from xattn._core.passes import backward_inputs
-from xattn._frameworks.lookup import framework_of
-from xattn._frameworks.torch import operators
+from xattn._frameworks.torch import operators, schema
 from xattn._frameworks.torch.ops import DenseOps
-from xattn._kernels.base import Request
 
 _TENSORS = (
     "q", "k", "v", "bias", "alibi", "sinks", "offsets", "lengths", "q_ids", "k_ids", "mask",
@@ -30,10 +28,8 @@ _NUMBERS = 7
 def _unpack(arguments: tuple[Any, ...]) -> tuple[Any, ...]:
     tensors = dict(zip(_TENSORS, arguments[_NUMBERS:], strict=False))
     call = Call(Spec(*arguments[:_NUMBERS]), **tensors)
-    framework = framework_of(call.q)
-    assert framework is not None
     # `fuse` was False also for the calls of "auto" that SDPA could not take.
-    request = Request(framework, "auto", call.q.device.type, need_lse=True, for_backward=True)
+    request = schema.request_for(call, "auto", need_lse=True, for_backward=True)
     return call, request, *arguments[_NUMBERS + len(_TENSORS) + 1 :]
 
 

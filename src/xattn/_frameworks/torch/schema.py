@@ -34,6 +34,13 @@ def _declare_array(name: str) -> str:
     return f"{kind} learnt_{name}" if name in Spec._fields else f"{kind} {name}"
 
 
+def request_for(call: Call, implementation: str, need_lse: bool, for_backward: bool) -> Request:
+    """A saved program holds no framework or platform, so they come from the tensors."""
+    framework = framework_of(call.q)
+    assert framework is not None
+    return Request(framework, implementation, call.q.device.type, need_lse, for_backward)
+
+
 class Schema(NamedTuple):
     own: tuple[str, ...]  # the operator's arguments beyond the call and the request
     results: str
@@ -80,7 +87,4 @@ class Schema(NamedTuple):
         numbers += take(len(Spec._fields) - _SAVED_NUMBERS)
         spec = Spec(*[tuple(x) if isinstance(x, list) else x for x in numbers])  # type: ignore[arg-type]
         call = Call(spec, *arrays, *rest)
-        framework = framework_of(call.q)
-        assert framework is not None
-        request = Request(framework, implementation, call.q.device.type, need_lse, for_backward)
-        return call, request, *own
+        return call, request_for(call, implementation, need_lse, for_backward), *own
