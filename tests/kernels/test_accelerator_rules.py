@@ -106,6 +106,12 @@ def test_what_triton_cannot_do_is_tiled(torch, dtype, depth):
         xattn.explain(q, q, q, implementation="fused")
 
 
+def test_triton_refuses_more_rows_than_an_int32_counts(torch):
+    q, k = meta(torch, 1, 4, 2**29, 8), meta(torch, 1, 1, 16, 8)
+    with pytest.raises(ValueError, match="queries in all the heads that share a key head"):
+        xattn.attention(q, k, k, implementation="triton")
+
+
 def test_fused_still_takes_a_mask_where_there_is_no_triton(torch, monkeypatch):
     monkeypatch.setattr("xattn._kernels.triton._install_problem", lambda: "Triton is not installed")
     q = meta(torch, 1, 2, 256, 64)

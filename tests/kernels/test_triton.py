@@ -342,6 +342,26 @@ def test_decoding_folds_the_groups_and_splits_the_keys(cell, launches):
     assert [launch.grid for launch in launches] == [(2, 3, 1), (2, 1, 1)]
 
 
+def test_many_items_with_few_rows_are_not_split(cell, launches, monkeypatch):
+    monkeypatch.setattr(triton_tiles, "_PROGRAMS_EACH", 1 / 132)  # so that two fill any card
+    cell.check(*cell.normal((2, 1, 1, 8), *[(2, 1, 200, 8)] * 2))
+    assert [launch.grid for launch in launches] == [(2, 1, 1)]
+
+
+@pytest.mark.only(dtype="bfloat16")
+def test_autograd_gets_gradients_that_the_kernels_have_rounded(cell, torch, launches):
+    """They equal the rounded float32 ones of `attention_vjp`. A shared k is summed first."""
+    arrays = cell.normal((2, 1, 18, 8), (1, 1, 18, 8), (2, 1, 18, 8), (2, 1, 18, 8))
+    *qkv, d_out = cell.backend.arrays(arrays, cell.dtype)
+    expected = xattn.attention_vjp(*qkv, implementation="triton")[1](d_out)
+    launches.clear()
+    out = xattn.attention(*(x.requires_grad_() for x in qkv), implementation="triton")
+    dq, dk, dv = torch.autograd.grad(out, qkv, d_out)
+    torch.testing.assert_close((dq, dk, dv), tuple(expected), rtol=0, atol=0)
+    written = {x.data_ptr() for launch in launches for x in launch.arguments if torch.is_tensor(x)}
+    assert [x.data_ptr() in written for x in (dq, dk, dv)] == [True, False, True]
+
+
 def test_the_cache_decodes_with_one_set_of_kernels(cell, launches):
     arrays = cell.normal(*SHAPES)
     q, k, v = cell.backend.arrays(arrays)
@@ -366,6 +386,7 @@ def test_the_cache_decodes_with_one_set_of_kernels(cell, launches):
         ({"mask": np.arange(64) // 16 != 1}, 12),
         ({"bias": np.kron(np.where(np.eye(4), 0, -np.inf), np.ones((16, 16)))}, 4),
         ({"mask_mod": lambda b, h, i, j: (j < 16) | (i // 16 == j // 16)}, 7),
+        ({"score_mod": lambda s, b, h, i, j: (i - j) / 64 + s}, 16),
     ],
     ids=lambda x: "-".join(x) if isinstance(x, dict) else "",
 )

@@ -18,6 +18,8 @@ class Request(NamedTuple):
     # xattn's backward pass will read the result, so `out` stays in the working precision.
     for_backward: bool = False
     exporting: bool = False  # the program must run without xattn
+    # Each gradient will be rounded to its array's dtype, so a kernel may do that as it stores them.
+    rounds_gradients: bool = False
 
     def needs(self, output: str) -> bool:
         """Whether anybody will read this output of a pass."""

@@ -8,7 +8,7 @@ from functools import cache
 from pathlib import Path
 
 from xattn._core.array import Arrays, Shape
-from xattn._core.call import Call
+from xattn._core.call import MOST_KEYS, Call
 from xattn._core.passes import Pass
 from xattn._kernels.base import TYPICAL_TILE, Kernel, Replay, Request, Runner
 from xattn._kernels.heads import heads_apart_if_needed
@@ -79,6 +79,9 @@ class Triton(Kernel):
         return problem or framework.native.unsupported_reason(call)
 
     def misfit_reason(self, call: Call, request: Request) -> str | None:
+        *_, groups, queries, _ = call.q.shape
+        if type(queries) is int and groups * queries > MOST_KEYS:  # a block's rows are int32 too
+            return f"it takes at most {MOST_KEYS:,} queries in all the heads that share a key head"
         on_cpu = request.platform == "cpu"
         return request.framework.execution.constant(_interpreter_problem) if on_cpu else None
 

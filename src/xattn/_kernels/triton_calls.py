@@ -45,8 +45,10 @@ class TritonRunner:
         if not self.adds:
             return outputs
         ops = self.request.framework.execution.dense_ops(call.q)
-        sums = {name: ops.sum_to(x, output_shape(name, call)) for name, x in outputs.items()}
-        return {name: ops.cast(x, self._dtype(name, call)) for name, x in sums.items()}
+        sums: dict[str, Tensor] = {
+            name: ops.sum_to(x, output_shape(name, call)) for name, x in outputs.items()
+        }
+        return {name: x.float() if x.dtype == torch.float64 else x for name, x in sums.items()}
 
     def replay(self, call: Call, out_shape: Shape) -> Replay:
         """It gives q, k and v the axes of a call by their strides, and runs as ever."""
@@ -78,16 +80,15 @@ class TritonRunner:
         hollow = {name: x.allocate(torch.device("meta")) for name, x in types.items()}
         return make_plan(self.pass_, call, inputs, hollow), types
 
-    def _dtype(self, output: str, call: Call) -> torch.dtype:
-        return call.q.dtype if self.request.dtype_of(output) == "input" else torch.float32
-
     def _output(self, name: str, call: Call) -> _Output:
         """Items and rows get their own shares of what they have in common, to be summed later."""
         shape, columns = output_shape(name, call), field_of(name).axes[1]
-        dtype = self._dtype(name, call)
+        dtype = call.q.dtype if self.request.dtype_of(name) == "input" else torch.float32
         if columns in (DEPTH, WIDTH):
-            shape = (*call.q.shape[:-3], *shape[-3:])
-            return _Output(shape, result_strides(shape, call.spec.layout), dtype, zeroed=False)
+            shares = (*call.q.shape[:-3], *shape[-3:])
+            if self.request.rounds_gradients and shares == shape:
+                dtype = call.q.dtype
+            return _Output(shares, result_strides(shares, call.spec.layout), dtype, zeroed=False)
         if columns == TABLE:
             # Millions of terms may meet in one number, one by one. float32 would lose the last.
             dtype = torch.float64

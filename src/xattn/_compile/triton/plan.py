@@ -150,10 +150,10 @@ class _Planner:
     def split_keys(self) -> None:
         config = self._configure("split")
         blocks = self.items * self.numbers["row_tiles"]
-        splits = tiles.count_splits(self.card, blocks, ceil(self.most_keys / config.keys))
-        if splits == 1 and self.sequences > 1:  # so many that the workspace would be large
+        if tiles.fills(self.card, blocks):
             self._launch(kernels.by_rows, config, blocks)
             return
+        splits = tiles.count_splits(self.card, blocks, ceil(self.most_keys / config.keys))
         self.numbers["splits"] = splits
         for n, state in enumerate(self.program.states):
             heads = [tiles.padded(self.variant.head_size(x)) for x in state.axes if x != ROWS]

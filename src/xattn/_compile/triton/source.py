@@ -125,7 +125,9 @@ class Source(Function):
 
 
 def accumulate_product(s: Source, node: Node) -> str | None:
-    """``a + x @ y`` is one product, whose sum starts at ``a``."""
+    """``a + x @ y`` is one product, whose sum starts at ``a``. Scores have other readers."""
+    if node.axes == (ROWS, KEYS):
+        return None
     if node.op == "add" and node.args[1].op == "matmul" and node.args[0].axes == node.axes:
         return s.plus(s.value(node.args[0]), node.args[1])
     return None

@@ -41,6 +41,7 @@ class Card(NamedTuple):
 
 # A call with no more rows than this for each key head cannot fill a card, so its keys are split.
 FEW_ROWS = 64
+_PROGRAMS_EACH = 2  # that keep a processor busy
 
 
 def padded(size: int) -> int:
@@ -164,6 +165,10 @@ def items_in_band(card: Card, items: int, item_bytes: int) -> int:
     return ceil(items / ceil(items / most)) if items else 1
 
 
+def fills(card: Card, programs: int) -> bool:
+    return programs >= _PROGRAMS_EACH * card.processors
+
+
 def count_splits(card: Card, blocks: int, key_tiles: int) -> int:
-    """Enough to give each processor two programs, while each still has a few tiles."""
-    return max(1, min(-(-2 * card.processors // blocks), key_tiles // 4, 64))
+    """Enough to fill the card, while each program still has a few tiles."""
+    return max(1, min(ceil(_PROGRAMS_EACH * card.processors / blocks), key_tiles // 4, 64))

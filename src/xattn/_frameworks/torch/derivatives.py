@@ -5,6 +5,7 @@ runs any such `_StripSum`, and differentiates it by running another. The forward
 pullback are the kernel's. The others differentiate the core's dense pass, one strip at a time.
 """
 
+import inspect
 from collections.abc import Sequence
 from typing import Any
 
@@ -146,7 +147,7 @@ class _Backward(_Pullback):
     ) -> None:
         super().__init__(of, wanted)
         self.in_axes += of.out_axes
-        self.request, self.dtype = of.request, dtype
+        self.request, self.dtype = of.request._replace(rounds_gradients=dtype is None), dtype
 
     def result_types(self, tensors: Tensors) -> Types:
         return [(shape, self.dtype or dtype) for shape, dtype in super().result_types(tensors)]
@@ -248,6 +249,10 @@ class _Run(torch.autograd.Function):
 
         results = _Run.apply(job, *map(leading, tensors, axes[1:]))
         return results, (0,) * len(results)
+
+
+# PyTorch would work this out again at every call.
+vars(_Run.forward)["__signature__"] = inspect.signature(_Run.forward)
 
 
 def attend(call: Call, request: Request) -> Result:
