@@ -55,6 +55,13 @@ def need(module):
     return pytest.importorskip(module)
 
 
+def need_jit_trace():
+    torch = need("torch")
+    if not hasattr(torch.jit, "trace"):
+        pytest.skip(f"PyTorch {torch.__version__} no longer has torch.jit.trace")
+    return torch.jit.trace
+
+
 def need_nnx():
     need("flax")
     try:

@@ -3,7 +3,7 @@
 import warnings
 
 import pytest
-from backends import assert_close, need, normal
+from backends import assert_close, need, need_jit_trace, normal
 
 import xattn
 
@@ -73,7 +73,7 @@ def test_jit_trace_keeps_nothing_of_the_example(length):
         return xattn.attention(q, k, v, window=(5, 0), kv_lengths=lengths)
 
     with warnings.catch_warnings(action="ignore"):  # of deprecation, and of each size that is read
-        traced = torch.jit.trace(attend, (*tensors(24)[:3], torch.tensor([24, 24])))
+        traced = need_jit_trace()(attend, (*tensors(24)[:3], torch.tensor([24, 24])))
     later = *tensors(length, seed=1)[:3], torch.tensor([3, length])
     assert_close(traced(*later), attend(*later), "float32")
 

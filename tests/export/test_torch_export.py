@@ -1,7 +1,7 @@
 """Saved programs, `torch.jit.trace`, and dropout in a compiled backward pass."""
 
 import pytest
-from backends import need
+from backends import need, need_jit_trace
 from scripts import implementations, run_python
 
 import xattn
@@ -51,7 +51,7 @@ def test_a_trace_keeps_no_values_of_its_mask(implementation):
         q, v = torch.zeros(8, 4), torch.arange(8.0)[:, None].expand(8, 4)
         return xattn.attention(q, q, v, mask=mask, implementation=implementation)
 
-    traced = torch.jit.trace(function, torch.arange(8) < 8)
+    traced = need_jit_trace()(function, torch.arange(8) < 8)
     torch.testing.assert_close(traced(torch.arange(8) < 3), torch.ones(8, 4))
 
 
@@ -72,7 +72,7 @@ def test_a_trace_runs_at_other_sizes(implementation, options, batch):
     def function(q, k):
         return xattn.attention(q, k, k, implementation=implementation, **options)
 
-    traced = torch.jit.trace(function, tuple(torch.randn(2, batch, 2, 24, 8)))
+    traced = need_jit_trace()(function, tuple(torch.randn(2, batch, 2, 24, 8)))
     for queries, depth in (50, 8), (3, 16):
         q, k = torch.randn(3, 2, queries, depth), torch.randn(3, 2, 50, depth)
         torch.testing.assert_close(traced(q, k), function(q, k))
@@ -81,7 +81,7 @@ def test_a_trace_runs_at_other_sizes(implementation, options, batch):
 @tracing
 def test_a_trace_refuses_sizes_that_do_not_fit_its_mask():
     mask = torch.ones(24, 24, dtype=torch.bool).tril()
-    traced = torch.jit.trace(lambda x: xattn.attention(x, x, x, mask=mask), torch.ones(24, 8))
+    traced = need_jit_trace()(lambda x: xattn.attention(x, x, x, mask=mask), torch.ones(24, 8))
     with pytest.raises(RuntimeError, match="mask do not fit together"):
         traced(torch.ones(50, 8))
 

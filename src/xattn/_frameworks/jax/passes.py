@@ -72,6 +72,7 @@ def _lower(
     # Inside shard_map there is no count. An exported program cannot call back into Python.
     count = 1 if request.exporting else getattr(module.axis_context, "num_devices", 1)
     if count == 1 or count > jax.device_count():
+        ctx = ctx.replace(avals_in=_unvarying(ctx.avals_in), avals_out=_unvarying(ctx.avals_out))
         return mlir.lower_fun(run_kernel, multiple_results=True)(ctx, *operands)
     # The partitioner only numbers the devices, so any will do. To ask JAX for the real ones would
     # bar the user's program from abstract meshes, and from having more than one mesh.
@@ -82,6 +83,15 @@ def _lower(
     types = jax.tree.leaves((as_shared(call), given))
     whole = on_auto_shards(run_kernel, devices, types, ctx.avals_out)
     return mlir.lower_fun(whole, multiple_results=True)(ctx, *operands)
+
+
+def _unvarying(types: Sequence[ShapedArray]) -> list[ShapedArray]:
+    """Without the axes of ``shard_map`` that they vary over, which no kernel needs to know.
+
+    In JAX 0.10.0, cuDNN's wrapper drops those axes from its results, and then has no gradient.
+    """
+    nowhere = ShapedArray((), jnp.float32).manual_axis_type
+    return [x.update(manual_axis_type=nowhere) for x in types]
 
 
 def _batch(
