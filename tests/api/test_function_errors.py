@@ -181,3 +181,18 @@ def test_a_function_that_is_too_deep_names_the_limit(backend):
 @pytest.mark.only(backend="torch", dtype="float32", implementation=("llvm", "triton"))
 def test_the_deepest_function_compiles(cell):
     check(cell, cell.normal(*[(1, 1, 5, 8)] * 3), {}, score_mod=chain(MOST_DEPTH))
+
+
+@pytest.mark.slow
+@pytest.mark.uses("score_mod")
+@pytest.mark.only(backend="torch", dtype="float32", implementation=("llvm", "triton"))
+def test_a_shallow_function_may_read_the_score_in_many_steps(cell):
+    """The score's gradient then has as many terms."""
+
+    def score_mod(score, b, h, q_idx, kv_idx):
+        terms = [score * (n / 2**17) for n in range(512)]
+        while len(terms) > 1:
+            terms = [a + b for a, b in zip(terms[::2], terms[1::2], strict=True)]
+        return terms[0]
+
+    check(cell, cell.normal(*[(1, 1, 5, 8)] * 3), {}, score_mod=score_mod)

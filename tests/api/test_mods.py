@@ -94,10 +94,9 @@ def test_the_masks_together_on_each_kernel(cell, small_tiles, quick_compiler):
     )
 
 
-def test_a_long_list_of_global_tokens(monkeypatch):
-    monkeypatch.delattr("xattn._compile.llvm.jit.compiled")  # it would take minutes
+def test_a_long_list_of_global_tokens():
     x, mask_mod = np.zeros((LENGTH, 1)), mods.global_window(list(range(20, 1020)), 0)
-    seen = xattn.attention_weights(x, x, mask_mod=mask_mod) > 0
+    seen = xattn.attention_weights(x, x, mask_mod=mask_mod, implementation="dense") > 0
     assert (seen == with_global(KV >= 20, 0, 0)).all()
 
 

@@ -2,7 +2,9 @@
 
 import numpy as np
 import pytest
+from array_api_compat import array_namespace
 from backends import assert_close, normal
+from compile.dumping import dumped
 from compile.jobs import both_passes
 
 import xattn
@@ -53,6 +55,35 @@ def test_new_sizes_strides_and_numbers_compile_nothing(compiled):
             pullback(out)
             xattn.attention(q, k, v, return_lse=n > 2, implementation="llvm", **options)
         assert len(compiled) == 4  # forward and backward, without and with softcap and dropout
+
+
+def emitted(folder, **options):
+    """The LLVM IR of a forward pass, whose result is checked."""
+    q, k, v = normal(*[(2, 70, 8)] * 3)
+    with dumped(folder) as files:
+        out = xattn.attention(*map(np.float32, (q, k, v)), implementation="llvm", **options)
+    assert_close(out, xattn.attention(q, k, v, implementation="dense", **options), "float32")
+    return files["forward"]["kernel.ll"]
+
+
+@pytest.mark.slow
+def test_a_long_function_is_not_unrolled(tmp_path):
+    """LLVM's time grows faster than the length of a loop."""
+
+    def score_mod(score, b, h, q_idx, kv_idx):
+        return sum(array_namespace(score).tanh(score * n) for n in range(1, 31)) / 30
+
+    copies = emitted(tmp_path, score_mod=score_mod).count("@llvm.copysign") // 30
+    assert copies == 2  # for a full tile, and for an edge
+
+
+@pytest.mark.slow
+def test_reading_one_number_of_an_array_takes_no_branch(tmp_path):
+    few, many = (
+        emitted(tmp_path / str(n), mask_mod=xattn.mods.global_window(list(range(n)), 1))
+        for n in (3, 9)
+    )
+    assert few.count("br i1") == many.count("br i1")
 
 
 @pytest.fixture

@@ -11,15 +11,13 @@ from xattn._api.layout import arrange, from_call
 from xattn._api.statistics import run_statistics, run_with_statistics
 from xattn._api.types import ArrayT
 from xattn._core.array import Array
-from xattn._core.call import Call, Spec
+from xattn._core.call import Call
 from xattn._core.passes import WEIGHTS
 from xattn._core.weights import weights_at_once
 from xattn._frameworks.base import Framework
 from xattn._kernels import table
 from xattn._kernels.base import Request
 from xattn._kernels.portable import Tiled
-
-_MOST_STEPS = 500
 
 
 @with_keywords
@@ -49,19 +47,12 @@ def _weigh(framework: Framework, request: Request, sizes: Sizes, given: Call) ->
     call, at_once = arrange(given, sizes, framework), partial(_at_once, framework)
     somewhere = request._replace(platform=request.platform or framework.likely_platform(call.q))
     # The result is as large as one tile, so array operations gain nothing from smaller ones.
-    is_portable = isinstance(table.choose(call, somewhere, WEIGHTS), Tiled)
-    if is_portable or (request.implementation == "auto" and _is_slow_to_compile(call.spec)):
+    if isinstance(table.choose(call, somewhere, WEIGHTS), Tiled):
         found = at_once(call)
     else:
         compiled = partial(_by_kernel, framework, request)
         found = framework.execution.unless_differentiated(compiled, at_once, call)
     return from_call(found, sizes, framework)
-
-
-def _is_slow_to_compile(spec: Spec) -> bool:
-    """Functions of thousands of steps take minutes, which no matrix that fits in memory repays."""
-    steps = sum(text.count(";") for text in (spec.score_mod, spec.mask_mod) if text)
-    return steps > _MOST_STEPS
 
 
 def _by_kernel(framework: Framework, request: Request, call: Call) -> Array:

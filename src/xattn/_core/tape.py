@@ -6,6 +6,7 @@ no derivative of its own for any of them.
 
 import operator
 from collections.abc import Callable, Collection
+from functools import reduce
 from typing import Any
 
 from xattn._core.array import Array, Namespace
@@ -17,6 +18,7 @@ _OPERATORS: dict[str, Callable[..., Array]] = {
     "multiply": operator.mul,
     "divide": operator.truediv,
 }
+_RUN = 64
 
 
 def _share(xp: Namespace, g: Array, wins: Array, ties: Array) -> Array:
@@ -106,13 +108,18 @@ class Tape:
 
     def pull_back(self, y: Array, g: Array) -> list[tuple[str, Array, Array | None]]:
         """``(name, gradient, index)`` for each input that ``y`` depends on, shaped like ``g``."""
-        gradients = {id(y): g}
+        terms = {id(y): [g]}  # of each value's gradient, one for each step that reads it
         for op, result, args in reversed(self.steps):
-            if id(result) not in gradients:
+            if id(result) not in terms:
                 continue
-            g = gradients.pop(id(result))
+            g = _total(terms.pop(id(result)))
             for rule, x in zip(_RULES[op], args, strict=True):
                 if rule is not None and id(x) in self.moving:
-                    term, earlier = rule(self.xp, g, result, *args), gradients.get(id(x))
-                    gradients[id(x)] = term if earlier is None else earlier + term
-        return [(name, gradients[id(x)], at) for name, x, at in self.inputs if id(x) in gradients]
+                    terms.setdefault(id(x), []).append(rule(self.xp, g, result, *args))
+        return [(name, _total(terms[id(x)]), at) for name, x, at in self.inputs if id(x) in terms]
+
+
+def _total(terms: list[Array]) -> Array:
+    """Many terms are summed in runs, since the code generators recurse over a chain of sums."""
+    sums = [reduce(operator.add, terms[n : n + _RUN]) for n in range(0, len(terms), _RUN)]
+    return sums[0] if len(sums) == 1 else _total(sums)

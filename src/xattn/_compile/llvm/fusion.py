@@ -8,6 +8,7 @@ from xattn._compile.ir import KEYS, ROWS, Node, Program, Write, inputs_of
 
 _COSTS = {"exp": 12, "log": 20, "tanh": 20, "gather": 8, "sin": 100, "cos": 100, "floor_divide": 8}
 _CHEAP = 3  # instructions: no more than storing a value and reading it back
+_LONG = 200  # instructions: enough to keep a CPU busy with no unrolling
 
 
 class Level(Enum):
@@ -66,6 +67,12 @@ def fuse(roots: list[Node], lane: str, stored: Container[Node]) -> tuple[list[No
     for root in roots:
         visit(root)
     return list(computed), list(read)
+
+
+def is_long(root: Node, lane: str, stored: Container[Node]) -> bool:
+    """Whether a loop over ``root`` has so many steps that unrolling it only slows LLVM down."""
+    computed, _ = fuse([root], lane, stored)
+    return sum(_COSTS.get(node.op, 1) for node in computed) > _LONG
 
 
 def plan_storage(

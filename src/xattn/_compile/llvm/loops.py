@@ -177,7 +177,8 @@ class Loops:
             case "probe":
                 return self._int32s(self.arrays.cursor.probes[node.detail])
             case "gather":
-                return tables.gather(self.arrays.table(node.detail), args[0], node.dtype)
+                gather = tables.gather if lane in node.axes else tables.gather_one
+                return gather(self.arrays.table(node.detail), args[0], node.dtype)
             case "index":
                 return self._indices(node.axes[0], lane, index)
             case "astype":

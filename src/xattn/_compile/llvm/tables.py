@@ -32,9 +32,14 @@ def _is_uniform(index: Value) -> Value:
     return index.equals(index.shuffle(index, [0] * index.lanes)).intrinsic("vector.reduce.and")
 
 
+def gather_one(table: Flat, index: Value, dtype: str) -> Value:
+    """For indices that are all equal."""
+    return table.at(index.lane(0)).load(TYPES[dtype]).splat(index.lanes)
+
+
 def gather(table: Flat, index: Value, dtype: str) -> Value:
     f, element = index.function, TYPES[dtype]
-    result = Variable(table.at(index.lane(0)).load(element).splat(index.lanes))
+    result = Variable(gather_one(table, index, dtype))
     with f.when(~_is_uniform(index)):
         addresses, x = table.at(index), result.get()
         for n in range(index.lanes):

@@ -83,6 +83,8 @@ class Values:
         else:
             (value,) = node.args
             lane = self._lane_at_hand(value) or layout.lane
+            if fusion.is_long(value, lane, self.scopes.current.stored):
+                self.buffer(value, lane)  # since the loop of a reduction is unrolled
             # A loop that folds lines can pack them in pairs as it goes.
             ready = self._unpacked_factors(value, lane) if lane == layout.lane else []
             packs = [x for x in ready if x[1].pairs_lines and node not in inputs_of([x[0]])]
