@@ -98,7 +98,7 @@ def _cut_rows(framework: Framework, queries: int, lengths: Array, padding: Array
 
 def _reach(
     queries: int, capacity: int, covered: int, has_columns: bool, options: Options
-) -> views.Reach:
+) -> views.RollingReach:
     left, right = check_window(options["window"], options["causal"])
     left = MOST_TOKENS if left is None else min(left, MOST_TOKENS)
     drops = not is_real(options["dropout"]) or options["dropout"] != 0
@@ -108,7 +108,7 @@ def _reach(
     is_cheaper = queries <= _FEW_QUERIES and 2 * (left + queries) >= capacity
     takes_masks = options["implementation"] not in ("sdpa", "cudnn")
     in_place = bool(is_cheaper and takes_masks and not (has_columns or drops or by_position))
-    return views.Reach(queries, left, right, capacity, covered, in_place)
+    return views.RollingReach(queries, left, right, capacity, covered, in_place)
 
 
 def _columns(framework: Framework, state: State, name: str, value: Any) -> int | None:

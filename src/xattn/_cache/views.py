@@ -43,7 +43,7 @@ def _place(
     return lengths, lengths + padding - queries, None, failed[..., None]
 
 
-class Reach(NamedTuple):
+class RollingReach(NamedTuple):
     """What the queries of a rolling cache may read."""
 
     queries: int
@@ -58,7 +58,7 @@ class Reach(NamedTuple):
         return self.in_place and self.queries == 1 and self.left + 1 >= self.capacity
 
 
-def newest(framework: Framework, state: State, shared: Shared | None, reach: Reach) -> View:
+def newest(framework: Framework, state: State, shared: Shared | None, reach: RollingReach) -> View:
     """The keys of a rolling cache that the window reaches: oldest first, unless in place."""
     queries, left, _, capacity, _, in_place = reach
     if shared is not None:
@@ -82,7 +82,7 @@ def newest(framework: Framework, state: State, shared: Shared | None, reach: Rea
 
 
 def _place_in_ring(
-    framework: Framework, reach: Reach, lengths: Array, padding: Array, dropped: Array
+    framework: Framework, reach: RollingReach, lengths: Array, padding: Array, dropped: Array
 ) -> tuple[Array, ...]:
     xp, (queries, left, _, capacity, covered, _) = framework.xp, reach
     failed = lengths > (MOST_TOKENS if covered >= capacity else covered)
@@ -100,7 +100,7 @@ def _place_in_ring(
 
 
 def slot_mask(
-    framework: Framework, reach: Reach, first: Array, lengths: Array, offsets: Array
+    framework: Framework, reach: RollingReach, first: Array, lengths: Array, offsets: Array
 ) -> Array:
     """The window as a mask over the slots, from a `View`'s numbers with the axes of a `Call`."""
     j = (count_up(framework, first[..., 0], reach.capacity) - first) % reach.capacity
@@ -108,7 +108,7 @@ def slot_mask(
     return (j < lengths) & (j >= p - reach.left) & (j <= p + reach.right)
 
 
-def _needs_dropped_keys(reach: Reach, dropped: object) -> ValueError:
+def _needs_dropped_keys(reach: RollingReach, dropped: object) -> ValueError:
     advice = "Give a window that fits in it"
     if reach.left < MOST_TOKENS:
         advice = (
