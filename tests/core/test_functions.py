@@ -151,7 +151,7 @@ def test_floats_that_only_a_mask_reads_get_a_zero_gradient(cell):
 @pytest.mark.only(backend=("numpy", "torch", "torch-cuda"))
 def test_an_empty_array_reads_as_zero_and_booleans_as_booleans(cell):
     def mask_mod(b, h, q_idx, kv_idx, *, nothing, flags):
-        return flags[kv_idx] & (nothing[q_idx, h] == 0)
+        return flags[kv_idx] & (nothing[q_idx, h] == 0) & ~flags[:0][kv_idx]
 
     tables = {"nothing": np.zeros((0, 3), np.int32), "flags": np.arange(9) % 2 == 0}
     assert (seen_pairs(cell, (1, 1, 9, 9), mask_mod, tables) == tables["flags"]).all()

@@ -153,7 +153,8 @@ def in_python(name, a, b):
     elif name == "pow":
         result = a**b if 0 <= b < 32 else None
     elif name.endswith("shift"):
-        result = None if b < 0 else a << min(b, 32) if "left" in name else a >> b
+        count = 32 if b < 0 else min(b, 32)  # as in NumPy, PyTorch and JAX
+        result = a << count if "left" in name else a >> count
     else:
         function = getattr(np, name)
         result = int(function(*np.int64([a, b])[: getattr(function, "nin", 1)]))
@@ -200,6 +201,19 @@ def test_logarithms_of_powers_are_whole(cell):
     q, tables = np.zeros((2, 31, 8)), {"numbers": np.array([[2], [10]]) ** exponents}
     _, lse = cell.call(attend, q, q[:, :1], q[:, :1], tables, score_mod=score_mod, q_offset=0)
     assert np.array_equal(cell.backend.numpy(lse), exponents)
+
+
+def test_whole_powers_and_roots_of_floats_are_exact(cell):
+    """A window such as `3.0**h` would otherwise gain or lose a key."""
+
+    def mask_mod(b, h, q_idx, kv_idx, *, bases, powers):
+        root, base = q_idx * 16 + kv_idx, bases[q_idx]
+        is_root = (root * root) ** 0.5 == root
+        return is_root & (base ** (kv_idx - 1) == powers[q_idx, kv_idx])
+
+    bases = np.array([2.0, 3.0, -3.0, 5.0, 10.0, 0.5, 0.25, 1.5])
+    tables = {"bases": bases, "powers": bases[:, None] ** np.arange(-1, 10)}
+    assert seen_pairs(cell, (1, 1, 8, 11), mask_mod, tables).all()
 
 
 def test_casts_and_rounding_at_the_edges(cell):

@@ -76,6 +76,8 @@ ON_INTEGERS = {
     "bits": lambda i, j: (IDS[0] << i) ^ (IDS[3] >> j) | (IDS[1] & i.bitwise_not()),
     "logic": lambda i, j: torch.logical_and(i.ge(2), j.ne(3)) * 2 + i.lt(j).logical_xor(IDS[j]),
     "exp2": lambda i, j: torch.exp2(i + j).long() + (torch.exp2(-i) * 256).long() + 2**j,
+    "python-types": lambda i, j: (i / 4).to(int) + (j - 3).to(bool) + (j.to(float) ** -1 > 0.3),
+    "named-types": lambda i, j: (i / 4).type("torch.LongTensor") + (j / 2).type(torch.IntTensor),
     "chained": lambda i, j: GRID[1][i][j % 3] + GRID[i % 2][j, -1] + GRID[0, j][1],
     "slices": lambda i, j: GRID[:, i][1, j % 3] + GRID[..., j % 3][0, i] + GRID[1, i, ::2][j % 2],
     "nested": lambda i, j: IDS[GRID[0, i]].sum() + IDS[GRID[1, GRID[0, j, 0], 2]],
@@ -239,6 +241,23 @@ def test_what_cannot_be_traced(case):
     (function, cause), x = UNTRACEABLE[case], torch.ones(5, 4)
     with pytest.raises(TypeError, match=f"score_mod .*{cause}"):
         attention(x, x, x, score_mod=lambda s, b, h, i, j: function(s, j))
+
+
+def test_a_learnt_tensor_that_is_read_under_no_grad_gets_no_gradient_by_mistake():
+    def attend(table):
+        look_up = torch.no_grad()(lambda j: table[j])
+        return attention(x, x, x, score_mod=lambda s, b, h, i, j: s + look_up(j))
+
+    x = torch.ones(5, 4)
+    assert_close(attend(torch.zeros(5)), x)
+    with pytest.raises(TypeError, match=r"no_grad.*detach"):
+        attend(torch.zeros(5, requires_grad=True))
+
+
+def test_a_mask_may_compute_with_floats_under_no_grad():
+    x, mask_mod = torch.ones(5, 4), torch.no_grad()(lambda b, h, i, j: j <= i / 2)
+    seen = xattn.attention_weights(x, x, mask_mod=mask_mod, implementation="dense") > 0
+    assert torch.equal(seen, mask_mod(0, 0, torch.arange(5)[:, None], torch.arange(5)))
 
 
 def test_pytorch_is_refused_beside_other_arrays():

@@ -68,8 +68,25 @@ def _logaddexp(xp: Namespace, a: Array, b: Array) -> Array:
     return xp.maximum(a, b) + xp.log1p(xp.exp(-gap))
 
 
+def _by_squaring(xp: Namespace, base: Array, count: Array) -> Array:
+    """``base**count``, for an int32 from 0 to 31."""
+    power = xp.where((count & 1) != 0, base, 1.0)
+    for bit in (2, 4, 8, 16):
+        base = base * base
+        power = power * xp.where((count & bit) != 0, base, 1.0)
+    return power
+
+
 def _pow(xp: Namespace, a: Array, b: Array) -> Array:
-    size = xp.where((b == 0.0) | (xp.abs(a) == 1.0), 1.0, xp.exp(b * xp.log(xp.abs(a))))
+    """Products make ``3.0**h`` exact. For a base near 1 they would round more than a logarithm."""
+    base, is_whole = xp.abs(a), (xp.floor(b) == b) & (xp.abs(b) < 32.0)
+    count = xp.astype(xp.where(is_whole, xp.abs(b), 0.0), xp.int32)
+    power = _by_squaring(xp, base, count)
+    size = xp.where(
+        is_whole & (xp.abs(base - 1.0) >= 0.5),
+        xp.where(b < 0.0, 1.0 / power, power),
+        xp.where((b == 0.0) | (base == 1.0), 1.0, xp.exp(b * xp.log(base))),
+    )
     signed = xp.where(xp.floor(b * 0.5) == b * 0.5, size, -size)
     return xp.where(a < 0.0, xp.where(xp.floor(b) == b, signed, math.nan), size)
 

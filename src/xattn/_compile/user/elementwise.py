@@ -165,17 +165,21 @@ def _remainder(xp: "Functions", a: Symbol, b: Symbol) -> Traced:
 
 
 def _left_shift(xp: "Functions", a: Symbol, b: Symbol) -> Traced:
-    return xp.where(b > 31, 0, _primitive("bitwise_left_shift", xp, a, xp.clip(b, 0, 31)))
+    """A negative count shifts every bit out, as a large one does."""
+    shifted = _primitive("bitwise_left_shift", xp, a, xp.clip(b, 0, 31))
+    return xp.where((b < 0) | (b > 31), 0, shifted)
 
 
 def _right_shift(xp: "Functions", a: Symbol, b: Symbol) -> Traced:
-    return _primitive("bitwise_right_shift", xp, a, xp.clip(b, 0, 31))
+    return _primitive("bitwise_right_shift", xp, a, xp.where(b < 0, 31, xp.clip(b, 0, 31)))
 
 
 def _pow(xp: "Functions", base: Symbol, exponent: Symbol) -> Traced:
-    """Small whole powers are products, which are exact and fast."""
+    """Small whole powers are products, and a half is a root. Both are exact and fast."""
     base, exponent = _promote("int", base, exponent)
     count = _known(exponent)
+    if count == 0.5:
+        return xp.sqrt(base)
     if count is not None and count in (1, 2, 3, 4):
         product: Traced = base
         for _ in range(int(count) - 1):

@@ -12,7 +12,7 @@ from xattn._compile.user import pytorch, tables
 from xattn._compile.user.elementwise import ELEMENTWISE, KINDS, cast
 from xattn._compile.user.host import Host, Kind
 from xattn._compile.user.ranges import fits_int32, range_of_number
-from xattn._compile.user.symbols import BEFOREHAND, CAPTURED, Symbol, Traced, fixed
+from xattn._compile.user.symbols import BEFOREHAND, CAPTURED, Symbol, Table, Traced, fixed
 from xattn._core.array import Device, DType
 
 Axis = int | Sequence[int] | None
@@ -35,7 +35,8 @@ class Functions:
         self.__name__ = __name__  # array_api_compat takes a namespace for a module
         # torch.compile takes `kv_idx == n` for False, without asking the symbol, if n varies.
         self.distrusts_bools = host.in_dynamo and not is_flex
-        self.had_gradients = host.torch is not None and host.torch.is_grad_enabled()
+        records_gradients = host.torch is not None and host.torch.is_grad_enabled()
+        self.had_gradients = records_gradients and name == "score_mod"
         self._is_inside = False  # one of our own functions, whose numbers never change
         self._arrays: list[tuple[object, Traced]] = []
 
@@ -193,7 +194,10 @@ class Functions:
     # Arrays with axes
 
     def index(self, x: object, index: object) -> Any:
-        return tables.index(self.lift(x), index)
+        x = self.lift(x)
+        if self.had_gradients and isinstance(x, Table) and getattr(x.given, "requires_grad", False):
+            pytorch.check_gradients_flow(self, tables.index)
+        return tables.index(x, index)
 
     def stack(self, arrays: Sequence[object], axis: int = 0) -> Any:
         return tables.stack(self, [self.lift(x) for x in arrays], axis)

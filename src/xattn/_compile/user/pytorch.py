@@ -47,9 +47,18 @@ def _to(xp: "Functions", x: Traced, *args: Any, dtype: DType = None, **placement
     for given in args:
         if hasattr(given, "dtype"):
             dtype = given.dtype
+        elif given is bool or given is int or given is float:
+            dtype = given.__name__
         elif xp.host.torch is not None and isinstance(given, xp.host.torch.dtype):
             dtype = given
     return x if dtype is None else xp.astype(x, dtype)
+
+
+def _type(xp: "Functions", x: Traced, dtype: DType, non_blocking: bool = False) -> Traced:
+    """``dtype`` may also be a name, such as "torch.LongTensor"."""
+    if isinstance(dtype, str) and dtype.endswith("Tensor"):
+        dtype = getattr(xp.host.torch, dtype.rpartition(".")[2])
+    return _to(xp, x, dtype)
 
 
 def _cast(dtype: str, xp: "Functions", x: Traced) -> Traced:
@@ -125,7 +134,7 @@ _OTHERS: dict[str, Callable[..., Any]] = {
     "numel": lambda xp, x: math.prod(x.shape),
     "is_floating_point": lambda xp, x: x.kind == "float",
     "to": _to,
-    "type": _to,
+    "type": _type,
     "type_as": _to,
     "bool": partial(_cast, "bool"),
     "int": partial(_cast, "int32"),

@@ -33,6 +33,11 @@ def element_of(x: Traced, indices: list[Symbol]) -> Symbol:
     return x.element([x.xp.leaf("constant", 0) if size == 1 else n for n, size in own])
 
 
+def _zero(xp: "Functions", kind: Kind) -> Symbol:
+    """What an empty array reads as, since no index is in its range."""
+    return xp.leaf("constant", {"bool": False, "int": 0, "float": 0.0}[kind])
+
+
 def from_source(xp: "Functions", source: Source, given: object) -> Traced:
     """The user's arrays lie end to end, each in the order of its axes."""
     start, stored = Symbol(xp, "start", "int", value=source), tuple(source.array.shape)
@@ -44,8 +49,8 @@ def from_source(xp: "Functions", source: Source, given: object) -> Traced:
     latest: list[Symbol | None] = [None] * len(strides)  # the offsets of the read before
 
     def element(indices: list[Symbol]) -> Symbol:
-        if 0 in source.shape:  # no index is in range, so every one reads a zero
-            return xp.leaf("constant", {"bool": False, "int": 0, "float": 0.0}[source.kind])
+        if 0 in source.shape:
+            return _zero(xp, source.kind)
         flat = start
         for axis, n in enumerate(indices):
             known = latest[axis]
@@ -109,6 +114,8 @@ def index(x: Traced, given: object) -> Traced:
         xp.refuse("indexes an array by an array and more at once. Index one axis at a time")
 
     def element(indices: list[Symbol]) -> Symbol:
+        if 0 in sizes:
+            return _zero(xp, x.kind)
         return x if isinstance(x, Symbol) else x.element([find(indices) for find in finders])
 
     return _make(xp, x.kind, tuple(sizes), element)
