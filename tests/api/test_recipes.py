@@ -112,9 +112,9 @@ def test_keys_that_are_copied_as_they_grow_are_read_where_they_lie(eager, work, 
         return (2, heads, length, n) if layout == "bhsd" else (2, length, heads, n)
 
     calls = []
-    for n in 2, 0, 1, 7, 8, 9, 130, 2100, 2049, 5:
-        q, k, v = floats(eager, shape(4, 1, 8), shape(2, n, 8), shape(2, n, 3)[1:], seed=n)
-        with watch_jobs(threads=5):
+    with watch_jobs(threads=5):
+        for n in 2, 0, 1, 7, 8, 9, 130, 2100, 2049, 5:
+            q, k, v = floats(eager, shape(4, 1, 8), shape(2, n, 8), shape(2, n, 3)[1:], seed=n)
             calls.append((q, k, v, xattn.attention(q, k, v, layout=layout, **options)))
     assert work.count("replay") <= 3  # strides say little of an array with no key or one
     for q, k, v, found in calls:

@@ -62,7 +62,7 @@ def scattered(x, random):
 
 def fence_everything(random, hostile=False):
     """Return the sizes of the scratch memory that kernels ask for from now on."""
-    patch, run, allocate = pytest.MonkeyPatch(), NumpyNative.run, NumpyNative.allocate
+    patch, run, allocator = pytest.MonkeyPatch(), NumpyNative.run, NumpyNative.allocator
     held, sizes = {}, []
     jit._compiled.clear()  # a kernel finds malloc when it is loaded
     forget_answers()
@@ -83,6 +83,9 @@ def fence_everything(random, hostile=False):
         memory[:] = 0 if zeroed else 0xFF
         return np.ndarray(x.shape, x.dtype, memory, 0, x.strides) if x.size else x
 
+    def fenced_allocator(native, output, zeroed):
+        return lambda: fenced_like(allocator(native, output, zeroed)(), zeroed)
+
     @ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_size_t)
     def malloc(size):
         memory = fenced(size, at_end=True)
@@ -99,7 +102,7 @@ def fence_everything(random, hostile=False):
         llvm.add_symbol(name, ctypes.cast(callback, ctypes.c_void_p).value)
     patch.setattr(NumpyNative, "run", fenced_run)
     patch.setattr(NumpyNative, "relaunch", lambda *_: None)  # strides change with each scattering
-    patch.setattr(NumpyNative, "allocate", lambda *args: fenced_like(allocate(*args), args[-1]))
+    patch.setattr(NumpyNative, "allocator", fenced_allocator)
     zeros = {"zeros": lambda *args: fenced_like(np.zeros(*args))}
     patch.setattr("xattn._frameworks.native.np", types.SimpleNamespace(**vars(np) | zeros))
     return sizes

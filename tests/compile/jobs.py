@@ -6,11 +6,13 @@ import numpy as np
 import pytest
 from scripts import ROOT, run_python
 
+from xattn._api.attention import replays
 from xattn._api.checks.call import check_call
 from xattn._api.layout import arrange, to_call
 from xattn._compile.llvm.launch import JobWriter
 from xattn._core.call import DIFFERENTIABLE
 from xattn._core.passes import backward_inputs, backward_pass, by_array
+from xattn._frameworks.native import EagerNative
 
 
 @contextlib.contextmanager
@@ -18,14 +20,20 @@ def watch_jobs(threads=None):
     """Give a list that gains each job's header. `threads` is used however small the job is."""
     headers = []
 
-    def find_job(writer, length, kv, limit, grain, real=JobWriter.job):
-        job = real(writer, length, kv, threads or limit, 1 if threads else grain)
+    def find_job(writer, length, kv, limit, real=JobWriter.job):
+        job = real(writer, length, kv, threads or limit)
         headers.append(job.header)
         return job
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(JobWriter, "job", find_job)
-        yield headers
+        for native in (EagerNative, *EagerNative.__subclasses__()) if threads else ():
+            patch.setattr(native, "grain", lambda _: 1)
+        replays.clear()  # each knows its grain
+        try:
+            yield headers
+        finally:
+            replays.clear()
 
 
 def both_passes(q, k, v, d_out, implementation="llvm", **options):

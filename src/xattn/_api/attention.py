@@ -1,5 +1,6 @@
 """`attention`."""
 
+import os
 from typing import Any, Literal, Unpack, overload
 
 from xattn._api.checks.call import Checked, check_call
@@ -91,12 +92,22 @@ def attention(
     return attend(check_call({"q": q, "k": k, "v": v}, return_lse=return_lse, **options))
 
 
+replays: Memo[Replay | None] = Memo()
+if hasattr(os, "register_at_fork"):  # a child has lost the threads that they were planned for
+    os.register_at_fork(after_in_child=replays.clear)
+
+
 def attend(checked: Checked) -> Any:
     """`attention` on what `check_call` gave."""
     framework, request, sizes, unarranged = checked
     if sizes.limits:
         check_limits(framework, sizes, unarranged)
-    replay = _find_replay(framework, request, sizes, unarranged)
+    replay = None
+    if sizes.kind is not None:
+        key = sizes.kind, unarranged.spec.length is None
+        replay = replays.get(key)
+        if replay is None and key not in replays:
+            replay = replays.keep(key, _prepare_replay(*checked))
     if replay is None:
         return framework.execution.jit(_attend, static=3)(*checked)
     result = replay(unarranged, sizes.kv_geometry)
@@ -111,27 +122,14 @@ def _attend(framework: Framework, request: Request, sizes: Sizes, unarranged: Ca
     return results(framework, request, sizes, call, framework.execution.attend(call, request))
 
 
-replays: Memo[Replay | None] = Memo()
-
-
-def _find_replay(
+def _prepare_replay(
     framework: Framework, request: Request, sizes: Sizes, unarranged: Call
 ) -> Replay | None:
-    """None if the kernel has none, or the framework must see the call to follow it."""
-    if sizes.kind is None:
+    """None if the kernel has none, or the framework must see each call to differentiate it."""
+    if framework.is_recorded(unarranged):
         return None
-    key: tuple[object, ...] = sizes.kind, unarranged.spec.length is None
-    if options := unarranged.optional_arrays():
-        memory = framework.describe_memory(options.values())
-        if memory is None:
-            return None
-        key += memory, *options
-    if (replay := replays.get(key)) or key in replays:
-        return replay
-    if not framework.is_recorded(unarranged):
-        call = arrange(unarranged, sizes, framework)
-        replay = table.prepare_replay(call, request, out_shape(sizes, call.v.shape[-1]))
-    return replays.keep(key, replay)
+    call = arrange(unarranged, sizes, framework)
+    return table.prepare_replay(call, request, out_shape(sizes, call.v.shape[-1]))
 
 
 def results(

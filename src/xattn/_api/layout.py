@@ -57,16 +57,19 @@ def repeat_key_heads(
 
 
 def arrange(given: Call, sizes: Sizes, framework: Framework) -> Call:
-    """Give q, k, v and their scales the axes that the other arrays of the call already have."""
-    q = to_call(given.q, sizes, sizes.groups, framework)
+    """Give the arrays that are still in the user's layout the axes of a `Call`."""
+    arrays = {
+        name: framework.reshape(getattr(given, name), shape) for name, shape in sizes.reshapes
+    }
+    arrays["q"] = q = to_call(given.q, sizes, sizes.groups, framework)
     if sizes.broadcasts_q:
-        q = framework.xp.broadcast_to(q, (*sizes.batch, *q.shape[-4:]))
-    if given.block_table is not None:
-        pools = {name: x for name, x in given.arrays().items() if name in given.pools()}
-        views = {name: framework.xp.permute_dims(x, (2, 0, 1, 3)) for name, x in pools.items()}
-        return given.with_arrays(views | {"q": q})
-    v = to_call(given.v, sizes, 1, framework)
-    return Call(given.spec, q, to_call(given.k, sizes, 1, framework), v, *given[4:])
+        arrays["q"] = framework.xp.broadcast_to(q, (*sizes.batch, *q.shape[-4:]))
+    if given.block_table is None:
+        arrays["k"], arrays["v"] = (to_call(x, sizes, 1, framework) for x in (given.k, given.v))
+    for name in given.pools():
+        if (pool := getattr(given, name)) is not None:
+            arrays[name] = framework.xp.permute_dims(pool, (2, 0, 1, 3))
+    return given.with_arrays(arrays)
 
 
 def from_call(x: Array, sizes: Sizes, framework: Framework, layout: str = "bhsd") -> Array:

@@ -128,7 +128,7 @@ def paged_attention(
     integers: tuple[Any, ...] = block_table, kv_lengths, cu_seqlens_q, left
     table, known = check_table(framework, queries, pool, Table(*integers))
     sizes = paged_sizes(framework, queries, pools, table)
-    if memory := framework.describe_memory([queries, pools["k"], pools["v"]]):
+    if memory := framework.describe_memory([queries]):
         sizes = sizes._replace(kind=(memory, request, spec))
     checked = check_options(Recipe(framework, request, spec, sizes), arrays | pools, rest)
     checked = checked.with_arrays(

@@ -6,7 +6,6 @@ One slicing rule therefore serves every array, and mapping over a call is one mo
 """
 
 from collections.abc import Mapping
-from operator import is_
 from typing import Annotated, Any, NamedTuple, TypeAlias
 
 from xattn._core.array import Array as Array
@@ -152,12 +151,6 @@ class Call(NamedTuple):
         """Those that are present."""
         return {name: x for name, x in zip(ARRAYS, self[1:], strict=True) if x is not None}
 
-    def optional_arrays(self) -> Arrays:
-        """Those that are present, but for q, k and v."""
-        if all(map(is_, self[4:], _NO_ARRAYS)):  # the usual case, at half the cost
-            return {}
-        return {name: x for name, x in zip(ARRAYS[3:], self[4:], strict=True) if x is not None}
-
     def with_arrays(self, arrays: Mapping[str, Any]) -> "Call":
         """The call with these in place of its own."""
         return self._replace(**arrays)
@@ -240,7 +233,6 @@ class Result(NamedTuple):
 
 FIELDS, RESULT_FIELDS = declared(Call), declared(Result)
 ARRAYS = tuple(FIELDS)
-_NO_ARRAYS = (None,) * len(ARRAYS)
 
 
 def with_role(role: str) -> tuple[str, ...]:

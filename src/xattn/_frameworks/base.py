@@ -95,10 +95,12 @@ class Framework:
             return x
         return self.to_host(x) if self._is_readable(x) else None
 
-    def peek_list(self, x: Array) -> list[int] | None:
-        """`peek` at a few integers, as a flat list."""
-        known = self.peek(x)
-        return None if known is None else known.ravel().tolist()
+    def common_integer(self, x: Any, shape: Shape) -> int | None:
+        """The number that fills ``x``, if that is a plain row of integers of this shape.
+
+        It is several times as fast as `peek`, and None says nothing.
+        """
+        return None
 
     def _is_readable(self, x: Array) -> bool:
         return self.platform(x) == "cpu"

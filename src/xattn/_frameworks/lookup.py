@@ -27,11 +27,12 @@ def framework_of(x: Any) -> Framework | None:
     """None for what is not an array."""
     if isinstance(x, np.ndarray):
         return NUMPY
-    torch, jax = sys.modules.get("torch"), sys.modules.get("jax")
+    torch = sys.modules.get("torch")
     if torch is not None and isinstance(x, torch.Tensor):
         import xattn._frameworks.torch as adapter  # faster than `from`, and every call comes here
 
         return adapter.TORCH
+    jax = sys.modules.get("jax")
     if jax is not None and isinstance(x, jax.Array):
         from xattn._frameworks.jax import JAX
 

@@ -1,8 +1,10 @@
 """Runs a compiled kernel on arrays whose memory Python can point to."""
 
+import operator
 from array import array
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
+from typing import Any
 
 import numpy as np
 
@@ -28,16 +30,13 @@ class EagerNative(Native):
     """The arrays are read where they lie."""
 
     strides_in_bytes: bool
+    address: Callable[[Any], int]
 
     def geometry(self, x: Array) -> Geometry:
         raise NotImplementedError
 
-    def addresses(self, arrays: list[Array | None]) -> list[int]:
-        """0 for one that is None."""
-        raise NotImplementedError
-
-    def allocate(self, shape: Shape, dtype: str, layout: str, zeroed: bool) -> Array:
-        """An array with `result_strides`."""
+    def allocator(self, output: Output, zeroed: bool) -> Callable[[], Array]:
+        """It makes an array with `result_strides`."""
         raise NotImplementedError
 
     def thread_limit(self) -> int:
@@ -63,18 +62,22 @@ class EagerNative(Native):
         return list(results)
 
     def run(self, launch: Launch) -> list[Array]:
-        return self._run(self._writer(launch), launch.outputs, launch.inputs, launch.spec, None)
+        inputs = [x for x in launch.inputs if x is not None]
+        return self._prepare(launch, launch.outputs)(inputs, launch.spec, None)
 
     def relaunch(self, launch: Launch, out_shape: Shape) -> Relaunch | None:
         out, *others = launch.outputs
         assert out is not None
-        outputs = [Output(out_shape, out.dtype, "bhsd"), *others]
-        return partial(self._run, self._writer(launch), outputs)
+        return self._prepare(launch, [Output(out_shape, out.dtype, "bhsd"), *others])
 
-    def _writer(self, launch: Launch) -> JobWriter:
+    def _prepare(self, launch: Launch, allocated: list[Output | None]) -> Relaunch:
+        """``allocated`` are the launch's outputs, or others with the same memory."""
         inputs = [None if x is None else self.geometry(x) for x in launch.inputs]
         outputs = [x and self._output_geometry(x) for x in launch.outputs]
-        return JobWriter(launch, (*inputs, *outputs), strides_in_bytes=self.strides_in_bytes)
+        writer = JobWriter(
+            launch, (*inputs, *outputs), self.grain(), strides_in_bytes=self.strides_in_bytes
+        )
+        return partial(self._run, writer, [self.allocator(x, launch.adds) for x in allocated if x])
 
     def _output_geometry(self, output: Output) -> Geometry:
         step = SIZES[STORED_AS[output.dtype]] if self.strides_in_bytes else 1
@@ -83,19 +86,16 @@ class EagerNative(Native):
     def _run(
         self,
         writer: JobWriter,
-        wanted: list[Output | None],
-        inputs: list[Array | None],
+        allocators: list[Callable[[], Array]],
+        inputs: Sequence[Array],
         spec: Spec,
         kv: KvGeometry,
     ) -> list[Array]:
-        outputs = [None if x is None else self.allocate(*x, writer.adds) for x in wanted]
-        arrays = inputs + outputs  # which also keeps the memory alive
-        job = writer.job(spec.length, kv, self.thread_limit(), self.grain())
-        work, header, words = (
-            writer.kernel.work,
-            job.header,
-            job.words(self.addresses(arrays), spec),
-        )
+        outputs = list(map(operator.call, allocators))
+        arrays = [*inputs, *outputs]  # which also keeps the memory alive
+        job = writer.job(spec.length, kv, self.thread_limit())
+        words = job.words(map(self.address, arrays), spec)
+        work, header = writer.kernel.work, job.header
         if header.workspace_bytes:
             arrays.append(workspace := np.zeros(header.workspace_bytes // 8, np.int64))
             words[_WORKSPACE] = workspace.ctypes.data
@@ -107,4 +107,4 @@ class EagerNative(Native):
             work(words.buffer_info()[0])
         if words[_TASKS_DONE] < header.tasks:
             raise MemoryError("xattn could not allocate its scratch memory")
-        return [x for x in outputs if x is not None]
+        return outputs

@@ -1,12 +1,14 @@
 """NumPy, with bfloat16 from ``ml_dtypes``."""
 
 import importlib
-from collections.abc import Hashable, Iterable
-from functools import cache
+from collections.abc import Callable, Hashable, Iterable
+from functools import cache, partial
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
 
+from xattn._compile.llvm.launch import Output
 from xattn._core.call import Array, Geometry, Shape
 from xattn._frameworks.base import Framework, Memory
 from xattn._frameworks.cores import blas_threads
@@ -30,6 +32,7 @@ def _in_native_form(x: np.ndarray) -> np.ndarray:
 
 class NumpyNative(EagerNative):
     strides_in_bytes = True
+    address = attrgetter("ctypes.data")
 
     def dtype_name(self, x: Array) -> str:
         return _name(x.dtype)
@@ -37,16 +40,14 @@ class NumpyNative(EagerNative):
     def geometry(self, x: Any) -> Geometry:
         return x.shape, x.strides
 
-    def addresses(self, arrays: list[Any]) -> list[int]:
-        return [0 if x is None else x.ctypes.data for x in arrays]
-
-    def allocate(self, shape: Shape, dtype: Any, layout: str, zeroed: bool) -> Array:
-        dtype = importlib.import_module("ml_dtypes").bfloat16 if dtype == "bfloat16" else dtype
-        new = np.zeros if zeroed else np.empty
+    def allocator(self, output: Output, zeroed: bool) -> Callable[[], Array]:
+        shape, name, layout = output
+        dtype = importlib.import_module("ml_dtypes").bfloat16 if name == "bfloat16" else name
+        new = partial(np.zeros if zeroed else np.empty, dtype=np.dtype(dtype))
         if layout == "bhsd":
-            return new(shape, dtype)
+            return partial(new, shape)
         order = memory_order(len(shape), layout)
-        return new([shape[axis] for axis in order], dtype).transpose(np.argsort(order))
+        return lambda: new([shape[axis] for axis in order]).transpose(np.argsort(order))
 
     def thread_limit(self) -> int:
         return blas_threads()
@@ -94,6 +95,11 @@ class NumpyFramework(Framework):
 
     def to_host(self, x: Array) -> np.ndarray:
         return np.asarray(x)
+
+    def common_integer(self, x: Any, shape: Shape) -> int | None:
+        is_row = type(x) is np.ndarray and len(shape) == 1 and x.shape == shape
+        numbers = set(x.tolist()) if is_row and x.dtype.kind == "i" else set()
+        return numbers.pop() if len(numbers) == 1 else None
 
     def is_float(self, dtype: Any) -> bool:
         return dtype.char in "fde" or dtype.name == "bfloat16"

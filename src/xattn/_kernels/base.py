@@ -33,7 +33,7 @@ class Request(NamedTuple):
 Runner: TypeAlias = Callable[[Call, Arrays], Arrays]
 
 # The forward pass of calls that differ only in their values, offset, length and `KvGeometry`. Their
-# q, k and v are still in the user's layout, so it reads only the addresses of those.
+# arrays may still be in the user's layout, so it reads only their addresses.
 Replay: TypeAlias = Callable[[Call, KvGeometry], Result]
 
 # It stands for tiles whose shape follows the card or the lengths.

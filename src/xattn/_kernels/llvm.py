@@ -9,7 +9,7 @@ from xattn._compile.llvm.target import Unit
 from xattn._compile.llvm.tasks import choose_tiling
 from xattn._compile.trace import SEGMENT_BOUNDS, Signature
 from xattn._core.array import Array, Arrays, Shape
-from xattn._core.call import ARRAYS, Call, Result
+from xattn._core.call import ARRAYS, Call, KvGeometry, Result
 from xattn._core.fields import KEYS
 from xattn._core.passes import Pass, Schedule, field_of, output_shape
 from xattn._core.visibility import segment_intervals
@@ -79,9 +79,8 @@ class _Runner:
         work = "float64" if q_dtype == "float64" else "float32"
         dtypes = dict.fromkeys(_ALWAYS, "int32")
         dtypes |= {name: native.dtype_name(x) for name, x in call.arrays().items()}
-        fields = [name for name in ARRAYS if name in dtypes]
-        self.get_fields = attrgetter(*fields)
-        inputs = [(name, dtypes[name]) for name in fields]
+        self.fields = [name for name in ARRAYS if name in dtypes]
+        inputs = [(name, dtypes[name]) for name in self.fields]
         if call.q_ids is not None:
             inputs += [(name, "int32") for name in SEGMENT_BOUNDS]
         for name in pass_.inputs:
@@ -117,7 +116,15 @@ class _Runner:
         relaunch = self.native.relaunch(self._launch(call, {}), out_shape)
         if relaunch is None:
             return None
-        return lambda call, kv: Result(*relaunch(self._inputs(call, {}), call.spec, kv))
+        get_arrays = attrgetter(*call.arrays())
+
+        def run(call: Call, kv: KvGeometry) -> Result:
+            inputs = get_arrays(call)
+            if call.q_ids is not None:
+                inputs += self._segment_bounds(call)
+            return Result(*relaunch(inputs, call.spec, kv))
+
+        return run
 
     def _launch(self, call: Call, given: Arrays) -> Launch:
         kernel = jit.compiled(self.signature, self.target)
@@ -125,13 +132,17 @@ class _Runner:
         return Launch(kernel, call.spec, call.capacity(), self._inputs(call, given), outputs)
 
     def _inputs(self, call: Call, given: Arrays) -> list[Array | None]:
-        inputs = [*self.get_fields(call)]
-        if call.q_ids is not None and call.k_ids is not None:
-            ids = call.q_ids[..., 0], call.k_ids[..., 0, :]
-            inputs += [x[..., None] for x in self.native.for_each_item(segment_intervals, *ids)]
+        inputs = [getattr(call, name) for name in self.fields]
+        inputs += self._segment_bounds(call)
         for x in map(given.get, self.signature.pass_.inputs):
             inputs.append(x if x is None or x.dtype == call.q.dtype else self._widened(x, call))
         return inputs
+
+    def _segment_bounds(self, call: Call) -> tuple[Array, ...]:
+        if call.q_ids is None or call.k_ids is None:
+            return ()
+        ids = call.q_ids[..., 0], call.k_ids[..., 0, :]
+        return tuple([x[..., None] for x in self.native.for_each_item(segment_intervals, *ids)])
 
     def _widened(self, x: Array, call: Call) -> Array:
         return self.framework.cast(x, self.framework.work_dtype(call.q))

@@ -51,9 +51,8 @@ class TritonRunner:
         return {name: x.float() if x.dtype == torch.float64 else x for name, x in sums.items()}
 
     def replay(self, call: Call, out_shape: Shape) -> Replay:
-        """It gives q, k and v the axes of a call by their strides, and runs as ever."""
-        names = [name for name in call.arrays() if name in ("q", "k", "v", *call.pools())]
-        first = {name: (getattr(call, name).shape, getattr(call, name).stride()) for name in names}
+        """It gives the arrays the axes of a call by their strides, and runs as ever."""
+        first = {name: (x.shape, x.stride()) for name, x in call.arrays().items()}
         out_strides = dense_strides(out_shape, list(range(len(out_shape))))
 
         def run(call: Call, kv: KvGeometry) -> Result:

@@ -40,30 +40,34 @@ class ArrayOptions:
     def _per_item(self, name: str, field: str, value: Any, low: int, high: int) -> int | None:
         """An int if that costs no compilation and all items have the same. Otherwise a field."""
         framework, batch = self.framework, self.sizes.batch
-        if is_integer(value):
-            _check_range(name, int(value), low, high)
+        number = value if type(value) is int else framework.common_integer(value, batch)
+        if number is None and is_integer(value):
+            number = int(value)
+        if number is not None:
+            if not low <= number <= high:
+                raise _out_of_range(name, number, low, high)
             if not framework.compiles_per_spec:
-                return int(value)
+                return number
         x = self._read(name, value, ("int",), "an int, or integers of the batch shape")
         if not fits(x.shape, batch):
             raise ValueError(
                 f"{name} must be an int or have the batch shape {batch}; got shape {tuple(x.shape)}"
             )
-        numbers = framework.peek_list(x)
-        if numbers is None:
+        known = framework.peek(x)
+        if known is None:
             x = framework.clamp(x, low, high)
-        elif numbers:
+        elif numbers := known.ravel().tolist():
             least, most = min(numbers), max(numbers)
-            _check_range(name, least, low, high)
-            _check_range(name, most, low, high)
+            if least < low or most > high:
+                raise _out_of_range(name, least if least < low else most, low, high)
             if least == most and not framework.compiles_per_spec:
                 return least
         placed = self._place(x, (1, 1, 1, 1), tuple(x.shape))
         self.fields[field] = framework.xp.astype(placed, framework.xp.int32)
         return None
 
-    def place_queries(self, spec: Spec, options: Mapping[str, Any]) -> tuple[int, int | None]:
-        """``Spec.offset`` and ``Spec.length``, from ``q_offset`` and ``kv_lengths``."""
+    def place_queries(self, spec: Spec, options: Mapping[str, Any]) -> Spec:
+        """``spec`` with its offset and length, from ``q_offset`` and ``kv_lengths``."""
         queries, keys = self.sizes.queries, self.sizes.keys
         q_offset, kv_lengths, length = options.get("q_offset"), options.get("kv_lengths"), None
         if kv_lengths is not None:
@@ -79,11 +83,11 @@ class ArrayOptions:
         if q_offset is None:
             q_offset = keys - queries
             if type(q_offset) is int or not self.framework.owns(q_offset):
-                return q_offset, length  # torch.jit.trace's sizes are tensors, and go on
-        if is_integer(q_offset) and q_offset == 0:
-            return 0, length
+                return spec.at(q_offset, length)  # torch.jit.trace's sizes are tensors, and go on
+        if self.framework.compiles_per_spec and is_integer(q_offset) and q_offset == 0:
+            return spec.at(0, length)
         offset = self._per_item("q_offset", "offsets", q_offset, -MAX_OFFSET, MAX_OFFSET)
-        return 0 if offset is None else offset, length
+        return spec.at(0 if offset is None else offset, length)
 
     def segments(self, name: str, value: Any) -> None:
         sizes, xp = self.sizes, self.framework.xp
@@ -203,13 +207,14 @@ CHECKS: dict[str, Callable[[ArrayOptions, str, Any], None]] = {
 
 def reads_positions(spec: Spec, options: Mapping[str, Any]) -> bool:
     """Whether the result depends on where the queries stand."""
-    readers = spec.left, spec.right, *map(options.get, ("alibi", "score_mod", "mask_mod"))
-    return any(x is not None for x in readers)
+    if spec.left is not None or spec.right is not None:
+        return True
+    get = options.get
+    return not (get("alibi") is None and get("score_mod") is None and get("mask_mod") is None)
 
 
-def _check_range(name: str, number: int, low: int, high: int) -> None:
-    if not low <= number <= high:
-        raise ValueError(f"{name} must lie in [{low}, {high}]; got {describe(number)}")
+def _out_of_range(name: str, number: int, low: int, high: int) -> ValueError:
+    return ValueError(f"{name} must lie in [{low}, {high}]; got {describe(number)}")
 
 
 def _streams(framework: Framework, heads: Shape, low: Array, high: Array) -> Array:

@@ -1,19 +1,20 @@
 """What the checks find for arrays of these dtypes and shapes, with these settings.
 
 For one token the checks take as long as the kernel, and every layer of a model repeats them at
-every step. So their answer is kept. ``kv_lengths``, ``q_offset`` and the options that are arrays
-are no part of it, and if k and v have grown, only their length is checked again.
+every step. So their answer is kept. The lengths, the offsets and all array options but ``mask`` and
+``bias`` are no part of it. If k and v have grown, only their length is checked again.
 """
 
 from collections.abc import Hashable
 from operator import is_
 from typing import Any, NamedTuple
 
+from xattn._api.checks.array_options import CHECKS, ArrayOptions
 from xattn._api.checks.arrays import check_arrays
 from xattn._api.checks.settings import SETTINGS, UserOptions, check_settings
 from xattn._api.checks.shapes import Sizes, check_shapes
 from xattn._api.layout import geometry_in_call, repeat_key_heads
-from xattn._core.array import Arrays
+from xattn._core.array import Array, Arrays
 from xattn._core.call import Spec, check_lengths
 from xattn._frameworks.base import Framework, Memory
 from xattn._frameworks.lookup import framework_of
@@ -21,6 +22,7 @@ from xattn._kernels.base import Request
 from xattn._memo import Memo
 
 _PLAIN = frozenset((type(None), bool, int, float, str))
+_PAIRWISE = "mask", "bias"  # their checks read no value, and only reshape them
 
 
 class Recipe(NamedTuple):
@@ -38,11 +40,15 @@ def find_recipe(arrays: dict[str, Any], options: UserOptions) -> tuple[Recipe, A
     """The recipe, the arrays as it takes them, and the options that are left to check."""
     framework = framework_of(arrays["q"])
     memory = None if framework is None else framework.describe_memory(arrays.values())
-    settings, others = (None, options) if memory is None else _split(options)
-    if memory is None or settings is None:
+    if framework is None or memory is None:
         return _make_recipe(arrays, options)
-    if recipe := recipes.get((memory, settings)):
-        return recipe, arrays, others
+    settings, pairwise, others = _sort(options, type(arrays["q"]))
+    key = memory, settings, framework.describe_memory(pairwise.values()) if pairwise else ()
+    if None in key:
+        return _make_recipe(arrays, options)
+    given = arrays | pairwise if pairwise else arrays
+    if recipe := recipes.get(key):
+        return recipe, given, others
 
     kind, keys = _but_for_length(memory, options.get("layout"))
     recipe = recipes_for_any_keys.get((kind, settings))
@@ -52,25 +58,34 @@ def find_recipe(arrays: dict[str, Any], options: UserOptions) -> tuple[Recipe, A
             return recipe, converted, rest  # as by autocast. A kept recipe would skip that
         recipe = recipe._replace(sizes=recipe.sizes._replace(kind=object()))
         recipes_for_any_keys.keep((kind, settings), recipe)
-    return recipes.keep((memory, settings), _with_keys(recipe, keys, memory)), arrays, others
+    recipe = _with_keys(recipe, keys, memory[1], memory[-1])
+    if pairwise:
+        with_pairwise = _with_pairwise(recipe, arrays["q"], pairwise)
+        if with_pairwise is None:
+            return recipe, arrays, pairwise | others
+        recipe = with_pairwise
+    return recipes.keep(key, recipe), given, others
 
 
-def _split(options: UserOptions) -> tuple[Hashable | None, UserOptions]:
-    """The settings as a key, if they are all plain values, and the other options that are given."""
+def _sort(options: UserOptions, array_type: type) -> tuple[Hashable | None, Arrays, UserOptions]:
+    """The settings as a key, if they are all plain values; mask and bias; and the other options."""
     key: tuple[object, ...] = ()
-    others = {}
+    pairwise, others = {}, {}
     for name, value in options.items():
-        if name in SETTINGS:
-            kind = type(value)  # 1, 1.0 and True are equal, but are not checked alike
-            if kind in _PLAIN:
-                key += name, value, kind
-            elif kind is tuple and _PLAIN.issuperset(map(type, value)):
-                key += name, value, tuple(map(type, value))
-            else:
-                return None, options
-        elif value is not None:
-            others[name] = value
-    return key, others
+        kind = type(value)  # 1, 1.0 and True are equal, but are not checked alike
+        if name not in SETTINGS:
+            if name in _PAIRWISE and kind is array_type:
+                key += (name,)
+                pairwise[name] = value
+            elif value is not None:
+                others[name] = value
+        elif kind in _PLAIN:
+            key += name, value, kind
+        elif kind is tuple and _PLAIN.issuperset(map(type, value)):
+            key += name, value, tuple(map(type, value))
+        else:
+            return None, {}, options
+    return key, pairwise, others
 
 
 def _but_for_length(memory: tuple[Memory, ...], layout: object) -> tuple[Hashable, int]:
@@ -88,14 +103,23 @@ def _but_for_length(memory: tuple[Memory, ...], layout: object) -> tuple[Hashabl
     return (*kind, lengths[0] == lengths[-1]), lengths[0]
 
 
-def _with_keys(recipe: Recipe, keys: int, memory: tuple[Memory, ...]) -> Recipe:
+def _with_keys(recipe: Recipe, keys: int, k: Memory, v: Memory) -> Recipe:
     framework, request, spec, sizes = recipe
     check_lengths(sizes.queries, keys)
-    k, v = [
-        geometry_in_call(shape, strides, sizes) for shape, strides, _ in (memory[1], memory[-1])
-    ]
-    sizes = sizes._replace(keys=keys, kv_geometry=(k, v))
+    geometry = geometry_in_call(*k[:2], sizes), geometry_in_call(*v[:2], sizes)
+    sizes = sizes._replace(keys=keys, kv_geometry=geometry)
     return Recipe(framework, request, spec.at(keys - sizes.queries, None), sizes)
+
+
+def _with_pairwise(recipe: Recipe, q: Array, pairwise: Arrays) -> Recipe | None:
+    """None if one must be converted or moved, which a kept recipe would skip."""
+    framework, checker = recipe.framework, ArrayOptions(recipe.framework, recipe.sizes, q)
+    for name, x in pairwise.items():
+        CHECKS[name](checker, name, x)
+    if framework.describe(checker.fields.values()) != framework.describe(pairwise.values()):
+        return None
+    reshapes = tuple([(name, tuple(x.shape)) for name, x in checker.fields.items()])
+    return recipe._replace(sizes=recipe.sizes._replace(kind=object(), reshapes=reshapes))
 
 
 def _make_recipe(

@@ -19,9 +19,11 @@ class Sizes(NamedTuple):
     headless: bool  # q, k and v were all two-dimensional
     broadcasts_q: bool  # along a batch axis
     limits: tuple[Limit, ...] = ()  # of the arrays of `xattn.mods`
-    # Equal for calls whose settings, q, k and v let them share a `Replay`. None if none is kept
+    # Equal for calls whose settings and arrays let them share a `Replay`. None if none is kept
     kind: Hashable | None = None
     kv_geometry: KvGeometry = None
+    # A mask or bias that is still as the user gave it, and the shape that `arrange` gives it
+    reshapes: tuple[tuple[str, Shape], ...] = ()
 
     def scores(self) -> Shape:
         """``(..., Hq, L, S)``"""

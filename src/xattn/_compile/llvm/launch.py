@@ -2,7 +2,7 @@
 
 import struct
 from array import array
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple, TypeAlias
 
 from xattn._compile.ir import Node
@@ -44,8 +44,8 @@ class Launch(NamedTuple):
         return self.kernel.program.schedule is Schedule.ADD
 
 
-# From a launch's inputs, `Spec` and `KvGeometry` to the outputs that are not absent
-Relaunch: TypeAlias = Callable[[list[Array | None], Spec, KvGeometry], list[Array]]
+# From a launch's inputs, `Spec` and `KvGeometry` to its outputs. Absent arrays are left out.
+Relaunch: TypeAlias = Callable[[Sequence[Array], Spec, KvGeometry], list[Array]]
 
 
 class Job(NamedTuple):
@@ -54,15 +54,16 @@ class Job(NamedTuple):
     header: Header[int]  # as it was planned, for at least as many keys as there are
     cost: int  # at most so many multiply-adds
     template: array
-    addresses_at: int
+    addresses_at: list[int]  # of the arrays that are not absent
     offset_at: int | None
     length_at: list[int]
     described_at: dict[str, int]  # where each array's ``(fill, unit, *shape, *strides)`` starts
 
-    def words(self, addresses: list[int], spec: Spec) -> array:
+    def words(self, addresses: Iterable[int], spec: Spec) -> array:
         _, _, template, addresses_at, offset_at, length_at, _ = self
         words = template[:]
-        words[addresses_at : addresses_at + len(addresses)] = array("q", addresses)
+        for at, address in zip(addresses_at, addresses):  # noqa: B905, since a keyword is slow
+            words[at] = address
         if offset_at is not None:
             words[offset_at] = spec.offset
         if spec.length is not None:
@@ -85,40 +86,38 @@ jobs: Memo[Job] = Memo()
 class JobWriter:
     """Writes the jobs of launches that differ only in their addresses, offset and length."""
 
-    def __init__(self, launch: Launch, geometries: Geometries, *, strides_in_bytes: bool) -> None:
+    def __init__(
+        self, launch: Launch, geometries: Geometries, grain: int, *, strides_in_bytes: bool
+    ) -> None:
+        """``grain`` is a thread's least work."""
         self.kernel, self.spec, self.capacity = launch.kernel, launch.spec, launch.capacity
-        self.geometries, self.strides_in_bytes, self.adds = (
-            geometries,
-            strides_in_bytes,
-            launch.adds,
-        )
+        self.geometries, self.grain, self.strides_in_bytes = geometries, grain, strides_in_bytes
         self.tiling = choose_tiling(self.kernel.target.unit, self.kernel.program.schedule)
-        self._key = self.kernel, self.spec.settings(), geometries, strides_in_bytes, self.tiling
+        settings = self.spec.settings()
+        self._key = self.kernel, settings, geometries, grain, strides_in_bytes, self.tiling
         self._latest: tuple[object, Job] | None = None  # a model's layers all ask for the same
 
-    def job(self, length: int | None, kv: KvGeometry, threads: int, grain: int) -> Job:
-        """``grain`` is a thread's least work."""
-        asked = length and _rounded(length), kv, threads, grain
+    def job(self, length: int | None, kv: KvGeometry, threads: int) -> Job:
+        asked = length and _rounded(length), kv, threads
         latest = self._latest
         if latest is None or latest[0] != asked:
             latest = self._latest = asked, self._find(*asked)
         return latest[1]
 
-    def _find(self, length: int | None, kv: KvGeometry, threads: int, grain: int) -> Job:
+    def _find(self, length: int | None, kv: KvGeometry, threads: int) -> Job:
         capacity = self.capacity if kv is None else _rounded(kv[0][0][-2])
-        key = self._key, length, capacity, threads, grain
-        job = jobs.get(key) or jobs.keep(key, self._write(length, kv, capacity, threads, grain))
+        key = self._key, length, capacity, threads
+        job = jobs.get(key) or jobs.keep(key, self._write(length, kv, capacity, threads))
         return job if kv is None else job.with_keys(*kv)
 
-    def _write(
-        self, length: int | None, kv: KvGeometry, capacity: int, threads: int, grain: int
-    ) -> Job:
+    def _write(self, length: int | None, kv: KvGeometry, capacity: int, threads: int) -> Job:
         program, spec = self.kernel.program, self.spec.at(0, length)
         arrays = list(zip(program.refs, self.geometries, strict=True))
         present = {ref.name: geometry for ref, geometry in arrays if geometry}
         if kv is not None:
             present["k"], present["v"] = kv
-        header, cost = Tasks(program, spec, capacity, present, self.tiling).divide(threads, grain)
+        tasks = Tasks(program, spec, capacity, present, self.tiling)
+        header, cost = tasks.divide(threads, self.grain)
 
         parameters = {x.detail: len(header) + n for n, x in enumerate(program.parameters)}
         words = [*header, *[_word(x, spec) for x in program.parameters], *[0] * len(arrays)]
@@ -130,13 +129,15 @@ class JobWriter:
             shape, strides = geometry or absent
             words += (fill, unit, *shape, *strides)
         length_at = [at for at in (parameters.get("length"), described_at.get("lengths")) if at]
-        places = first_address(program), parameters.get("offset"), length_at, described_at
+        addresses_at = [at for at, x in enumerate(self.geometries, first_address(program)) if x]
+        places = addresses_at, parameters.get("offset"), length_at, described_at
         return Job(header, cost, array("q", words), *places)
 
 
 def _rounded(keys: int) -> int:
     """Up, by at most a quarter or 8, so that the steps of decoding share a job."""
-    return keys + -keys % (8 if keys < 64 else 1 << keys.bit_length() - 3)
+    step = 8 if keys < 64 else 2 ** (keys.bit_length() - 3)
+    return keys + -keys % step
 
 
 def _word(parameter: Node, spec: Spec) -> int:

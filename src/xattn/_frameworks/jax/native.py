@@ -52,18 +52,15 @@ class JaxNative(Native):
         outputs = [x and jax.ShapeDtypeStruct(x.shape, x.dtype) for x in launch.outputs]
         buffers: list[tuple[Any, list[int]]] = []  # what is present, with its order in memory
         geometries: list[Geometry | None] = []
-        numbers = []  # in place of addresses: the buffers count from 1, and 0 is absent
         for ref, x in zip(launch.kernel.program.refs, [*launch.inputs, *outputs], strict=True):
             if x is None:
                 geometries.append(None)
-                numbers.append(0)
                 continue
             order = _order_as_held(ref, x.ndim, launch.spec.layout)
             buffers.append((x, order))
             geometries.append((x.shape, dense_strides(x.shape, order)))
-            numbers.append(len(buffers))
-        writer = JobWriter(launch, tuple(geometries), strides_in_bytes=False)
-        job = writer.job(launch.spec.length, None, usable_cores(), _GRAIN)
+        writer = JobWriter(launch, tuple(geometries), _GRAIN, strides_in_bytes=False)
+        job = writer.job(launch.spec.length, None, usable_cores())
 
         count = sum(x is not None for x in launch.inputs)
         given, wanted = buffers[:count], buffers[count:]
@@ -74,5 +71,6 @@ class JaxNative(Native):
             operands += [jnp.zeros(x.shape, x.dtype) for x in types]
             aliases = {count + n: n for n in range(len(types))}
         call = jax.ffi.ffi_call(_register(launch.kernel), types, input_output_aliases=aliases)
+        numbers = range(1, len(buffers) + 1)  # of the buffers, in place of their addresses
         found = call(*operands, job=np.array(job.words(numbers, launch.spec), np.int64))
         return [x.transpose(np.argsort(order)) for x, (_, order) in zip(found, wanted, strict=True)]

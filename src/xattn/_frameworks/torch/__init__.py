@@ -27,6 +27,7 @@ from xattn._frameworks.torch.ops import to_host
 from xattn._frameworks.torch.storage import TorchStorage
 
 _FLOATS = torch.float32, torch.bfloat16, torch.float16, torch.float64
+_INDICES = torch.int64, torch.int32
 _PLAIN = torch.Tensor, torch.nn.Parameter
 
 
@@ -123,10 +124,13 @@ class TorchFramework(Framework):
     def to_host(self, x: Tensor) -> np.ndarray | None:
         return to_host(x)
 
-    def peek_list(self, x: Tensor) -> list[int] | None:
-        if type(x) is Tensor and x.ndim == 1 and self._is_readable(x):
-            return x.tolist()  # several times as fast as by way of NumPy
-        return super().peek_list(x)
+    def common_integer(self, x: Any, shape: Shape) -> int | None:
+        if type(x) is not Tensor or traced() or transformed() or x.is_nested:
+            return None
+        if not (x.dtype in _INDICES and x.is_cpu and x.layout is torch.strided):
+            return None
+        numbers = set(x.tolist()) if len(shape) == 1 and x.shape == shape else set()
+        return numbers.pop() if len(numbers) == 1 else None
 
     def _is_readable(self, x: Tensor) -> bool:
         return x.is_cpu and not (traced() or transformed() or x.requires_grad)

@@ -4,13 +4,13 @@ import ctypes
 import os
 from array import array
 from collections.abc import Callable, Iterable
-from functools import cache
+from functools import cache, partial
 from operator import mul
 
 import torch
 from torch import Tensor
 
-from xattn._core.array import Shape
+from xattn._compile.llvm.launch import Output
 from xattn._core.call import Call, Geometry
 from xattn._frameworks.cores import is_forked_child, usable_cores
 from xattn._frameworks.native import EagerNative, Work
@@ -56,6 +56,7 @@ def check_storage(x: Tensor) -> None:
 
 class TorchNative(EagerNative):
     strides_in_bytes = False
+    address = staticmethod(Tensor.data_ptr)
 
     def unsupported_reason(self, call: Call) -> str | None:
         for x in call.arrays().values():
@@ -74,16 +75,11 @@ class TorchNative(EagerNative):
     def geometry(self, x: Tensor) -> Geometry:
         return x.shape, x.stride()
 
-    def addresses(self, arrays: list[Tensor | None]) -> list[int]:
-        return [0 if x is None else x.data_ptr() for x in arrays]
-
-    def allocate(self, shape: Shape, dtype: str, layout: str, zeroed: bool) -> Tensor:
-        if layout == "bhsd":
-            x = torch.empty(*shape, dtype=_DTYPES[dtype], device=_CPU)
-        else:
-            strides = result_strides(shape, layout)
-            x = torch.empty_strided(shape, strides, dtype=_DTYPES[dtype], device=_CPU)
-        return x.zero_() if zeroed else x
+    def allocator(self, output: Output, zeroed: bool) -> Callable[[], Tensor]:
+        shape, name, layout = output
+        strides = result_strides(shape, layout)
+        new = partial(torch.empty_strided, shape, strides, dtype=_DTYPES[name], device=_CPU)
+        return (lambda: new().zero_()) if zeroed else new
 
     def thread_limit(self) -> int:
         return torch.get_num_threads()
