@@ -4,14 +4,15 @@ from typing import TypeVar
 
 T = TypeVar("T")
 
-_MOST_ANSWERS = 256
-
 
 class Memo(dict[object, T]):
-    """A dict that starts afresh when it is full. It must hold no array."""
+    """A dict that starts afresh when it is full. It must hold none of the user's arrays."""
+
+    def __init__(self, most: int = 256) -> None:
+        self.most = most
 
     def keep(self, key: object, answer: T) -> T:
-        if len(self) >= _MOST_ANSWERS:
+        if len(self) >= self.most:
             self.clear()
         self[key] = answer
         return answer

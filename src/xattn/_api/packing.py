@@ -8,6 +8,7 @@ from xattn._core.array import Array, Arrays
 from xattn._core.ops import Span
 from xattn._frameworks.base import Framework
 from xattn._frameworks.numpy import NUMPY
+from xattn._memo import Memo
 
 T = TypeVar("T")
 
@@ -26,9 +27,22 @@ def place(
     known = [None if x is None else framework.peek(x) for x in integers]
     is_known = all(x is None or y is not None for x, y in zip(integers, known, strict=True))
     if is_known and all(isinstance(n, int) for n in sizes):  # a size may be symbolic
-        return function(NUMPY, sizes, integers._make(known))
+        return place_on_host(function, sizes, integers._make(known))
     beside_q = integers._make([None if x is None else framework.to_device(x, q) for x in integers])
     return framework.execution.jit(function, static=2)(framework, sizes, beside_q)
+
+
+# Every layer of a step gives the same integers. An answer has a number for each query.
+placements: Memo[Any] = Memo(most=8)
+
+
+def place_on_host(
+    function: Callable[[Framework, Any, Any], T], sizes: tuple[int, ...], integers: Any
+) -> T:
+    """`place` for NumPy's arrays. The answer is kept, so it must not be changed."""
+    values = [None if x is None else (x.dtype, x.shape, x.tobytes()) for x in integers]
+    key = function, sizes, *values
+    return placements.get(key) or placements.keep(key, function(NUMPY, sizes, integers))
 
 
 def as_int32(framework: Framework, x: Array, low: int, high: int) -> Array:

@@ -8,6 +8,7 @@ from xattn._api.attention import attend
 from xattn._api.checks.arrays import check_arrays
 from xattn._api.checks.call import check_options
 from xattn._api.checks.pages import (
+    Known,
     Pool,
     Table,
     bad_entries,
@@ -15,15 +16,20 @@ from xattn._api.checks.pages import (
     check_table,
     paged_sizes,
 )
-from xattn._api.checks.recipe import Recipe
-from xattn._api.checks.settings import check_settings
+from xattn._api.checks.recipe import find_recipe
 from xattn._api.keywords import ScoreOptions, check_keywords, with_keywords
-from xattn._api.packing import as_int32, packed_fields, place, safe_bounds, with_packing
+from xattn._api.packing import (
+    as_int32,
+    packed_fields,
+    place,
+    place_on_host,
+    safe_bounds,
+    with_packing,
+)
 from xattn._api.types import ArrayLike, ArrayT
 from xattn._core.array import Array, Arrays
 from xattn._core.call import Spec
 from xattn._frameworks.base import Framework
-from xattn._frameworks.numpy import NUMPY
 
 
 @overload
@@ -120,23 +126,22 @@ def paged_attention(
     settings = {"causal": causal, "layout": "bshd", "return_lse": return_lse, "q_offset": 0}
     framework, arrays = check_arrays({"q": q})
     queries = arrays["q"]
-    request, spec, rest = check_settings(framework, queries, {**options, **settings})
     given: dict[str, Any] = {"k_pages": k_pages, "v_pages": v_pages}
     pools = check_pools(framework, queries, given, {"k_scale": k_scale, "v_scale": v_scale})
     pool = Pool(*pools["k"].shape[:2])
-    left = _left_side(framework, spec, options.get("window"))
+    # The settings' checks read only q, so any keys will do.
+    recipe, _, rest = find_recipe({"q": queries, "k": queries}, {**options, **settings})
+    left = _left_side(framework, recipe.spec, options.get("window"))
     integers: tuple[Any, ...] = block_table, kv_lengths, cu_seqlens_q, left
     table, known = check_table(framework, queries, pool, Table(*integers))
-    sizes = paged_sizes(framework, queries, pools, table)
-    if memory := framework.describe_memory([queries]):
-        sizes = sizes._replace(kind=(memory, request, spec))
-    checked = check_options(Recipe(framework, request, spec, sizes), arrays | pools, rest)
+    sizes = paged_sizes(framework, queries, pools, table, recipe.sizes.kind)
+    checked = check_options(recipe._replace(sizes=sizes), arrays | pools, rest)
     checked = checked.with_arrays(
         pools | {"block_table": _as_index(framework, table.entries, queries)}
     )
 
     if known is None:
-        fields = place(_place_unchecked, framework, queries, (sizes.queries, *pool), table)
+        fields = {**place(_place_unchecked, framework, queries, (sizes.queries, *pool), table)}
         is_valid = framework.to_device(fields.pop("is_valid"), queries)
         result = attend(with_packing(checked, fields))
         or_nan = framework.execution.jit(_or_nan, static=1)
@@ -144,12 +149,11 @@ def paged_attention(
             return or_nan(framework, is_valid, result, None)[0]
         return or_nan(framework, is_valid, *result)
 
-    bounds, lengths = (x.astype(np.int32, copy=False) for x in known)
     if not framework.compiles_per_spec:
         # A table may be far wider than any sequence, and the work is divided by this length.
-        spec = checked.call.spec.at(0, int(lengths.max(initial=0)))
+        spec = checked.call.spec.at(0, int(known.lengths.max(initial=0)))
         checked = checked._replace(call=checked.call._replace(spec=spec))
-    return attend(with_packing(checked, _place_rows(NUMPY, sizes.queries, bounds, lengths)))
+    return attend(with_packing(checked, place_on_host(_place_checked, (sizes.queries,), known)))
 
 
 def _left_side(framework: Framework, spec: Spec, window: Any) -> Array | None:
@@ -172,6 +176,10 @@ def _place_rows(
     """The last query of each sequence stands at its last key."""
     by_sequence = {"offsets": lengths - bounds[1:], "lengths": lengths, **others}
     return packed_fields(framework, bounds, queries, by_sequence)
+
+
+def _place_checked(framework: Framework, sizes: tuple[int], known: Known) -> Arrays:
+    return _place_rows(framework, *sizes, *[x.astype(np.int32) for x in known])
 
 
 def _place_unchecked(framework: Framework, sizes: tuple[int, int, int], table: Table) -> Arrays:

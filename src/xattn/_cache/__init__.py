@@ -68,18 +68,9 @@ class KVCache:
         check_flag("rolling", rolling)
         capacity = checks.check_capacity(capacity)
         framework, arrays = check_arrays({"k_like": k_like, "v_like": v_like})
-        if k_like.ndim < 2 or k_like.shape[:-1] != v_like.shape[:-1]:
-            raise ValueError(
-                "k_like and v_like must have at least the axes (length, D), and differ only in the "
-                f"last; got shapes {tuple(k_like.shape)} and {tuple(v_like.shape)}"
-            )
+        checks.check_alike(k_like, v_like)
         k, v = (swap(x, layout, framework) for x in arrays.values())
-        zeros, int32 = framework.storage.zeros, framework.xp.int32
-        held = framework.storage.held_as(k.dtype)
-        buffers = [zeros((*x.shape[:-2], capacity, x.shape[-1]), held, x) for x in (k, v)]
-        dtypes = [int32, int32, k.dtype, int32] if rolling else [int32, int32, k.dtype]
-        per_item = [zeros(tuple(k.shape[:-3]), dtype, k) for dtype in dtypes]
-        return cls._restore(layout, [*buffers, *per_item], 0)
+        return cls._restore(layout, edits.empty(framework, k, v, capacity, rolling).arrays(), 0)
 
     @property
     def capacity(self) -> int:

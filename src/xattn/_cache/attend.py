@@ -6,7 +6,7 @@ import numpy as np
 
 from xattn._api.attention import attend
 from xattn._api.checks.array_options import CHECKS, ArrayOptions
-from xattn._api.checks.call import check_call
+from xattn._api.checks.call import Checked, check_call
 from xattn._api.checks.options import check_window, is_integer, is_real
 from xattn._api.checks.shapes import Sizes
 from xattn._api.keywords import DEFAULTS
@@ -21,17 +21,29 @@ from xattn._text import describe
 Options = dict[str, Any]
 
 _FEW_QUERIES = 16
-_BY_KEY = "segment_ids", "mask", "bias"  # the options that have a key axis
+_BY_KEY = frozenset(["segment_ids", "mask", "bias"])  # the options with a key axis
 
 
 def attend_to(
     framework: Framework, state: State, shared: Shared | None, q: Array, options: Options
 ) -> tuple[Array, Array | None]:
     """``out``, and lse if it is asked for."""
-    by_key = {}
-    for name in _BY_KEY:
-        if options.get(name) is not None:
-            by_key[name] = options.pop(name)
+    if shared is None or state.dropped is not None or _BY_KEY & set(options):
+        return _attend_to_view(framework, state, shared, q, options)
+    arrays, length = {"q": q, "k": state.keys, "v": state.values}, shared.length
+    return _attend(check_call(arrays, q_offset=length - q.shape[-2], kv_lengths=length, **options))
+
+
+def _attend(checked: Checked) -> tuple[Array, Array | None]:
+    return attend(checked) if checked.request.need_lse else (attend(checked), None)
+
+
+def _attend_to_view(
+    framework: Framework, state: State, shared: Shared | None, q: Array, options: Options
+) -> tuple[Array, Array | None]:
+    """For a ring, items of different lengths, or an option with a key axis."""
+    by_key = {name: x for name, x in options.items() if name in _BY_KEY and x is not None}
+    options = {name: x for name, x in options.items() if name not in _BY_KEY}
     queries, covered = q.shape[-2], state.capacity()
     if by_key:
         columns = {name: _columns(framework, state, name, x) for name, x in by_key.items()}
@@ -64,8 +76,7 @@ def attend_to(
     if shared is None and checked.request.implementation not in ("sdpa", "cudnn"):
         fields.update(_without_padding(framework, state, sizes, checked.call))
 
-    result = attend(checked.with_arrays(fields) if fields else checked)
-    out, lse = result if checked.request.need_lse else (result, None)
+    out, lse = _attend(checked.with_arrays(fields) if fields else checked)
     if view.failed is None:
         return out, lse
     return framework.execution.jit(_nan_where, static=1)(framework, view.failed, out, lse)

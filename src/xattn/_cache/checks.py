@@ -22,6 +22,14 @@ def check_capacity(capacity: Any) -> int:
     return int(capacity)
 
 
+def check_alike(k_like: Array, v_like: Array) -> None:
+    if k_like.ndim < 2 or k_like.shape[:-1] != v_like.shape[:-1]:
+        raise ValueError(
+            "k_like and v_like must have at least the axes (length, D), and differ only in the "
+            f"last; got shapes {tuple(k_like.shape)} and {tuple(v_like.shape)}"
+        )
+
+
 def _expected(buffer: Array, layout: Layout, heads: object, length: str) -> str:
     """The shape of an argument, in the cache's layout."""
     middle = [heads, length] if layout == "bhsd" else [length, heads]

@@ -6,6 +6,19 @@ from xattn._core.ops import Span
 from xattn._frameworks.base import Framework
 
 
+def empty(framework: Framework, k: Array, v: Array, capacity: int, rolling: bool) -> State:
+    zeros, int32 = framework.storage.zeros, framework.xp.int32
+    held, batch = framework.storage.held_as(k.dtype), tuple(k.shape[:-3])
+    return State(
+        keys=zeros((*k.shape[:-2], capacity, k.shape[-1]), held, k),
+        values=zeros((*v.shape[:-2], capacity, v.shape[-1]), held, v),
+        lengths=zeros(batch, int32, k),
+        padding=zeros(batch, int32, k),
+        like=zeros(batch, k.dtype, k),
+        dropped=zeros(batch, int32, k) if rolling else None,
+    )
+
+
 def advance(
     framework: Framework,
     capacity: int,

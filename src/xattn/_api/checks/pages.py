@@ -1,5 +1,6 @@
 """Checks of a paged cache: the pools, their scales and the block table."""
 
+from collections.abc import Hashable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -103,7 +104,9 @@ def _check_scale(framework: Framework, name: str, value: Any, pool: Array) -> Ar
     return framework.reshape(framework.to_device(x, pool), (*[1] * (3 - len(shape)), *shape, 1))
 
 
-def paged_sizes(framework: Framework, q: Array, pools: Arrays, table: Table) -> Sizes:
+def paged_sizes(
+    framework: Framework, q: Array, pools: Arrays, table: Table, kind: Hashable | None
+) -> Sizes:
     (queries, heads, _), (_, page_size, kv_heads, _) = q.shape, pools["k"].shape
     keys = table.entries.shape[1] * page_size
     if not framework.execution.rewrites_python():  # there a limit would bound a dynamic size
@@ -117,6 +120,7 @@ def paged_sizes(framework: Framework, q: Array, pools: Arrays, table: Table) -> 
         layout="bshd",
         headless=False,
         broadcasts_q=False,
+        kind=kind,
     )
 
 
