@@ -124,6 +124,44 @@ def test_keys_that_are_copied_as_they_grow_are_read_where_they_lie(eager, work, 
             assert_close(a, b, "float32")
 
 
+def test_a_mask_and_a_bias_may_grow_with_the_keys(eager, work):
+    calls = []
+    for n in 2, 3, 9, 200, 4:
+        q, k, mask, bias = floats(
+            eager, (2, 4, 3, 8), (2, 2, n, 8), (2, 1, 1, n), (4, n, 3), seed=n
+        )
+        options = {"mask": mask > -1, "bias": bias.mT}
+        calls.append((q, k, options, xattn.attention(q, k, k, **options)))
+    assert work == ONCE
+    for q, k, options, out in calls:
+        assert_close(out, xattn.attention(q, k, k, implementation="dense", **options), "float32")
+    with pytest.raises(ValueError, match="mask must broadcast"):
+        xattn.attention(q, k, k, **options | {"mask": calls[0][2]["mask"]})
+
+
+def test_a_mask_is_read_at_each_call(eager):
+    q, k = floats(eager, (2, 3, 8), (2, 5, 8))
+    mask = eager.array(np.ones(5, bool))
+    xattn.attention(q, k, k, mask=mask)
+    mask[2:] = False
+    assert same(xattn.attention(q, k, k, mask=mask), xattn.attention(q, k, k, kv_lengths=2))
+
+
+def test_packed_and_paged_calls_follow_integers_that_are_changed_in_place(eager, work):
+    q, pages = floats(eager, (2, 2, 8), (4, 4, 2, 8))
+    k = pages.reshape(16, 2, 8)
+    bounds, lengths = eager.array(np.array([0, 8, 16])), eager.array(np.array([8, 8]))
+    for n in 8, 3, 3, 5:
+        bounds[1] = lengths[0] = n
+        expected = xattn.attention(q[:1], k[:n], k[:n], layout="bshd", implementation="dense")
+        work.clear()
+        packed = xattn.varlen_attention(q, k, k, [0, 1, 2], bounds)
+        paged = xattn.paged_attention(q, pages, pages, [[0, 1], [2, 3]], lengths)
+        assert work == [] or n == 8
+        assert_close(packed[:1], expected, "float32")
+        assert_close(paged[:1], expected, "float32")
+
+
 def test_a_call_that_needs_a_gradient_keeps_its_checks(work):
     torch = need("torch")
     x = torch.ones(6, 4, requires_grad=True)

@@ -20,8 +20,8 @@ def watch_jobs(threads=None):
     """Give a list that gains each job's header. `threads` is used however small the job is."""
     headers = []
 
-    def find_job(writer, length, kv, limit, real=JobWriter.job):
-        job = real(writer, length, kv, threads or limit)
+    def find_job(writer, length, growing, limit, real=JobWriter.job):
+        job = real(writer, length, growing, threads or limit)
         headers.append(job.header)
         return job
 

@@ -110,7 +110,7 @@ def attend(checked: Checked) -> Any:
             replay = replays.keep(key, _prepare_replay(*checked))
     if replay is None:
         return framework.execution.jit(_attend, static=3)(*checked)
-    result = replay(unarranged, sizes.kv_geometry)
+    result = replay(unarranged, sizes.growing)
     if not request.need_lse:
         return result.out
     lse = _lse(framework, arrange(unarranged, sizes, framework), result)

@@ -60,14 +60,21 @@ def safe_bounds(framework: Framework, bounds: Array, total: int) -> tuple[Array,
     return xp.where(is_valid, x, one_sequence), is_valid
 
 
-def packed_fields(framework: Framework, bounds: Array, queries: int, by_sequence: Arrays) -> Arrays:
-    """Each row gets its sequence's numbers, as a column. ``bounds`` are safe."""
-    xp = framework.xp
-    rows = framework.execution.dense_ops(bounds).indices(Span(0, queries))
-    # The first bound is 0. Adding it maps the rows under vmap, where PyTorch would warn otherwise.
-    items = xp.searchsorted(bounds, rows + bounds[:1], side="right") - 1
-    columns = {name: xp.take(x, items) for name, x in by_sequence.items()}
-    columns["items"] = framework.cast(items, xp.int32)
+def packed_fields(
+    framework: Framework, bounds: Array, queries: int, by_sequence: Arrays, one_each: bool = False
+) -> Arrays:
+    """Each row gets its sequence's numbers, as a column.
+
+    ``bounds`` are safe. With ``one_each`` they count up from 0, so the rows are the sequences.
+    """
+    if one_each:
+        columns = by_sequence | {"items": bounds[:-1]}
+    else:
+        rows = framework.execution.dense_ops(bounds).indices(Span(0, queries))
+        # The first bound is 0. Adding it maps the rows under vmap, where PyTorch would warn.
+        items = framework.xp.searchsorted(bounds, rows + bounds[:1], side="right") - 1
+        columns = {name: x[items] for name, x in by_sequence.items()}
+        columns["items"] = framework.cast(items, framework.xp.int32)
     fields = {name: framework.reshape(x, (1, 1, queries, 1)) for name, x in columns.items()}
     return fields | {"cu_seqlens": framework.reshape(bounds, (1, 1, 1, bounds.shape[0]))}
 

@@ -19,7 +19,6 @@ from xattn._api.checks.pages import (
 from xattn._api.checks.recipe import find_recipe
 from xattn._api.keywords import ScoreOptions, check_keywords, with_keywords
 from xattn._api.packing import (
-    as_int32,
     packed_fields,
     place,
     place_on_host,
@@ -29,6 +28,7 @@ from xattn._api.packing import (
 from xattn._api.types import ArrayLike, ArrayT
 from xattn._core.array import Array, Arrays
 from xattn._core.call import Spec
+from xattn._core.ops import Span
 from xattn._frameworks.base import Framework
 
 
@@ -171,26 +171,35 @@ def _as_index(framework: Framework, entries: Array, q: Array) -> Array:
 
 
 def _place_rows(
-    framework: Framework, queries: int, bounds: Array, lengths: Array, **others: Array
+    framework: Framework, queries: int, bounds: Array | None, lengths: Array, **others: Array
 ) -> Arrays:
     """The last query of each sequence stands at its last key."""
+    one_each = bounds is None
+    if bounds is None:
+        bounds = framework.execution.dense_ops(lengths).indices(Span(0, queries + 1))
     by_sequence = {"offsets": lengths - bounds[1:], "lengths": lengths, **others}
-    return packed_fields(framework, bounds, queries, by_sequence)
+    return packed_fields(framework, bounds, queries, by_sequence, one_each)
 
 
 def _place_checked(framework: Framework, sizes: tuple[int], known: Known) -> Arrays:
-    return _place_rows(framework, *sizes, *[x.astype(np.int32) for x in known])
+    bounds = None if known.q_bounds is None else known.q_bounds.astype(np.int32)
+    return _place_rows(framework, *sizes, bounds, known.lengths.astype(np.int32))
 
 
 def _place_unchecked(framework: Framework, sizes: tuple[int, int, int], table: Table) -> Arrays:
-    """Also the column "is_valid". A sequence whose length or pages are bad sees no key."""
+    """Also the column "is_valid". A sequence whose length or pages are bad sees no key.
+
+    On a GPU each operation is a launch, which takes longer than a short sequence's attention.
+    """
     xp, queries, pool = framework.xp, sizes[0], Pool(*sizes[1:])
-    capacity = table.entries.shape[1] * pool.page_size
-    bounds, is_valid = safe_bounds(framework, table.q_bounds, queries)
-    lengths = as_int32(framework, table.lengths, -1, capacity + 1)
-    is_valid = is_valid & (lengths >= 0) & (lengths <= capacity)
-    within = table._replace(lengths=xp.where(is_valid, lengths, 0))
-    is_bad = bad_entries(framework, within, bounds[1:] - bounds[:-1], pool)
+    given = framework.cast(table.lengths, framework.widest_integer())
+    lengths = framework.clamp(given, 0, table.entries.shape[1] * pool.page_size)
+    is_valid, lengths, bounds = lengths == given, framework.cast(lengths, xp.int32), None
+    counts: Array | int = 1
+    if table.q_bounds is not None:
+        bounds, bounds_are_valid = safe_bounds(framework, table.q_bounds, queries)
+        is_valid, counts = is_valid & bounds_are_valid, bounds[1:] - bounds[:-1]
+    is_bad = bad_entries(framework, table._replace(lengths=lengths), counts, pool)
     is_valid = is_valid & ~xp.any(is_bad, axis=1)
     lengths = xp.where(is_valid, lengths, 0)
     return _place_rows(framework, queries, bounds, lengths, is_valid=is_valid)

@@ -32,9 +32,8 @@ from xattn._core.fields import (
 Gradients: TypeAlias = Arrays  # by field name of `Call`
 Maybe: TypeAlias = Array | None
 Geometry: TypeAlias = tuple[Shape, Shape]  # an array's shape and strides
-# Of k and v, with the axes of a `Call`. From step to step their number of keys may change, and so
-# may their strides, but not the order of those. None where nothing changes, as for pages.
-KvGeometry: TypeAlias = tuple[Geometry, Geometry] | None
+# By name, of those arrays of a `Call` that grow with the keys: k and v, then any mask and bias
+Growing: TypeAlias = tuple[tuple[str, Geometry], ...]
 
 MAX_INDEX = 2**31 - 1  # positions and key indices are int32
 MAX_OFFSET = 2**30

@@ -13,7 +13,7 @@ from xattn._compile.llvm.job import Header
 from xattn._compile.llvm.launch import JobWriter, Launch, Output, Relaunch
 from xattn._compile.llvm.threads import run_on_threads
 from xattn._core.array import Array, Shape
-from xattn._core.call import Geometry, KvGeometry, Spec
+from xattn._core.call import Geometry, Growing, Spec
 from xattn._kernels.host import Native
 from xattn._kernels.memory import result_strides
 
@@ -63,7 +63,7 @@ class EagerNative(Native):
 
     def run(self, launch: Launch) -> list[Array]:
         inputs = [x for x in launch.inputs if x is not None]
-        return self._prepare(launch, launch.outputs)(inputs, launch.spec, None)
+        return self._prepare(launch, launch.outputs)(inputs, launch.spec, ())
 
     def relaunch(self, launch: Launch, out_shape: Shape) -> Relaunch | None:
         out, *others = launch.outputs
@@ -89,11 +89,11 @@ class EagerNative(Native):
         allocators: list[Callable[[], Array]],
         inputs: Sequence[Array],
         spec: Spec,
-        kv: KvGeometry,
+        growing: Growing,
     ) -> list[Array]:
         outputs = list(map(operator.call, allocators))
         arrays = [*inputs, *outputs]  # which also keeps the memory alive
-        job = writer.job(spec.length, kv, self.thread_limit())
+        job = writer.job(spec.length, growing, self.thread_limit())
         words = job.words(map(self.address, arrays), spec)
         work, header = writer.kernel.work, job.header
         if header.workspace_bytes:

@@ -43,7 +43,7 @@ class NumpyNative(EagerNative):
     def allocator(self, output: Output, zeroed: bool) -> Callable[[], Array]:
         shape, name, layout = output
         dtype = importlib.import_module("ml_dtypes").bfloat16 if name == "bfloat16" else name
-        new = partial(np.zeros if zeroed else np.empty, dtype=np.dtype(dtype))
+        new: Callable[..., Any] = partial(np.zeros if zeroed else np.empty, dtype=np.dtype(dtype))
         if layout == "bhsd":
             return partial(new, shape)
         order = memory_order(len(shape), layout)

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import NamedTuple, TypeAlias
 
 from xattn._core.array import Arrays, Shape
-from xattn._core.call import Call, KvGeometry, Result
+from xattn._core.call import Call, Growing, Result
 from xattn._core.fields import Kind
 from xattn._core.passes import Pass, field_of
 from xattn._kernels.host import Host
@@ -32,9 +32,10 @@ class Request(NamedTuple):
 # From a call and a pass's other inputs to its outputs. Those that nobody needs may be left out.
 Runner: TypeAlias = Callable[[Call, Arrays], Arrays]
 
-# The forward pass of calls that differ only in their values, offset, length and `KvGeometry`. Their
-# arrays may still be in the user's layout, so it reads only their addresses.
-Replay: TypeAlias = Callable[[Call, KvGeometry], Result]
+# The forward pass of calls that differ only in their values, offset, length and number of keys. The
+# `Growing` arrays may have other strides too, in the same order. It reads only the addresses of the
+# call's arrays, which may still be in the user's layout.
+Replay: TypeAlias = Callable[[Call, Growing], Result]
 
 # It stands for tiles whose shape follows the card or the lengths.
 TYPICAL_TILE = 128, 128

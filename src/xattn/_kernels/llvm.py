@@ -9,7 +9,7 @@ from xattn._compile.llvm.target import Unit
 from xattn._compile.llvm.tasks import choose_tiling
 from xattn._compile.trace import SEGMENT_BOUNDS, Signature
 from xattn._core.array import Array, Arrays, Shape
-from xattn._core.call import ARRAYS, Call, KvGeometry, Result
+from xattn._core.call import ARRAYS, Call, Growing, Result
 from xattn._core.fields import KEYS
 from xattn._core.passes import Pass, Schedule, field_of, output_shape
 from xattn._core.visibility import segment_intervals
@@ -118,11 +118,11 @@ class _Runner:
             return None
         get_arrays = attrgetter(*call.arrays())
 
-        def run(call: Call, kv: KvGeometry) -> Result:
+        def run(call: Call, growing: Growing) -> Result:
             inputs = get_arrays(call)
             if call.q_ids is not None:
                 inputs += self._segment_bounds(call)
-            return Result(*relaunch(inputs, call.spec, kv))
+            return Result(*relaunch(inputs, call.spec, growing))
 
         return run
 

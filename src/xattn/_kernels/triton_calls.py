@@ -9,7 +9,7 @@ from torch import Tensor
 from xattn._compile.trace import SEGMENT_BOUNDS
 from xattn._compile.triton.plan import Plan, make_plan, plan_key
 from xattn._core.array import Arrays, Shape
-from xattn._core.call import Call, KvGeometry, Result
+from xattn._core.call import Call, Growing, Result
 from xattn._core.fields import DEPTH, KEYS, TABLE, WIDTH
 from xattn._core.passes import Pass, Schedule, field_of, output_shape
 from xattn._core.visibility import segment_intervals
@@ -52,11 +52,12 @@ class TritonRunner:
 
     def replay(self, call: Call, out_shape: Shape) -> Replay:
         """It gives the arrays the axes of a call by their strides, and runs as ever."""
-        first = {name: (x.shape, x.stride()) for name, x in call.arrays().items()}
+        tensors: dict[str, Tensor] = call.arrays()
+        first = {name: (x.shape, x.stride()) for name, x in tensors.items()}
         out_strides = dense_strides(out_shape, list(range(len(out_shape))))
 
-        def run(call: Call, kv: KvGeometry) -> Result:
-            geometry = first if kv is None else first | {"k": kv[0], "v": kv[1]}
+        def run(call: Call, growing: Growing) -> Result:
+            geometry = first | dict(growing)
             views = {name: getattr(call, name).as_strided(*x) for name, x in geometry.items()}
             outputs: dict[str, Tensor] = self(call.with_arrays(views), {})
             out, *others = outputs.values()

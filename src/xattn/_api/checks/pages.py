@@ -27,12 +27,12 @@ class Table(NamedTuple):
 
     entries: Array  # (n, width)
     lengths: Array  # (n,)
-    q_bounds: Array  # (n + 1,)
+    q_bounds: Array | None  # (n + 1,), or None if each sequence has one query
     left: Array | None  # of the window
 
 
 class Known(NamedTuple):
-    q_bounds: np.ndarray
+    q_bounds: np.ndarray | None
     lengths: np.ndarray
 
 
@@ -149,13 +149,7 @@ def check_table(
                 f"({count + 1},); got shape {tuple(q_bounds.shape)}"
             )
     elif queries == count:
-        on_host = known_lengths is not None
-        q_bounds = (
-            np.arange(count + 1)
-            if on_host
-            else framework.execution.dense_ops(q).indices(Span(0, count + 1))
-        )
-        counts = 1
+        q_bounds, counts = None, 1
     else:
         raise ValueError(
             f"without cu_seqlens_q, q must have one token for each of the {count} sequences of "
@@ -172,8 +166,7 @@ def check_table(
     _check_entries(
         Table(known_entries, known_lengths.astype(np.int64), q_bounds, left), counts, pool
     )
-    known_bounds = framework.peek(q_bounds)
-    return table, None if known_bounds is None else Known(known_bounds, known_lengths)
+    return table, Known(None if q_bounds is None else framework.peek(q_bounds), known_lengths)
 
 
 def _check_lengths(lengths: np.ndarray, width: int, page_size: int) -> None:
@@ -186,7 +179,7 @@ def _check_lengths(lengths: np.ndarray, width: int, page_size: int) -> None:
         )
 
 
-def _check_entries(table: Table, counts: Any, pool: Pool) -> None:
+def _check_entries(table: Table, counts: Array | int, pool: Pool) -> None:
     widest = -(-int(np.asarray(table.lengths).max(initial=0)) // pool.page_size)
     entries = np.asarray(table.entries)[:, :widest]
     if entries.size == 0 or (entries.min() >= 0 and entries.max() < pool.pages):
@@ -201,15 +194,15 @@ def _check_entries(table: Table, counts: Any, pool: Pool) -> None:
         )
 
 
-def bad_entries(framework: Framework, table: Table, counts: Any, pool: Pool) -> Array:
+def bad_entries(framework: Framework, table: Table, counts: Array | int, pool: Pool) -> Array:
     """True for each entry that is out of range, and whose page some query would see.
 
-    ``counts`` holds each sequence's number of queries. The lengths are within the table.
+    ``counts`` holds each sequence's number of queries, or is 1. The lengths are within the table.
     """
     xp, entries = framework.xp, table.entries
     columns = framework.execution.dense_ops(entries).indices(Span(0, entries.shape[1]))[None, :]
-    stops = xp.where(counts > 0, table.lengths, 0)
-    is_needed = columns <= ((stops - 1) // pool.page_size)[:, None]
+    stops = table.lengths if isinstance(counts, int) else xp.where(counts > 0, table.lengths, 0)
+    is_needed = columns * pool.page_size < stops[:, None]
     if table.left is not None:
         first = framework.clamp(table.lengths - counts, 0, MAX_INDEX)
         starts = first - framework.clamp(table.left, 0, MAX_INDEX)

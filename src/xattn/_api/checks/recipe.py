@@ -106,20 +106,26 @@ def _but_for_length(memory: tuple[Memory, ...], layout: object) -> tuple[Hashabl
 def _with_keys(recipe: Recipe, keys: int, k: Memory, v: Memory) -> Recipe:
     framework, request, spec, sizes = recipe
     check_lengths(sizes.queries, keys)
-    geometry = geometry_in_call(*k[:2], sizes), geometry_in_call(*v[:2], sizes)
-    sizes = sizes._replace(keys=keys, kv_geometry=geometry)
+    growing = ("k", geometry_in_call(*k[:2], sizes)), ("v", geometry_in_call(*v[:2], sizes))
+    sizes = sizes._replace(keys=keys, growing=growing)
     return Recipe(framework, request, spec.at(keys - sizes.queries, None), sizes)
 
 
 def _with_pairwise(recipe: Recipe, q: Array, pairwise: Arrays) -> Recipe | None:
     """None if one must be converted or moved, which a kept recipe would skip."""
-    framework, checker = recipe.framework, ArrayOptions(recipe.framework, recipe.sizes, q)
+    framework, _, _, sizes = recipe
+    checker = ArrayOptions(framework, sizes, q)
     for name, x in pairwise.items():
         CHECKS[name](checker, name, x)
-    if framework.describe(checker.fields.values()) != framework.describe(pairwise.values()):
+    fields = checker.fields.values()
+    placed = framework.describe_memory(fields)
+    if placed is None or framework.describe(fields) != framework.describe(pairwise.values()):
         return None
-    reshapes = tuple([(name, tuple(x.shape)) for name, x in checker.fields.items()])
-    return recipe._replace(sizes=recipe.sizes._replace(kind=object(), reshapes=reshapes))
+    kind, growing = [sizes.kind], sizes.growing
+    for name, (shape, strides, others) in zip(pairwise, placed, strict=True):
+        kind.append((name, shape[:-1], shape[-1] == sizes.keys, others))
+        growing += ((name, (shape, strides)),)
+    return recipe._replace(sizes=sizes._replace(kind=tuple(kind), growing=growing))
 
 
 def _make_recipe(

@@ -4,7 +4,7 @@ from collections.abc import Hashable
 from typing import NamedTuple
 
 from xattn._compile.user.host import Limit
-from xattn._core.call import Array, KvGeometry, Shape
+from xattn._core.call import Array, Growing, Shape
 
 _AXES = {"bhsd": "(..., heads, length, D)", "bshd": "(..., length, heads, D)"}
 
@@ -21,9 +21,7 @@ class Sizes(NamedTuple):
     limits: tuple[Limit, ...] = ()  # of the arrays of `xattn.mods`
     # Equal for calls whose settings and arrays let them share a `Replay`. None if none is kept
     kind: Hashable | None = None
-    kv_geometry: KvGeometry = None
-    # A mask or bias that is still as the user gave it, and the shape that `arrange` gives it
-    reshapes: tuple[tuple[str, Shape], ...] = ()
+    growing: Growing = ()  # as `arrange` will give them. Empty if they stay the same within a kind
 
     def scores(self) -> Shape:
         """``(..., Hq, L, S)``"""

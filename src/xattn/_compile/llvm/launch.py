@@ -11,7 +11,7 @@ from xattn._compile.llvm.jit import Compiled
 from xattn._compile.llvm.job import Header, first_address
 from xattn._compile.llvm.tasks import Tasks, choose_tiling
 from xattn._core.array import Array, Shape
-from xattn._core.call import MAX_INDEX, Geometry, KvGeometry, Spec
+from xattn._core.call import MAX_INDEX, Geometry, Growing, Spec
 from xattn._core.passes import Schedule
 from xattn._memo import Memo
 
@@ -44,8 +44,8 @@ class Launch(NamedTuple):
         return self.kernel.program.schedule is Schedule.ADD
 
 
-# From a launch's inputs, `Spec` and `KvGeometry` to its outputs. Absent arrays are left out.
-Relaunch: TypeAlias = Callable[[Sequence[Array], Spec, KvGeometry], list[Array]]
+# From a launch's inputs, `Spec` and `Growing` to its outputs. Absent arrays are left out.
+Relaunch: TypeAlias = Callable[[Sequence[Array], Spec, Growing], list[Array]]
 
 
 class Job(NamedTuple):
@@ -71,12 +71,12 @@ class Job(NamedTuple):
                 words[at] = spec.length
         return words
 
-    def with_keys(self, k: Geometry, v: Geometry) -> "Job":
+    def grown(self, keys: int, growing: Growing) -> "Job":
         template, described_at = self.template[:], self.described_at
-        template[_KEYS_AT] = template[described_at["lengths"]] = k[0][-2]
-        for name, (shape, strides) in ("k", k), ("v", v):
+        template[_KEYS_AT] = template[described_at["lengths"]] = keys
+        for name, (shape, strides) in growing:
             at = described_at[name] + 2
-            template[at : at + 2 * len(shape)] = array("q", shape + strides)
+            template[at : at + 2 * len(shape)] = array("q", (*shape, *strides))
         return self._replace(template=template)
 
 
@@ -97,25 +97,25 @@ class JobWriter:
         self._key = self.kernel, settings, geometries, grain, strides_in_bytes, self.tiling
         self._latest: tuple[object, Job] | None = None  # a model's layers all ask for the same
 
-    def job(self, length: int | None, kv: KvGeometry, threads: int) -> Job:
-        asked = length and _rounded(length), kv, threads
+    def job(self, length: int | None, growing: Growing, threads: int) -> Job:
+        asked = length and _rounded(length), growing, threads
         latest = self._latest
         if latest is None or latest[0] != asked:
             latest = self._latest = asked, self._find(*asked)
         return latest[1]
 
-    def _find(self, length: int | None, kv: KvGeometry, threads: int) -> Job:
-        capacity = self.capacity if kv is None else _rounded(kv[0][0][-2])
+    def _find(self, length: int | None, growing: Growing, threads: int) -> Job:
+        keys = dict(growing)["k"][0][-2] if growing else None
+        capacity = self.capacity if keys is None else _rounded(keys)
         key = self._key, length, capacity, threads
-        job = jobs.get(key) or jobs.keep(key, self._write(length, kv, capacity, threads))
-        return job if kv is None else job.with_keys(*kv)
+        job = jobs.get(key) or jobs.keep(key, self._write(length, growing, capacity, threads))
+        return job if keys is None else job.grown(keys, growing)
 
-    def _write(self, length: int | None, kv: KvGeometry, capacity: int, threads: int) -> Job:
+    def _write(self, length: int | None, growing: Growing, capacity: int, threads: int) -> Job:
         program, spec = self.kernel.program, self.spec.at(0, length)
         arrays = list(zip(program.refs, self.geometries, strict=True))
         present = {ref.name: geometry for ref, geometry in arrays if geometry}
-        if kv is not None:
-            present["k"], present["v"] = kv
+        present.update(growing)
         tasks = Tasks(program, spec, capacity, present, self.tiling)
         header, cost = tasks.divide(threads, self.grain)
 

@@ -60,7 +60,7 @@ class JaxNative(Native):
             buffers.append((x, order))
             geometries.append((x.shape, dense_strides(x.shape, order)))
         writer = JobWriter(launch, tuple(geometries), _GRAIN, strides_in_bytes=False)
-        job = writer.job(launch.spec.length, None, usable_cores())
+        job = writer.job(launch.spec.length, (), usable_cores())
 
         count = sum(x is not None for x in launch.inputs)
         given, wanted = buffers[:count], buffers[count:]
