@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from xattn._api.statistics import run_statistics, run_with_statistics
-from xattn._core.array import Array
+from xattn._core.array import Array, ceil_div
 from xattn._core.call import FIELDS, Call
 from xattn._core.fields import ROWS
 from xattn._core.ops import Span
@@ -17,7 +17,6 @@ from xattn._core.passes import PICTURE
 from xattn._frameworks.base import Framework
 from xattn._frameworks.plan import index
 from xattn._kernels.base import Request
-from xattn._kernels.tiling import ceil_div
 
 
 class Pooled(NamedTuple):

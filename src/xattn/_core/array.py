@@ -54,3 +54,7 @@ Operand: TypeAlias = Array | float
 Arrays: TypeAlias = dict[str, Array]  # by name
 Shapes: TypeAlias = dict[str, Shape]
 Index: TypeAlias = Any  # an int on the host, or int32 that is traced or varies by row
+
+
+def ceil_div(a: int, b: int) -> int:
+    return -(-a // b)

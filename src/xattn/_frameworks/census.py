@@ -5,13 +5,14 @@ from typing import NamedTuple
 
 import numpy as np
 
+from xattn._core.array import ceil_div
 from xattn._core.call import Call
 from xattn._core.intervals import Interval
 from xattn._core.ops import Block, Ops, Span
 from xattn._core.visibility import block_bounds, key_visibility
 from xattn._frameworks.base import Framework
 from xattn._frameworks.eager import EagerOps
-from xattn._kernels.tiling import TileShape, ceil_div
+from xattn._kernels.tiling import TileShape
 
 # These bound the work, at any length. Evenly spaced blocks then stand for the others.
 _MOST_BLOCKS, _MOST_KEYS_IN_ALL = 256, 2**24

@@ -3,7 +3,7 @@
 from math import prod
 from typing import NamedTuple
 
-from xattn._core.array import Shape
+from xattn._core.array import Shape, ceil_div
 from xattn._core.call import Call
 
 
@@ -54,10 +54,6 @@ def choose_tiles(call: Call, budget: Budget, *, uniform: bool = False) -> TileSh
         # Under vmap, items whose sequences differ cannot share a block.
         heads = [n if m == 1 else 1 for n, m in zip(heads, call.cu_seqlens.shape, strict=False)]
     return TileShape(_fill(heads, room, uniform), queries, keys, budget.grain)
-
-
-def ceil_div(a: int, b: int) -> int:
-    return -(-a // b)
 
 
 def even_split(length: int, most: int) -> int:

@@ -8,6 +8,7 @@ from xattn._compile.ir import KEYS, Program, inputs_of
 from xattn._compile.llvm.elementwise import SIZES, STORED_AS
 from xattn._compile.llvm.job import MOST_LANES, Header
 from xattn._compile.llvm.target import Unit
+from xattn._core.array import ceil_div
 from xattn._core.call import Geometry, Spec
 from xattn._core.passes import Schedule
 
@@ -79,7 +80,7 @@ class Tasks:
         self.block_rows = max(1, min(self.tiling.rows, self.rows))
         if self.queries <= self.sequences:  # a step of decoding, which wants little scratch memory
             self.block_rows = min(self.block_rows, max(self.groups, MOST_LANES))
-        self.blocks = _pieces(self.rows, self.block_rows)
+        self.blocks = ceil_div(self.rows, self.block_rows)
         # The most keys that a block visits
         self.reach = self.keys if spec.length is None else min(self.keys, spec.length)
         if spec.left is not None and spec.right is not None:
@@ -95,7 +96,7 @@ class Tasks:
         threads = max(1, min(threads, cost // grain))
         panel_blocks = self._panel_blocks(threads)
         # See `sequences.count_panels`.
-        panels = _pieces(self.blocks, panel_blocks) + self.sequences - 1 if self.rows else 0
+        panels = ceil_div(self.blocks, panel_blocks) + self.sequences - 1 if self.rows else 0
         division = self._to_add(panels, threads) if adds else self._to_merge(panels, threads)
         header = Header(
             **division._asdict(),
@@ -120,7 +121,7 @@ class Tasks:
 
     def _panel_blocks(self, threads: int) -> int:
         """As many as leave every thread its tasks. So a panel whose keys are split has one."""
-        least_panels = 1 if threads == 1 else _pieces(_TASKS_PER_THREAD * threads, self.items or 1)
+        least_panels = 1 if threads == 1 else ceil_div(_TASKS_PER_THREAD * threads, self.items or 1)
         return max(1, min(self.tiling.panel_blocks, self.blocks // least_panels))
 
     def _to_merge(self, panels: int, threads: int) -> _Division:
@@ -129,11 +130,11 @@ class Tasks:
             return together
         program, panels = self.program, self.items * panels
         chunk_keys = self.tiling.keys * self.tiling.chunk_tiles
-        splits = _splits(panels, threads, most=_pieces(self.reach, chunk_keys))
-        column_bytes = round_up(self.block_rows, MOST_LANES) * SIZES[STORED_AS[program.dtype]]
+        splits = _splits(panels, threads, most=ceil_div(self.reach, chunk_keys))
+        column_bytes = _round_up(self.block_rows, MOST_LANES) * SIZES[STORED_AS[program.dtype]]
         columns = sum(self.width if len(x.axes) == 2 else 1 for x in program.states)
         # For each panel: a counter, and the states of every chunk.
-        workspace = panels * (8 + _pieces(self.keys, chunk_keys) * columns * column_bytes)
+        workspace = panels * (8 + ceil_div(self.keys, chunk_keys) * columns * column_bytes)
         if splits == 1 or workspace > _MOST_WORKSPACE:
             return _Division(panels, 1, self.items)
         return _Division(panels * splits, splits, self.items, workspace_bytes=workspace)
@@ -151,9 +152,9 @@ class Tasks:
         size, sets = self.leading[axis], self.items // self.leading[axis]
         # One sequence's tasks are alike. Those of several may differ, so a thread needs more.
         least = threads if threads == 1 or sets * panels == 1 else _TASKS_PER_THREAD * threads
-        parts = round_up(_pieces(size, _MOST_ITEMS), _pieces(least, sets * self.sequences))
-        items = _pieces(size, parts)
-        tasks = sets * _pieces(size, items) * panels
+        parts = _round_up(ceil_div(size, _MOST_ITEMS), ceil_div(least, sets * self.sequences))
+        items = ceil_div(size, parts)
+        tasks = sets * ceil_div(size, items) * panels
         division = _Division(tasks, 1, sets, 1 << axis, panel_items=items, item_axis=axis)
         return division if items > 1 else None
 
@@ -186,6 +187,10 @@ class Tasks:
         return _Division(sets * splits * splits if self.items else 0, splits, sets, shared_axes)
 
 
+def _round_up(count: int, step: int) -> int:
+    return ceil_div(count, step) * step
+
+
 def _splits(units: int, threads: int, most: int) -> int:
     """Into how few parts to cut each unit of work, so that every thread has its share."""
     splits = 1
@@ -202,11 +207,3 @@ def _score_cost(program: Program) -> int:
     step = program.edge if program.walk.bounds else program.full
     nodes = inputs_of([*step.updates, *[x.value for x in step.writes]])
     return sum(_COSTS.get(x.op, 1) for x in nodes if KEYS in x.axes and x.is_elementwise)
-
-
-def _pieces(count: int, size: int) -> int:
-    return -(-count // size)
-
-
-def round_up(count: int, step: int) -> int:
-    return _pieces(count, step) * step

@@ -9,13 +9,12 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from xattn._core.array import Arrays, Index, Shape, Shapes
+from xattn._core.array import Arrays, Index, Shape, Shapes, ceil_div
 from xattn._core.call import Call
 from xattn._core.intervals import Interval
 from xattn._core.ops import Block, Box, FoldBody, Join, KeyStep, MapBody, Ops, Span, State
 from xattn._core.visibility import BlockBounds, block_bounds, hidden_pairs, key_visibility
 from xattn._kernels import tiling
-from xattn._kernels.tiling import ceil_div
 
 Tree = TypeVar("Tree")
 
