@@ -141,7 +141,7 @@ def test_a_mask_and_a_bias_may_grow_with_the_keys(eager, work):
 
 def test_a_mask_is_read_at_each_call(eager):
     q, k = floats(eager, (2, 3, 8), (2, 5, 8))
-    mask = eager.array(np.ones(5, bool))
+    mask = q[0, 0, :5] < np.inf
     xattn.attention(q, k, k, mask=mask)
     mask[2:] = False
     assert same(xattn.attention(q, k, k, mask=mask), xattn.attention(q, k, k, kv_lengths=2))
@@ -150,7 +150,7 @@ def test_a_mask_is_read_at_each_call(eager):
 def test_packed_and_paged_calls_follow_integers_that_are_changed_in_place(eager, work):
     q, pages = floats(eager, (2, 2, 8), (4, 4, 2, 8))
     k = pages.reshape(16, 2, 8)
-    bounds, lengths = eager.array(np.array([0, 8, 16])), eager.array(np.array([8, 8]))
+    bounds, lengths = (eager.array(np.array(x)) + 0 for x in ([0, 8, 16], [8, 8]))  # writable
     for n in 8, 3, 3, 5:
         bounds[1] = lengths[0] = n
         expected = xattn.attention(q[:1], k[:n], k[:n], layout="bshd", implementation="dense")

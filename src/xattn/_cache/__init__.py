@@ -68,7 +68,7 @@ class KVCache:
         check_flag("rolling", rolling)
         capacity = checks.check_capacity(capacity)
         framework, arrays = check_arrays({"k_like": k_like, "v_like": v_like})
-        checks.check_alike(k_like, v_like)
+        checks.check_alike(*arrays.values())
         k, v = (swap(x, layout, framework) for x in arrays.values())
         return cls._restore(layout, edits.empty(framework, k, v, capacity, rolling).arrays(), 0)
 

@@ -141,6 +141,7 @@ def check_table(
             f"got shape {tuple(lengths.shape)}"
         )
     known_lengths, known_entries = framework.peek(lengths), framework.peek(entries)
+    counts: np.ndarray | int | None
     if given.q_bounds is not None:
         q_bounds, counts = check_bounds(framework, "cu_seqlens_q", given.q_bounds, "q", queries)
         if q_bounds.shape[0] != count + 1:
@@ -179,7 +180,7 @@ def _check_lengths(lengths: np.ndarray, width: int, page_size: int) -> None:
         )
 
 
-def _check_entries(table: Table, counts: Array | int, pool: Pool) -> None:
+def _check_entries(table: Table, counts: Any, pool: Pool) -> None:
     widest = -(-int(np.asarray(table.lengths).max(initial=0)) // pool.page_size)
     entries = np.asarray(table.entries)[:, :widest]
     if entries.size == 0 or (entries.min() >= 0 and entries.max() < pool.pages):
