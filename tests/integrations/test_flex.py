@@ -216,6 +216,33 @@ def test_torch_compile_gives_gradients_and_one_graph_for_any_window(compile_whol
 
 
 @pytest.mark.slow
+def test_torch_compile_follows_a_row_that_is_unpacked(compile_whole):
+    *qkv, points = normal(*SHAPES, (18, 2))
+
+    def unpacked(score, b, h, i, j):
+        x, y = points[j]
+        return score * x + y
+
+    expected, *_ = dense(*qkv, lambda score, b, h, i, j: score * points[j, 0] + points[j, 1])
+    assert_close(compile_whole(grouped)(*qkv, unpacked), expected)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("read", "cause"),
+    [
+        (lambda table, h: table[h].T[0, 1], "transposes"),
+        (lambda table, h: table[0, 0, : h + 1].sum(), "slices an array by an argument"),
+    ],
+    ids=["transposed", "sliced"],
+)
+def test_torch_compile_does_not_read_a_stand_in(compile_whole, read, cause):
+    *qkv, table = normal(*SHAPES, (4, 3, 3))
+    with pytest.raises(torch._dynamo.exc.TorchDynamoException, match=cause):
+        compile_whole(grouped)(*qkv, lambda score, b, h, i, j: score * read(table, h))
+
+
+@pytest.mark.slow
 def test_torch_compile_does_not_lose_a_custom_gradient(compile_whole):
     class Reversed(torch.autograd.Function):
         @staticmethod

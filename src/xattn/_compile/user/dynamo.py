@@ -49,22 +49,44 @@ class _Mode(TorchFunctionMode):
 
 
 class _StandIns(_Mode):
-    """The function sees only tensors, whose values nothing reads."""
+    """The function sees only tensors. One with axes holds in each row the number of that row."""
 
     def __init__(self, zero: torch.Tensor) -> None:
         super().__init__()
         self.zero = zero
         self.symbols: dict[torch.Tensor, Traced] = {}
+        self.tables: dict[torch.Tensor, Traced] = {}  # by the tensor that their stand-ins view
 
     def to_tracer(self, x: Any) -> Any:
         if isinstance(x, (tuple, list)):
             return type(x)([self.to_tracer(part) for part in x])
-        return self.symbols.get(x, x) if isinstance(x, torch.Tensor) else x
+        if isinstance(x, slice):
+            return slice(*self.to_tracer([x.start, x.stop, x.step]))
+        if not isinstance(x, torch.Tensor):
+            return x
+        return self.symbols[x] if x in self.symbols else self._unseen_view(x)
+
+    def _unseen_view(self, x: torch.Tensor) -> torch.Tensor | Traced:
+        """The compiler unpacks and transposes a tensor without asking the mode."""
+        base = x._base if self.tables else None
+        if base is None or base not in self.tables:
+            return x
+        table = self.tables[base]
+        if x.ndim != table.ndim - 1 or table.kind == "bool":
+            table.xp.refuse(
+                "transposes part of a tensor, or unpacks two axes or booleans, which torch.compile "
+                "does not show to the tracer. Index it instead"
+            )
+        return table[x[(0,) * x.ndim].detach().long()]
 
     def from_tracer(self, x: Any) -> Any:
         if not isinstance(x, Traced):
             return x
-        stand_in = self.zero.to(x.dtype, copy=True).expand(x.sizes)
+        stand_in = self.zero.to(x.dtype, copy=True)
+        if x.ndim:
+            numbers = torch.arange(x.sizes[0], device=stand_in.device).to(x.dtype)
+            column = stand_in + numbers[(..., *[None] * (x.ndim - 1))]
+            stand_in, self.tables[column] = column.expand(x.sizes), x
         self.symbols[stand_in] = x
         return stand_in
 
