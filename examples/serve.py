@@ -62,7 +62,7 @@ def step(weights, pool, requests, budget):
     """One pass over up to `budget` tokens. Return `(request, token)` for each new token."""
     batch, tokens, positions, counts = [], [], [], []
     # Those that decode go first, and so never wait for a long prompt.
-    for request in sorted(requests, key=lambda x: len(x.tokens) - x.cached):
+    for request in sorted(requests, key=lambda request: len(request.tokens) - request.cached):
         if chunk := request.tokens[request.cached :][: budget - len(tokens)]:
             batch.append(request)
             counts.append(len(chunk))
@@ -70,9 +70,10 @@ def step(weights, pool, requests, budget):
             positions += range(request.cached, request.cached + len(chunk))
             request.cached += len(chunk)
 
-    width = max(len(x.pages) for x in batch)
-    table = np.array([x.pages + [-1] * (width - len(x.pages)) for x in batch])
-    lengths, bounds = np.array([x.cached for x in batch]), np.cumsum([0, *counts])
+    width = max(len(request.pages) for request in batch)
+    table = np.array([request.pages + [-1] * (width - len(request.pages)) for request in batch])
+    lengths, bounds = np.array([request.cached for request in batch]), np.cumsum([0, *counts])
+    # The page and the slot to which each of this pass's tokens is written
     columns, slots = np.divmod(positions, PAGE_SIZE)
     pages = table[np.repeat(np.arange(len(batch)), counts), columns]
 

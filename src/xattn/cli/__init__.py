@@ -1,7 +1,5 @@
 """The `xattn` command. Each subcommand is a module with `add_parser` and `run`."""
 
-from __future__ import annotations
-
 import argparse
 import os
 import sys

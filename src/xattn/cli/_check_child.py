@@ -1,7 +1,5 @@
 """The process in which `xattn check` calls the function. It tells its parent of every call."""
 
-from __future__ import annotations
-
 import contextlib
 import faulthandler
 import os

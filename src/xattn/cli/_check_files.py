@@ -1,7 +1,5 @@
 """The files that `xattn check` writes: a JUnit report and a failing input."""
 
-from __future__ import annotations
-
 import contextlib
 import sys
 import xml.etree.ElementTree as ET

@@ -1,7 +1,5 @@
 """Running the checks in a child process, so that a crash or a hang is a failure with a report."""
 
-from __future__ import annotations
-
 import contextlib
 import pickle
 import queue

@@ -1,7 +1,5 @@
 """The work of `xattn check`, once its flags are known to go together: load, and run the checks."""
 
-from __future__ import annotations
-
 import contextlib
 import os
 import sys

@@ -1,7 +1,5 @@
 """What the commands share: the error for misuse, and output in which users' text stays text."""
 
-from __future__ import annotations
-
 import sys
 from collections.abc import Iterable, Sequence
 

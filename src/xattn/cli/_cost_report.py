@@ -1,7 +1,5 @@
 """What `xattn cost` has found, and the JSON for it."""
 
-from __future__ import annotations
-
 import inspect
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, fields, replace

@@ -1,7 +1,5 @@
 """The tables that `xattn cost` prints."""
 
-from __future__ import annotations
-
 from rich.console import Console
 
 from xattn._text import one_line

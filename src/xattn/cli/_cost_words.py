@@ -1,7 +1,5 @@
 """The lines that say which model `xattn cost` understood."""
 
-from __future__ import annotations
-
 from collections import Counter
 from collections.abc import Callable, Iterator
 

@@ -1,7 +1,5 @@
 """Finding the function that `my_file.py:fn` or `pkg.mod:fn` names."""
 
-from __future__ import annotations
-
 import difflib
 import importlib
 import importlib.util

@@ -1,7 +1,5 @@
 """`xattn check`: test xattn, its peers or a user's attention function."""
 
-from __future__ import annotations
-
 import argparse
 import contextlib
 import dataclasses

@@ -1,7 +1,5 @@
 """`xattn cost`: the length at which attention overtakes the feed-forward."""
 
-from __future__ import annotations
-
 import argparse
 import contextlib
 import io

@@ -1,7 +1,5 @@
 """`check` and `assert_conforms`."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable
 from typing import Any
 

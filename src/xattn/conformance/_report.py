@@ -1,7 +1,5 @@
 """What a check found: plain data that prints itself and converts to JSON."""
 
-from __future__ import annotations
-
 import math
 import textwrap
 from collections.abc import Iterable, Mapping

@@ -1,7 +1,5 @@
 """The public counting functions: check the sizes, fill in the defaults, count."""
 
-from __future__ import annotations
-
 from numbers import Integral
 
 import numpy as np

@@ -1,7 +1,5 @@
 """One layer's attention and feed-forward as real calls, and their times."""
 
-from __future__ import annotations
-
 import functools
 import operator
 import statistics

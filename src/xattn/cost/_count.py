@@ -1,7 +1,5 @@
 """The arithmetic: FLOPs and bytes of a layer, and the crossover of a stack of layers."""
 
-from __future__ import annotations
-
 import math
 from collections import Counter
 from collections.abc import Callable, Mapping

@@ -3,8 +3,6 @@
 The tests build every family listed here with transformers, and compare.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 

@@ -1,7 +1,5 @@
 """Get a Hugging Face `config.json` from a disk or from the Hub, as a dict."""
 
-from __future__ import annotations
-
 import json
 from collections.abc import Mapping
 from pathlib import Path

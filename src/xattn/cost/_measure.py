@@ -1,7 +1,5 @@
 """Take times at growing lengths, and find where attention becomes the slower."""
 
-from __future__ import annotations
-
 import itertools
 import math
 import time

@@ -1,7 +1,5 @@
 """What a reader of configs is asked, and what it answers."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 

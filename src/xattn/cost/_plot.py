@@ -1,7 +1,5 @@
 """Draw the quadratic term and the feed-forward against the length."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 import numpy as np

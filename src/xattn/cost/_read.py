@@ -1,7 +1,5 @@
 """Choose how a config is read: by the formula for its family, or from the model itself."""
 
-from __future__ import annotations
-
 import importlib.util
 from reprlib import repr as brief
 

@@ -1,7 +1,5 @@
 """The leak test for any sequence function, such as a whole model."""
 
-from __future__ import annotations
-
 import bisect
 from collections.abc import Callable
 

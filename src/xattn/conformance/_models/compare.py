@@ -1,7 +1,5 @@
 """`compare`: a port against its original, each in its own framework."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import fields, is_dataclass, replace
 

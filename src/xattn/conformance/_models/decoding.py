@@ -1,7 +1,5 @@
 """`check_decoding`: a model's cached steps against its own full pass."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from itertools import groupby, pairwise

@@ -1,7 +1,5 @@
 """Telling a fault from the rounding of a whole model, which in 16 bits no fixed bound can do."""
 
-from __future__ import annotations
-
 from typing import NamedTuple
 
 import numpy as np

@@ -1,7 +1,5 @@
 """Reading what a model returns, and judging whether two results agree."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 import array_api_compat as compat

@@ -1,7 +1,5 @@
 """Outputs against float64, each error measured against the natural size of its own row."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial

@@ -1,7 +1,5 @@
 """Probes that each row of weights is a probability distribution, and of its entropy."""
 
-from __future__ import annotations
-
 import math
 
 import numpy as np

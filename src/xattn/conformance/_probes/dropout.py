@@ -1,7 +1,5 @@
 """The dropout probe: a pattern of the right rate, which follows the seed and nothing else."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 
 import numpy as np

@@ -4,8 +4,6 @@ A long row averages many values, so it is small, and a fixed tolerance would pas
 An error is therefore measured against the size that its row would have if nothing cancelled.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import TypeVar, cast

@@ -1,7 +1,5 @@
 """Probes of declared features: which keys they hide, and what a query with no keys gives."""
 
-from __future__ import annotations
-
 import contextlib
 
 import numpy as np

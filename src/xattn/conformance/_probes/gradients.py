@@ -1,7 +1,5 @@
 """Gradients against their float64 formulas."""
 
-from __future__ import annotations
-
 import contextlib
 from dataclasses import replace
 

@@ -1,7 +1,5 @@
 """Whether a row's bits depend on the batch, the chunking or the pages."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import NamedTuple

@@ -1,7 +1,5 @@
 """Leak probes: change what a row cannot see, and compare its bits."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 
 import numpy as np

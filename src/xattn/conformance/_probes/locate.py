@@ -1,7 +1,5 @@
 """Saying where in an array a fault lies."""
 
-from __future__ import annotations
-
 import numpy as np
 
 ROW_AXES = ("batch item", "head", "query")

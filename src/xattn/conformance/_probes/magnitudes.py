@@ -1,7 +1,5 @@
 """Probes with large scores: overflow, clamps, and finite mask fills."""
 
-from __future__ import annotations
-
 import math
 from dataclasses import replace
 

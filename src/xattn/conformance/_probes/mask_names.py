@@ -1,7 +1,5 @@
 """Naming a recovered mask, and drawing it beside the expected one."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass

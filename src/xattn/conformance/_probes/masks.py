@@ -1,7 +1,5 @@
 """The mask probe: with q = k = 0, a weight is zero exactly where a key is hidden."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from dataclasses import replace
 

@@ -1,7 +1,5 @@
 """Probes that put NaN, or other rubbish, where no query should look."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from dataclasses import replace
 

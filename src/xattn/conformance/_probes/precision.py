@@ -1,7 +1,5 @@
 """The precision probe: softcaps, clamps and scores that are kept in 16 bits."""
 
-from __future__ import annotations
-
 import math
 from dataclasses import replace
 

@@ -1,7 +1,5 @@
 """Probes of the call itself: it repeats, leaves its inputs alone and keeps heads apart."""
 
-from __future__ import annotations
-
 from dataclasses import replace
 
 import numpy as np

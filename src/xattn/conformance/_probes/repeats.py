@@ -1,7 +1,5 @@
 """The same call, made again: to tell a race from a steady fault, and to find one that is rare."""
 
-from __future__ import annotations
-
 import math
 import time
 from dataclasses import replace

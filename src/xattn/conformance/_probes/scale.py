@@ -1,7 +1,5 @@
 """The scale probe: the log ratio of two keys' weights is the gap between their scores."""
 
-from __future__ import annotations
-
 import math
 from dataclasses import replace
 
@@ -20,7 +18,7 @@ def gap_inputs(case: Case, gap: float, common: float = 0) -> Inputs:
     return *with_products(case, (parity[:, 0] - 0.5) * gap, common), as_values(parity, case.shape)
 
 
-def score_gaps(case: Case, gap: float, common: float = 0) -> np.ndarray:
+def _score_gaps(case: Case, gap: float, common: float = 0) -> np.ndarray:
     """The score of even keys less that of odd keys, as the function weighs them.
 
     The result is `(B, H, L)`, and is meaningful in the rows that `comparing_rows` marks.
@@ -37,7 +35,7 @@ def comparing_rows(case: Case) -> np.ndarray:
 
 def typical_gap(case: Case, gap: float, common: float = 0) -> float:
     rows = comparing_rows(case)
-    return float(np.median(score_gaps(case, gap, common)[..., rows]))
+    return float(np.median(_score_gaps(case, gap, common)[..., rows]))
 
 
 def product_for(case: Case, score: float) -> float:
@@ -64,7 +62,7 @@ def scale(case: Case, notes: Notes) -> None:
     score = min(4, cap or 4)
 
     def measure(gap: float) -> np.ndarray:
-        found = score_gaps(case, gap)
+        found = _score_gaps(case, gap)
         return np.asarray((2 * cap * np.arctanh(found / (2 * cap)) if cap else found) / gap)
 
     gap = power_of_two(score / expected)

@@ -1,7 +1,5 @@
 """Inputs whose right answer is plain, and the weights that can be read from the output."""
 
-from __future__ import annotations
-
 from dataclasses import replace
 
 import numpy as np

@@ -1,7 +1,5 @@
 """Making a function's inputs from float64 NumPy arrays: rounding, layouts and views."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 
 import numpy as np

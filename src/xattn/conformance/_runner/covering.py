@@ -4,8 +4,6 @@ Here a factor's value in the base call has a tag too, such as "default heads", s
 values of the other factors like any other.
 """
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from itertools import combinations, product
 

@@ -1,7 +1,5 @@
 """From a step that went wrong to its cause: replay it, cut it down, and try what would mend it."""
 
-from __future__ import annotations
-
 from dataclasses import replace
 
 from xattn.conformance._probes.accuracy import accuracy

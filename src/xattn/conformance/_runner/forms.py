@@ -1,7 +1,5 @@
 """The shape that each form of call has, and which forms one function has taken or refused."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple

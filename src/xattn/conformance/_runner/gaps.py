@@ -1,7 +1,5 @@
 """What a run did not check, for the last line of its verdict."""
 
-from __future__ import annotations
-
 from xattn.conformance._probes.repeats import rarest_found
 from xattn.conformance._runner import tags
 from xattn.conformance._runner.forms import Forms, label

@@ -1,7 +1,5 @@
 """What one run of one probe has to say, short of a failure."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass, field
 from typing import NamedTuple
 

@@ -3,8 +3,6 @@
 Nothing writes to the rest of the allocation, so on a CPU it takes addresses and no memory.
 """
 
-from __future__ import annotations
-
 import math
 import os
 

@@ -12,11 +12,8 @@ from xattn.conformance._runner.sequences import Lengths
 from xattn.conformance._runner.shape import Shape, tile_edge
 
 # Where `L != S` queries stand beside `kv_lengths`. Libraries disagree, and xattn has no default.
-AT_LENGTH, AS_UNPADDED, AT_OFFSET = OFFSET_RULES = (
-    "end at each item's length",
-    "stand as without it",
-    "need q_offset",
-)
+AS_UNPADDED, AT_OFFSET = "stand as without it", "need q_offset"
+OFFSET_RULES = ("end at each item's length", AS_UNPADDED, AT_OFFSET)
 DROPOUT = 0.25  # Not a half, where the rates of keeping and dropping look alike.
 
 

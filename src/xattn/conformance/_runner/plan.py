@@ -3,8 +3,6 @@
 Every function here is a generator, since later steps depend on what earlier ones find.
 """
 
-from __future__ import annotations
-
 from itertools import product
 
 from xattn.conformance._probes.accuracy import accuracy

@@ -1,7 +1,5 @@
 """Checking one function in each of its dtypes, and making the report."""
 
-from __future__ import annotations
-
 import contextlib
 import inspect
 import platform

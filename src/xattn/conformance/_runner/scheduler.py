@@ -1,7 +1,5 @@
 """Turning the forms that a plan asks for into steps, each once."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 

@@ -1,7 +1,5 @@
 """The lengths of the sequences in a packed or paged call."""
 
-from __future__ import annotations
-
 from typing import NamedTuple
 
 import numpy as np

@@ -1,7 +1,5 @@
 """The plan's steps for what serving kernels do: unequal sequences, pages and split keys."""
 
-from __future__ import annotations
-
 from xattn.conformance._probes.accuracy import accuracy, low_scores, rescaling
 from xattn.conformance._probes.gradients import gradients
 from xattn.conformance._probes.masks import mask

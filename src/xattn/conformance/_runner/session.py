@@ -1,7 +1,5 @@
 """Running steps on one function in one dtype, and keeping what they find."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable
 from dataclasses import replace
 

@@ -1,7 +1,5 @@
 """Cutting a failing step down: one search, and the two kinds of move that it can try."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace

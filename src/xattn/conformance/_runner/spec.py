@@ -1,7 +1,5 @@
 """What a function is declared to compute."""
 
-from __future__ import annotations
-
 import difflib
 import math
 from collections.abc import Iterable, Sequence

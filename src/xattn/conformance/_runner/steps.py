@@ -1,7 +1,5 @@
 """A step is one probe on one shape. This says which probes apply, and runs one."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import TypeAlias

@@ -1,7 +1,5 @@
 """How the probes' arrays, `(B, H, n, D)`, lie in the arguments and results of a function."""
 
-from __future__ import annotations
-
 from functools import cached_property
 
 import numpy as np

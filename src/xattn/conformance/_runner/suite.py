@@ -1,7 +1,5 @@
 """What `xattn check` runs without a target: xattn in every cell of its matrix, and its peers."""
 
-from __future__ import annotations
-
 import functools
 import itertools
 import threading

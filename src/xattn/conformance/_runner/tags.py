@@ -4,8 +4,6 @@ A form is a set of tags such as `{"L = 1", "grouped heads"}`. The empty set is t
 square, contiguous, with equal heads, `D = Dv = 64` and no features. A feature's name is a tag too.
 """
 
-from __future__ import annotations
-
 from typing import NamedTuple, TypeAlias
 
 LENGTH, HEAD_DIM, PAGE_SIZE = "length", "D =", "page size"

@@ -1,7 +1,5 @@
 """The function under test, in one dtype: it takes a `Call`, and gives float64 NumPy arrays."""
 
-from __future__ import annotations
-
 import contextlib
 import itertools
 import re
