@@ -22,6 +22,12 @@ def _name_of(function: Function) -> str:
     return pytorch.name_of(function)
 
 
+@torch.compiler.assume_constant_result
+def _is_exporting() -> bool:
+    """Asked from outside the compiler, since that of PyTorch 2.11 always answers True."""
+    return torch.compiler.is_exporting()
+
+
 class _Mode(TorchFunctionMode):
     """Gives every call with a traced argument to the tracer."""
 
@@ -92,7 +98,7 @@ class _StandIns(_Mode):
 
 
 def call_on_symbols(function: Function, *symbols: Traced) -> object:
-    if torch.compiler.is_exporting():  # a strict export takes a mode for a side effect, and warns
+    if _is_exporting():  # a strict export takes a mode for a side effect, and warns
         return function(*symbols)
     with _Mode():
         return function(*symbols)

@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from xattn._frameworks.torch import derivatives, operators
-from xattn._frameworks.torch.modes import transformed
+from xattn._frameworks.torch.modes import exporting, transformed
 
 
 @torch.compiler.assume_constant_result
@@ -17,7 +17,7 @@ def call_once(function: Any, *arguments: Any) -> Any:
 
 def replayable_seed(like: Tensor) -> Tensor:
     """A backward pass that is short of memory draws again. In a checkpoint it draws the same."""
-    if torch.compiler.is_exporting() or not torch.is_grad_enabled():
+    if exporting() or not torch.is_grad_enabled():
         return torch.randint(2**62, (), device=like.device)
     # The compiler merges equal calls, but takes no two empty tensors to be equal.
     return checkpoint(operators.draw_seed, torch.empty(0, device=like.device), use_reentrant=False)

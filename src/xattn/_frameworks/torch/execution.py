@@ -72,7 +72,7 @@ class TorchExecution(Execution):
         self, fast: Callable[[Call], Array], plain: Callable[[Call], Array], call: Call
     ) -> Array:
         # torch.compile starts again if a gradient is wanted later. Other tracers' programs do not.
-        is_final = torch.compiler.is_exporting() or not torch.compiler.is_compiling()
+        is_final = modes.exporting() or not torch.compiler.is_compiling()
         watched = modes.transformed() or modes.recorded(call) or (is_final and modes.traced())
         return plain(call) if watched else fast(call)
 

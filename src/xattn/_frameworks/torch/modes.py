@@ -38,6 +38,11 @@ def is_distributed(x: Tensor) -> bool:
     return module is not None and isinstance(x, module.DTensor)
 
 
+def exporting() -> bool:
+    """Asked from outside the compiler, since that of PyTorch 2.11 always answers True."""
+    return constant(torch.compiler.is_exporting)
+
+
 def exporting_onnx() -> bool:
     return "torch.onnx" in sys.modules and torch.onnx.is_in_onnx_export()
 

@@ -13,6 +13,7 @@ from transformers import masking_utils as hf
 from transformers.utils.import_utils import is_tracing
 
 from xattn._api.keywords import Options
+from xattn._frameworks.torch.modes import exporting
 from xattn.integrations.transformers._closures import MaskFunction
 from xattn.integrations.transformers._rules import Pair, read_rules
 
@@ -135,7 +136,7 @@ def make_mask(
     }
     # A decoding step with a static cache is often compiled, and its one row is cheap to build.
     # torch.export traces with a tensor subclass of its own, which cannot be made a LazyMask.
-    if torch.compiler.is_exporting() or (q_length == 1 and not allow_is_causal_skip):
+    if exporting() or (q_length == 1 and not allow_is_causal_skip):
         return hf.eager_mask(**request)
     # Code that bypasses `__torch_function__` reads NaN, and not a mask that hides nothing.
     blank = torch.full((), torch.nan, dtype=dtype, device=device)
