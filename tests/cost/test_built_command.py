@@ -243,6 +243,15 @@ def test_the_hub_is_off_while_a_model_is_built_and_only_then(monkeypatch):
     assert (fetched, constants.HF_HUB_OFFLINE) == (["later"], False)
 
 
+def test_another_module_may_be_named_kernels(monkeypatch):
+    from xattn.cost._built import build
+
+    own = types.ModuleType("kernels")
+    monkeypatch.setitem(sys.modules, "kernels", own)
+    with build.offline_and_quiet():
+        assert not hasattr(own, "get_kernel")
+
+
 def test_without_transformers_known_families_work_and_others_name_the_extra(run, monkeypatch):
     known, other = defaults_of("gemma3"), defaults_of("deepseek_v3")
     monkeypatch.setitem(sys.modules, "transformers", None)

@@ -45,8 +45,9 @@ def offline_and_quiet() -> Iterator[None]:
         # Some models fetch a kernel as they are imported. Offline, one in the cache would load.
         if hasattr(hub_kernels, "get_kernel_hub"):
             change(hub_kernels, "get_kernel_hub", _no_kernel)
-        if kernels := sys.modules.get("kernels"):
-            change(kernels, "get_kernel", _no_kernel)
+        # A user's own module may have that name too.
+        if hasattr(sys.modules.get("kernels"), "get_kernel"):
+            change(sys.modules["kernels"], "get_kernel", _no_kernel)
         yield
 
 
