@@ -1,7 +1,7 @@
 """What a mask function of transformers has captured, with or without ``torch.compile``.
 
 The compiler cannot look inside a closure. So where it meets one of the functions that make them,
-it runs a stand-in, which makes the same closure and notes its arguments on it.
+it runs a stand-in, which makes the same closure and keeps its arguments beside it.
 """
 
 import functools
@@ -37,10 +37,22 @@ _MAKER_OF = {
 }
 
 
+class _Opened:
+    """A closure and its origin. PyTorch 2.11's compiler would lose an attribute of a function."""
+
+    def __init__(self, function: MaskFunction, maker: str, given: dict[str, Any]) -> None:
+        self.function, self.maker, self.given = function, maker, given
+
+    def __call__(self, *indices: torch.Tensor) -> torch.Tensor:
+        return self.function(*indices)
+
+
 def read_closure(function: MaskFunction) -> tuple[str | None, dict[str, Any]]:
     """The name of the function of transformers that made this one, and what it was given."""
+    if isinstance(function, _Opened):
+        return function.maker, function.given
     if torch.compiler.is_dynamo_compiling():
-        return function.xattn_origin if hasattr(function, "xattn_origin") else (None, {})
+        return None, {}
     if not isinstance(function, FunctionType) or function.__code__ not in _MAKER_OF:
         return None, {}
     cells = zip(function.__code__.co_freevars, function.__closure__ or (), strict=True)
@@ -61,9 +73,7 @@ def _stand_in(name: str, maker: FunctionType) -> Callable[..., MaskFunction]:
     takes_many = name in ("and_masks", "or_masks")
 
     def stand_in(*args: object, **kwargs: object) -> MaskFunction:
-        function = make(*args, **kwargs)
         given = dict(zip(parameters, (args,) if takes_many else args, strict=False))
-        function.xattn_origin = name, {**given, **kwargs}
-        return function
+        return _Opened(make(*args, **kwargs), name, {**given, **kwargs})
 
     return stand_in
