@@ -1,5 +1,7 @@
 """The kernel is traced from the core, once for each mix of dtypes and arrays."""
 
+from functools import partial
+
 import numpy as np
 import pytest
 from array_api_compat import array_namespace
@@ -58,12 +60,12 @@ def test_new_sizes_strides_and_numbers_compile_nothing(compiled):
 
 
 def emitted(folder, **options):
-    """The LLVM IR of a forward pass, whose result is checked."""
+    """The files that show a forward pass, whose result is checked."""
     q, k, v = normal(*[(2, 70, 8)] * 3)
     with dumped(folder) as files:
         out = xattn.attention(*map(np.float32, (q, k, v)), implementation="llvm", **options)
     assert_close(out, xattn.attention(q, k, v, implementation="dense", **options), "float32")
-    return files["forward"]["kernel.ll"]
+    return files["forward"]
 
 
 @pytest.mark.slow
@@ -71,9 +73,9 @@ def test_a_long_function_is_not_unrolled(tmp_path):
     """LLVM's time grows faster than the length of a loop."""
 
     def score_mod(score, b, h, q_idx, kv_idx):
-        return sum(array_namespace(score).tanh(score * n) for n in range(1, 31)) / 30
+        return sum(array_namespace(score).tanh(score * (n / 30)) for n in range(120)) / 120
 
-    copies = emitted(tmp_path, score_mod=score_mod).count("@llvm.copysign") // 30
+    copies = emitted(tmp_path, score_mod=score_mod)["kernel.ll"].count("@llvm.copysign") // 120
     assert copies == 2  # for a full tile, and for an edge
 
 
@@ -83,7 +85,20 @@ def test_reading_one_number_of_an_array_takes_no_branch(tmp_path):
         emitted(tmp_path / str(n), mask_mod=xattn.mods.global_window(list(range(n)), 1))
         for n in (3, 9)
     )
-    assert few.count("br i1") == many.count("br i1")
+    assert few["kernel.ll"].count("br i1") == many["kernel.ll"].count("br i1")
+
+
+@pytest.mark.slow
+def test_the_many_columns_of_a_function_share_a_loop(tmp_path):
+    def score_mod(score, b, h, q_idx, kv_idx, table):
+        return score + table[q_idx] @ table[kv_idx]
+
+    def loops(width):
+        (table,) = normal((70, width), dtype="float32")
+        files = emitted(tmp_path / str(width), score_mod=partial(score_mod, table=table / 4))
+        return files["plan.txt"].count("Map, ")
+
+    assert loops(12) == loops(20)
 
 
 @pytest.fixture

@@ -8,7 +8,8 @@ from xattn._compile.ir import KEYS, ROWS, Node, Program, Write, inputs_of
 
 _COSTS = {"exp": 12, "log": 20, "tanh": 20, "gather": 8, "sin": 100, "cos": 100, "floor_divide": 8}
 _CHEAP = 3  # instructions: no more than storing a value and reading it back
-_LONG = 200  # instructions: enough to keep a CPU busy with no unrolling
+# Unrolling speeds a deep chain up, but beyond so many instructions it costs seconds to compile.
+_LONG = 2000
 
 
 class Level(Enum):
@@ -70,9 +71,16 @@ def fuse(roots: list[Node], lane: str, stored: Container[Node]) -> tuple[list[No
 
 
 def is_long(root: Node, lane: str, stored: Container[Node]) -> bool:
-    """Whether a loop over ``root`` has so many steps that unrolling it only slows LLVM down."""
+    """Whether a loop over ``root`` has too many steps to be unrolled."""
     computed, _ = fuse([root], lane, stored)
     return sum(_COSTS.get(node.op, 1) for node in computed) > _LONG
+
+
+def alike_columns(nodes: list[Node]) -> list[Node]:
+    """Those of one axis that could share a loop with the first."""
+    kind = nodes[0].axes, level_of(nodes[0])
+    alike = [x for x in nodes if (x.axes, level_of(x)) == kind]
+    return [x for x in alike if x.is_elementwise and len(x.axes) == 1]
 
 
 def plan_storage(

@@ -24,6 +24,8 @@ from xattn._compile.llvm.scopes import Scopes
 
 Output = tuple[Node, BufferLayout]
 
+_MOST_LOOPS = 8  # for a loop's columns. LLVM's time grows with the square of a kernel's loops.
+
 
 class Values:
     def __init__(self, scopes: Scopes, microkernels: Microkernels) -> None:
@@ -151,7 +153,15 @@ class Values:
             missing = [x for x in read if not self._is_stored(x, lane)]
             if not missing:
                 return computed, {x: self.buffer(x, lane) for x in read}
-            self.buffer(missing[0], lane)  # this may store more, and so shorten the loop
+            if len(columns := fusion.alike_columns(missing)) > _MOST_LOOPS:
+                self._compute_together(columns)
+            else:
+                self.buffer(missing[0], lane)  # this may store more, and so shorten the loop
+
+    def _compute_together(self, columns: list[Node]) -> None:
+        first, (axis,) = columns[0], columns[0].axes
+        with self.scopes.where_it_belongs(first):
+            self.add(Map(self.body(first, axis, None, [(x, BufferLayout(axis)) for x in columns])))
 
     def _is_stored(self, node: Node, lane: str) -> bool:
         layouts = self.scopes.current.stored.get(node, {})
