@@ -20,6 +20,22 @@ GROWING = range(KEYS - 200, KEYS + 201)  # more lengths than xattn keeps answers
 ARRAYS = {"PyTorch": torch.from_numpy, "NumPy": np.asarray}
 
 
+class GrowingCache:
+    """Only `KVCache.attend` is timed. The cache goes through the lengths of `GROWING`."""
+
+    def __init__(self, q, k, v, cache: xattn.KVCache) -> None:
+        self.q, self.token, self.cache, self.length = q, (k[:, :, :1], v[:, :, :1]), cache, KEYS
+
+    def before(self) -> None:
+        if self.length == GROWING[-1]:
+            self.cache, self.length = self.cache.truncate(GROWING[0]), GROWING[0]
+        else:
+            self.cache, self.length = self.cache.append(*self.token), self.length + 1
+
+    def __call__(self) -> object:
+        return self.cache.attend(self.q)
+
+
 def ways(q, k, v, array) -> dict[str, harness.Run]:
     """k and v have room for `CAPACITY` keys. The first call of each way sees `KEYS` of them."""
 
@@ -32,6 +48,7 @@ def ways(q, k, v, array) -> dict[str, harness.Run]:
     own_k, own_v = (array(np.array(np.asarray(x)[:, :, :KEYS])) for x in (k, v))
     cache = xattn.KVCache.empty(k, v, capacity=CAPACITY).append(own_k, own_v)
     by_step, by_layer, by_call = lengths(1), lengths(LAYERS), lengths(1)
+    as_arrays = cycle([array(np.array([n])) for n in (KEYS, *GROWING)])
     return {
         "A plain call": partial(xattn.attention, q, own_k, own_v),
         "`KVCache.attend`": partial(cache.attend, q),
@@ -41,6 +58,10 @@ def ways(q, k, v, array) -> dict[str, harness.Run]:
         "`kv_lengths` grows at each call": lambda: xattn.attention(
             q, k, v, kv_lengths=next(by_step)
         ),
+        "An array of `kv_lengths` grows at each call": lambda: xattn.attention(
+            q, k, v, kv_lengths=next(as_arrays)
+        ),
+        "A `KVCache` grows at each call": GrowingCache(q, k, v, cache.copy()),
         f"k and v grow after {LAYERS} layers": lambda: sliced(next(by_layer)),
         "k and v grow at each call": lambda: sliced(next(by_call)),
     }

@@ -17,8 +17,8 @@ from xattn._text import describe, type_name
 _NUMPY_KINDS = {"b": "bool", "i": "int", "u": "int", "f": "float"}
 _DLPACK_CPU = 1
 
-# An array's shape, its strides, and its dtype, device and need of a gradient
-Memory: TypeAlias = tuple[Shape, Shape, Hashable]
+# An array's shape and strides, and then its dtype, device and need of a gradient
+Memory: TypeAlias = tuple[Shape, Shape, *tuple[Hashable, ...]]
 
 
 class Framework:

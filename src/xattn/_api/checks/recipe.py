@@ -92,14 +92,14 @@ def _but_for_length(memory: tuple[Memory, ...], layout: object) -> tuple[Hashabl
     """What stays the same while k and v grow, and the length of k."""
     kind: list[Hashable] = [memory[0]]
     lengths = []
-    for shape, strides, others in memory[1:]:
+    for shape, strides, *others in memory[1:]:
         if len(shape) < 2:
             return memory, 0  # the checks refuse it
         sizes, axis = list(shape), -3 if layout == "bshd" and len(shape) > 2 else -2
         lengths.append(sizes.pop(axis))
         step = abs(strides[axis])
         within_a_key = [None if n == 0 else abs(n) < step for n in strides]  # None is broadcast
-        kind.append((*sizes, *within_a_key, others))
+        kind.append((*sizes, *within_a_key, *others))
     return (*kind, lengths[0] == lengths[-1]), lengths[0]
 
 
@@ -122,8 +122,8 @@ def _with_pairwise(recipe: Recipe, q: Array, pairwise: Arrays) -> Recipe | None:
     if placed is None or framework.describe(fields) != framework.describe(pairwise.values()):
         return None
     kind, growing = [sizes.kind], sizes.growing
-    for name, (shape, strides, others) in zip(pairwise, placed, strict=True):
-        kind.append((name, shape[:-1], shape[-1] == sizes.keys, others))
+    for name, (shape, strides, *others) in zip(pairwise, placed, strict=True):
+        kind.append((name, shape[:-1], shape[-1] == sizes.keys, *others))
         growing += ((name, (shape, strides)),)
     return recipe._replace(sizes=sizes._replace(kind=tuple(kind), growing=growing))
 

@@ -93,7 +93,7 @@ class TorchFramework(Framework):
                 return None
             check_storage(x)
             is_recorded = x.requires_grad and torch.is_grad_enabled()
-            facts.append((x.shape, x.stride(), (x.dtype, device, is_recorded)))
+            facts.append((x.shape, x.stride(), x.dtype, device, is_recorded))
         return tuple(facts)
 
     def is_recorded(self, call: Call) -> bool:
