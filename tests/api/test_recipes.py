@@ -199,6 +199,15 @@ def test_the_steps_of_a_cache_share_one_recipe(eager, work):
     assert work == ONCE and len(launch.jobs) == 9  # one for each 8 keys
 
 
+@pytest.mark.parametrize("options", [{}, {"window": (2, 0)}, {"alibi": [1.0, 2.0]}])
+def test_a_cache_places_its_queries_as_attention_does(eager, options):
+    q, k = floats(eager, (2, 2, 8), (1, 6, 8))
+    cache = xattn.KVCache.empty(k, k, capacity=6)
+    for n in range(1, 7):
+        cache, held = cache.append(k[:, n - 1 : n], k[:, n - 1 : n]), k[:, :n]
+        assert same(cache.attend(q, **options), afresh(q, held, held, causal=True, **options))
+
+
 def test_packed_calls_share_one_recipe(eager, work):
     for bounds in [0, 3, 7], [0, 1, 7], [0, 7, 7]:
         (x,) = floats(eager, (bounds[-1], 2, 8))

@@ -6,7 +6,7 @@ import numpy as np
 
 from xattn._api.attention import attend
 from xattn._api.checks.array_options import CHECKS, ArrayOptions
-from xattn._api.checks.call import Checked, check_call
+from xattn._api.checks.call import check_call, check_newest
 from xattn._api.checks.options import check_window, is_integer, is_real
 from xattn._api.checks.shapes import Sizes
 from xattn._api.keywords import DEFAULTS
@@ -30,11 +30,7 @@ def attend_to(
     """``out``, and lse if it is asked for."""
     if shared is None or state.dropped is not None or _BY_KEY & set(options):
         return _attend_to_view(framework, state, shared, q, options)
-    arrays, length = {"q": q, "k": state.keys, "v": state.values}, shared.length
-    return _attend(check_call(arrays, q_offset=length - q.shape[-2], kv_lengths=length, **options))
-
-
-def _attend(checked: Checked) -> tuple[Array, Array | None]:
+    checked = check_newest({"q": q, "k": state.keys, "v": state.values}, shared.length, options)
     return attend(checked) if checked.request.need_lse else (attend(checked), None)
 
 
@@ -76,7 +72,8 @@ def _attend_to_view(
     if shared is None and checked.request.implementation not in ("sdpa", "cudnn"):
         fields.update(_without_padding(framework, state, sizes, checked.call))
 
-    out, lse = _attend(checked.with_arrays(fields) if fields else checked)
+    result = attend(checked.with_arrays(fields) if fields else checked)
+    out, lse = result if checked.request.need_lse else (result, None)
     if view.failed is None:
         return out, lse
     return framework.execution.jit(_nan_where, static=1)(framework, view.failed, out, lse)

@@ -34,6 +34,17 @@ def check_call(arrays: dict[str, Any], /, **options: Any) -> Checked:
     return check_options(*find_recipe(arrays, options))
 
 
+def check_newest(arrays: dict[str, Any], length: int, options: UserOptions) -> Checked:
+    """For queries that are the newest of the first ``length`` keys, which k is known to have."""
+    recipe, arrays, options = find_recipe(arrays, options)
+    framework, request, spec, sizes = recipe
+    offset = length - sizes.queries
+    if options or spec.dropout:
+        return check_options(recipe, arrays, options | {"q_offset": offset, "kv_lengths": length})
+    spec = spec.at(offset, None if length == sizes.keys else length)
+    return Checked(framework, request, sizes, Call(spec, **arrays))
+
+
 def check_options(recipe: Recipe, arrays: Arrays, options: UserOptions) -> Checked:
     """The checks that a recipe does not keep."""
     framework, request, spec, sizes = recipe
