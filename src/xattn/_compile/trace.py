@@ -222,12 +222,12 @@ class _TracedOps(Ops):
         self.writes.append(Write(x, update.node, adds=True, places=places.node))
         return x
 
-    def number(self, value: Any, dtype: Any) -> RefOrTile:
+    def number(self, value: float | Tile, dtype: str) -> RefOrTile:
         return value if isinstance(value, Tile) else super().number(value, dtype)
 
     def matmul(self, x: RefOrTile, y: RefOrTile) -> RefOrTile:
         return self.xp.matmul(x, y)
 
-    def indices(self, span: Span, shift: Any = 0) -> RefOrTile:
+    def indices(self, span: Span, shift: int | Tile = 0) -> RefOrTile:
         index = self.xp.make("index", "int32", (span.size,))
         return index + shift if isinstance(shift, Tile) or shift else index

@@ -164,7 +164,7 @@ def _axis_size(axis_name: Hashable) -> int:
 
 
 def attend(
-    check: Callable[[], CheckedRank], group: Any, axis_name: Hashable, check_ranks: bool
+    check: Callable[[], CheckedRank], group: object, axis_name: Hashable, check_ranks: bool
 ) -> Any:
     if group is not None:
         raise TypeError("group is for PyTorch tensors: with JAX arrays, pass axis_name")

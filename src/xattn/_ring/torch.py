@@ -91,7 +91,7 @@ class _FirstOrder(torch.autograd.Function):
         raise NotImplementedError("ring_attention has no forward-mode derivative: use backward")
 
     @staticmethod
-    def vmap(info: Any, *arguments: Any) -> NoReturn:
+    def vmap(info: object, *arguments: object) -> NoReturn:
         raise NotImplementedError("ring_attention does not run under vmap: use a batch axis")
 
 
@@ -132,7 +132,7 @@ class _Backward(_FirstOrder):
         return tuple(grads[name] for name in wanted)
 
     @staticmethod
-    def setup_context(ctx: Any, inputs: Any, output: Any) -> None:
+    def setup_context(ctx: Any, inputs: object, output: object) -> None:
         pass
 
     @staticmethod

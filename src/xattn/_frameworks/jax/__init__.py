@@ -1,12 +1,13 @@
 """JAX's arrays."""
 
 from math import prod
-from typing import Any
+from typing import Any, NoReturn
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from xattn._core.array import DType
 from xattn._frameworks.base import Framework
 from xattn._frameworks.jax.execution import JaxExecution
 from xattn._frameworks.jax.native import JaxNative
@@ -21,10 +22,10 @@ class JaxFramework(Framework):
     storage = JaxStorage()
     native = JaxNative()
 
-    def owns(self, x: Any) -> bool:
+    def owns(self, x: object) -> bool:
         return isinstance(x, jax.Array)
 
-    def device(self, x: jax.Array) -> Any:
+    def device(self, x: jax.Array) -> list[str] | None:
         """None for an array that is traced, or that JAX is free to move."""
         if isinstance(x, jax.core.Tracer) or not x.committed:
             return None
@@ -46,13 +47,13 @@ class JaxFramework(Framework):
         is_traced = isinstance(x, jax.core.Tracer)
         return jax.default_backend() if is_traced else next(iter(x.devices())).platform
 
-    def is_float(self, dtype: Any) -> bool:
+    def is_float(self, dtype: DType) -> bool:
         return dtype in _FLOATS
 
     def kind(self, x: jax.Array) -> str:
         return "other" if jnp.issubdtype(x.dtype, jax.dtypes.extended) else super().kind(x)
 
-    def widest_integer(self) -> Any:
+    def widest_integer(self) -> DType:
         return jax.dtypes.canonicalize_dtype(jnp.int64)
 
     def accept(self, name: str, value: Any) -> jax.Array:
@@ -84,7 +85,7 @@ class JaxFramework(Framework):
     def fetch(self, x: jax.Array) -> np.ndarray | None:
         return None if isinstance(x, jax.core.Tracer) else self.to_host(x)
 
-    def fresh_seed(self, like: jax.Array) -> Any:
+    def fresh_seed(self, like: jax.Array) -> NoReturn:
         raise ValueError(
             "dropout on JAX needs a seed, since JAX has no global generator: pass seed=0, "
             "or seed=jax.random.bits(key)"
