@@ -65,3 +65,10 @@ def test_other_calls_stay_pytorchs(calls):
     assert not isinstance(
         transformers.AttentionInterface()["sdpa"].original, _batching.ContinuousBatching
     )
+
+
+def test_an_older_transformers_is_refused(monkeypatch):
+    integration = xattn.integrations.transformers
+    monkeypatch.setattr(integration.transformers, "__version__", "5.17.0")
+    with pytest.raises(ImportError, match=r"generate_batch=True\) needs transformers 5\.27"):
+        integration.register(generate_batch=True)

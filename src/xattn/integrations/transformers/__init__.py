@@ -14,12 +14,19 @@ import transformers  # noqa: E402
 from packaging.version import Version  # noqa: E402  (transformers depends on it)
 
 _OLDEST = "5.17"  # The bound in pyproject.toml.
-if Version(transformers.__version__).release < Version(_OLDEST).release:
-    raise ImportError(
-        f"xattn.integrations.transformers needs transformers {_OLDEST} or later, got "
-        f'{transformers.__version__}: pip install --upgrade "transformers>={_OLDEST}"',
-        name="transformers",
-    )
+_OLDEST_FOR_BATCHING = "5.27"  # In 5.17, the attention function must gather the pages itself.
+
+
+def _require_version(oldest: str, feature: str) -> None:
+    if Version(transformers.__version__).release < Version(oldest).release:
+        raise ImportError(
+            f"{feature} needs transformers {oldest} or later, got "
+            f'{transformers.__version__}: pip install --upgrade "transformers>={oldest}"',
+            name="transformers",
+        )
+
+
+_require_version(_OLDEST, "xattn.integrations.transformers")
 
 try:
     from xattn.integrations.transformers._attention import attention_forward
@@ -42,8 +49,11 @@ def register(*, generate_batch: bool = False) -> None:
     """Make ``attn_implementation="xattn"`` available to every model. Repeating it is harmless.
 
     Continuous batching refuses that name. With ``generate_batch=True``, it runs on xattn for models
-    that are loaded with ``"sdpa"`` or ``"eager"``. Their other calls stay as they are.
+    that are loaded with ``"sdpa"`` or ``"eager"``. Their other calls stay as they are. That needs
+    transformers 5.27.
     """
+    if generate_batch:
+        _require_version(_OLDEST_FOR_BATCHING, "register(generate_batch=True)")
     for name in ("sdpa", "paged|eager") if generate_batch else ():
         original = transformers.AttentionInterface()[name]
         if not isinstance(original, ContinuousBatching):
