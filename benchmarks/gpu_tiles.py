@@ -54,7 +54,7 @@ def cases() -> Iterator[Case]:
 
 
 def candidates(case: Case) -> list[Config]:
-    """Each is the side that stays put, the side that the loop moves along, warps and stages."""
+    """A shape is the side that stays put, the side that the loop moves along, warps and stages."""
     if case.loop == "split":
         shapes = [(16, 32, 2, 4), (16, 64, 2, 3), (16, 64, 4, 2), (16, 64, 4, 4), (16, 128, 4, 2)]
         shapes += [(16, 128, 4, 3), (16, 128, 8, 3)]

@@ -63,6 +63,7 @@ def compile_times() -> None:
 
     forward = partial(xattn.attention, causal=True)
     both = jax.grad(lambda q, k, v: forward(q, k, v).sum(), argnums=(0, 1, 2))
+    jax.jit(both).lower(*[jax.ShapeDtypeStruct((1, 12, 8, 64), "float32")] * 3).compile()  # imports
     print_header("Tokens", "JAX traces and compiles: forward", "Forward and backward")
     for length in (128, 4096, 16385, 2**20):
         q, cells = jax.ShapeDtypeStruct((1, 12, length, 64), "float32"), []

@@ -24,7 +24,6 @@ class Config(NamedTuple):
     # of a factor in its registers.
     part: int = 256
     registers: int | None = None  # for each thread; None leaves the choice to the assembler
-    edge_stages: int = 1
 
     def options(self) -> dict[str, int | None]:
         # A product that is fused into a subtraction does not cancel its own rounded value, and

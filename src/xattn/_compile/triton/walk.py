@@ -40,8 +40,7 @@ def full_then_edges(s: Source, program: Program, tiles: Reach, body: Body) -> No
     _hoist(s, body.results(program.full))
     _full_tiles(s, program, tiles.full_start, tiles.full_stop, body)
     _hoist(s, body.results(program.edge))
-    stop, stages = _edges_stop(s, tiles), s.config.edge_stages
-    with s.block(f"for edge in tl.range({tiles.start}, {stop}, num_stages={stages})"):
+    with s.block(f"for edge in tl.range({tiles.start}, {_edges_stop(s, tiles)}, num_stages=1)"):
         body.visit(program.edge, _go_to_edge(s, tiles, "edge"))
 
 
