@@ -306,6 +306,24 @@ def test_views_that_are_strided_misaligned_or_broadcast(cell):
     cell.assert_close(cell.backend.numpy(out), expected)
 
 
+def test_a_kept_plan_serves_only_its_own_lengths_and_alignment(cell, launches):
+    q, k, v = cell.normal((1, 2, 2, 8), (1, 20, 1, 16), (1, 20, 1, 16))
+    mask = np.arange(20) != 3
+
+    def views(q, k, v, mask, keys, first):
+        return q, k[:, :keys, :, first : first + 8], v[:, :keys, :, first : first + 8], mask[:keys]
+
+    tensors = cell.backend.arrays((q, k, v, mask))
+    for keys, first in (9, 0), (19, 0), (19, 1), (9, 0):
+        *qkv, seen = views(*tensors, keys, first)
+        out = xattn.attention(*qkv, mask=seen, layout="bshd", implementation="triton")
+        *qkv, seen = views(q, k, v, mask, keys, first)
+        expected, _ = reference_attention(*(x.swapaxes(1, 2) for x in qkv), mask=seen)
+        cell.assert_close(cell.backend.numpy(out), expected.swapaxes(1, 2))
+    read = [x for launch in launches for x in launch.arguments if hasattr(x, "data_ptr")]
+    assert all(x.data_ptr() % 16 == 0 for x in read)
+
+
 @pytest.mark.slow
 def test_packed_sequences(cell):
     def function(q, k, v, implementation="dense", **options):
