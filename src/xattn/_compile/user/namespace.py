@@ -195,9 +195,13 @@ class Functions:
 
     def index(self, x: object, index: object) -> Any:
         x = self.lift(x)
-        if self.had_gradients and isinstance(x, Table) and getattr(x.given, "requires_grad", False):
+        if self.had_gradients and isinstance(x, Table) and self._is_learnt(x.given):
             pytorch.check_gradients_flow(self, tables.index)
         return tables.index(x, index)
+
+    def _is_learnt(self, x: Any) -> bool:
+        torch = self.host.torch
+        return torch is not None and isinstance(x, torch.Tensor) and x.requires_grad
 
     def stack(self, arrays: Sequence[object], axis: int = 0) -> Any:
         return tables.stack(self, [self.lift(x) for x in arrays], axis)
