@@ -53,7 +53,11 @@ _HOPPER = {
     "merge": [Config(128, 64, 8, 3), Config(128, 64, 8, 3), Config(128, 32, 8, 2)],
     "split": [Config(16, 64, 4, 3), Config(16, 64, 4, 3), Config(16, 32, 4, 3)],
     "add by rows": [Config(128, 64, 8, 3), Config(128, 64, 8, 2), Config(32, 32, 8, 2)],
-    "add by keys": [Config(64, 128, 8, 2), Config(32, 128, 8, 3), Config(32, 32, 8, 2)],
+    "add by keys": [
+        Config(64, 128, 8, 2),
+        Config(32, 128, 8, 3, registers=255),  # the assembler's own choice spills in a loop
+        Config(32, 32, 8, 2),
+    ],
 }
 # These fit the 99 KiB of shared memory that every card since Ampere has.
 _OTHERS = {
