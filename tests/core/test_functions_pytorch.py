@@ -31,7 +31,8 @@ ON_FLOATS = {
     "operators": lambda x: torch.ops.aten.tanh(x) + torch.ops.aten.sin.default(x),
     "softplus-options": lambda x: F.softplus(x, beta=2, threshold=5),
     "rsqrt": lambda x: (x * x + 1).rsqrt(),
-    "clamp": lambda x: x.clamp(-1, 1.5) + torch.clip(x, max=HALF) + x.clamp_min(0).clamp_max(3),
+    "clamp": lambda x: x.clamp(-1.1, 1.6) + torch.clip(x, max=HALF + 0.1) + x.clamp_min(0.1),
+    "clamp_max": lambda x: x.clamp_max(3.1),
     "clamp-crossed": lambda x: x.clamp(1, -1),
     "extremes": lambda x: torch.max(x, HALF) + 2 * HALF.minimum(x) + x.min(-x),
     "alpha": lambda x: torch.add(x, x * x, alpha=2).sub(other=x, alpha=0.5) + torch.rsub(x, 2),
@@ -66,6 +67,19 @@ def test_a_function_of_floats_and_its_derivative(name):
 
     expected = with_slope(torch.vmap(function))
     torch.testing.assert_close(with_slope(traced), expected, rtol=1e-11, atol=1e-11)
+
+
+def test_clamp_has_the_slope_one_on_its_bounds():
+    """So it has in PyTorch 2.13. In 2.16 it has 0 on a number, and a half on a tensor."""
+
+    def clamps(x, *_):
+        return x.clamp(-1, 1.5) + torch.clip(x, max=HALF) + x.clamp_min(0).clamp_max(3)
+
+    x, one = torch.tensor([-1, 0, 0.5, 1.5, 3]).double().requires_grad_(), torch.ones(1, 1).double()
+    _, lse = attention(x[:, None], one, one, score_mod=clamps, return_lse=True)
+    torch.testing.assert_close(lse, clamps(x))
+    (slopes,) = torch.autograd.grad(lse.sum(), x)
+    torch.testing.assert_close(slopes, torch.tensor([2, 3, 3, 2, 1]).double())
 
 
 IDS = torch.tensor([3, -7, 0, 12, 5, -1, 3, 9, -4])
