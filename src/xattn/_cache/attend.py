@@ -47,7 +47,7 @@ def _attend_to_view(
     if state.dropped is None:
         view, is_masked = views.prefix(framework, state, shared, queries, covered), False
     else:
-        reach = _reach(queries, state.capacity(), covered, bool(by_key), DEFAULTS | options)
+        reach = _reach(queries, state.capacity(), covered, len(by_key) > 0, DEFAULTS | options)
         view = views.newest(framework, state, shared, reach)
         is_masked = reach.in_place and not reach.is_whole()
         if reach.in_place:
