@@ -32,7 +32,7 @@ Emitter: TypeAlias = Callable[[Source, Program], None]
 # Triton decides this for its own functions as it is imported.
 INTERPRETED = not isinstance(triton.language.sum, triton.JITFunction)
 _INTERPRETER = threading.Lock()  # it keeps its place in the grid in a global
-traced = cache(trace)
+program_of = cache(trace)
 
 
 class DeviceKernel:
@@ -67,7 +67,7 @@ def generate(
     emit: Emitter, variant: Variant, config: Config
 ) -> tuple[DeviceKernel, list[Argument]]:
     source = Source(variant, config, outer=KEYS if emit is kernels.by_keys else ROWS)
-    program = traced(variant.signature)
+    program = program_of(variant.signature)
     emit(source, program)
     name = f"xattn_{emit.__name__}"
     routines = elementwise.INTERPRETED if INTERPRETED else elementwise.ON_DEVICE

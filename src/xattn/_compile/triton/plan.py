@@ -1,7 +1,7 @@
 """Plans a pass's launches from the shapes and strides. The host reads no tensor's values."""
 
 from functools import cache
-from math import ceil, prod
+from math import prod
 from typing import NamedTuple, TypeAlias
 
 import torch
@@ -11,8 +11,9 @@ from xattn._compile.ir import DEPTH, KEYS, ROWS, WIDTH, Ref
 from xattn._compile.trace import Signature
 from xattn._compile.triton import kernels, tiles
 from xattn._compile.triton.function import Argument, Variant
-from xattn._compile.triton.launch import DeviceKernel, Emitter, Launch, generate, traced
+from xattn._compile.triton.launch import DeviceKernel, Emitter, Launch, generate, program_of
 from xattn._compile.triton.tiles import Card, Config
+from xattn._core.array import ceil_div
 from xattn._core.call import Call
 from xattn._core.passes import Pass, Schedule
 
@@ -97,7 +98,7 @@ def _dtype_name(x: Tensor) -> str:
 
 @cache
 def card_of(device: torch.device) -> Card:
-    if device.type != "cuda":
+    if device.type != "cuda":  # a small card, so that the interpreter meets splits and bands
         return Card(capability=80, processors=8, cache_bytes=2**14)
     found = torch.cuda.get_device_properties(device)
     return Card(10 * found.major + found.minor, found.multi_processor_count, found.L2_cache_size)
@@ -107,7 +108,7 @@ class _Planner:
     """One call's `Variant`, and the values of its kernels' arguments."""
 
     def __init__(self, signature: Signature, call: Call, arrays: Tensors) -> None:
-        self.program = program = traced(signature)
+        self.program = program = program_of(signature)
         *leading, groups, queries, depth = call.q.shape
         pages, page_size, width = call.v.shape[-3:]
         self.sequences = arrays["cu_seqlens"].shape[-1] - 1 if program.sequences() else 1
@@ -153,7 +154,7 @@ class _Planner:
         if tiles.fills(self.card, blocks):
             self._launch(kernels.by_rows, config, blocks)
             return
-        splits = tiles.count_splits(self.card, blocks, ceil(self.most_keys / config.keys))
+        splits = tiles.count_splits(self.card, blocks, ceil_div(self.most_keys, config.keys))
         self.numbers["splits"] = splits
         for n, state in enumerate(self.program.states):
             heads = [tiles.padded(self.variant.head_size(x)) for x in state.axes if x != ROWS]
@@ -174,10 +175,10 @@ class _Planner:
         head_size = max(self.variant.depth, self.variant.width)
         dtype = tiles.SPLIT if self.variant.splits_factors() else _dtype_name(self.arrays["q"])
         config = tiles.choose_config(loop, self.card.capability, dtype, head_size, self.work)
-        self.numbers["row_tiles"] = ceil(self.rows / config.rows)
+        self.numbers["row_tiles"] = ceil_div(self.rows, config.rows)
         if self.rows:  # see `go_to_sequence`
             self.numbers["row_tiles"] += self.sequences - 1
-        self.numbers["key_tiles"] = ceil(self.keys / config.keys)
+        self.numbers["key_tiles"] = ceil_div(self.keys, config.keys)
         return config
 
     def _allocate(self, name: str, size: int, dtype: str) -> None:

@@ -5,10 +5,10 @@ None has been timed.
 
 from enum import IntEnum
 from functools import cache
-from math import ceil
 from typing import Literal, NamedTuple, TypeAlias
 
 from xattn._compile.ir import KEYS, ROWS, Node, Program, Step, inputs_of
+from xattn._core.array import ceil_div
 from xattn._core.passes import Schedule
 
 # A forward pass merges, or splits its keys when it decodes. A backward pass adds.
@@ -165,7 +165,7 @@ def _split_config(loop: Loop, is_hopper: bool, head_size: int, work: Work) -> Co
 def items_in_band(card: Card, items: int, item_bytes: int) -> int:
     """Items that run together should keep their keys and values in the cache. Bands are even."""
     most = max(card.cache_bytes // 2 // max(item_bytes, 1), 1)
-    return ceil(items / ceil(items / most)) if items else 1
+    return ceil_div(items, ceil_div(items, most)) if items else 1
 
 
 def fills(card: Card, programs: int) -> bool:
@@ -174,4 +174,4 @@ def fills(card: Card, programs: int) -> bool:
 
 def count_splits(card: Card, blocks: int, key_tiles: int) -> int:
     """Enough to fill the card, while each program still has a few tiles."""
-    return max(1, min(ceil(_PROGRAMS_EACH * card.processors / blocks), key_tiles // 4, 64))
+    return max(1, min(ceil_div(_PROGRAMS_EACH * card.processors, blocks), key_tiles // 4, 64))
