@@ -31,6 +31,10 @@ def _drop_in(q, k, v, sinks, lengths):
     return [scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True)]
 
 
+def _weights(q, k, v, sinks, lengths):
+    return [xattn.attention_weights(q, k, causal=True, sinks=sinks, kv_lengths=lengths)]
+
+
 def _by_pullback(q, k, v, sinks, lengths):
     out, pullback = xattn.attention_vjp(q, k, v, causal=True)
     return [out, *pullback(out)]

@@ -53,5 +53,10 @@ def test_a_sharded_length_is_gathered(world):
     assert min(world.run(compare, "plain", (0, 2), (0, 2))) > 0
 
 
+@pytest.mark.parametrize(("q_axes", "kv_axes"), [((0, 1), (0, 1)), ((1, 1), (None, None))])
+def test_gradients_of_the_weights(world, q_axes, kv_axes):
+    world.run(compare, "weights", q_axes, kv_axes, 4 if 1 in kv_axes else 1)
+
+
 def test_statistics_and_weights(world):
     assert world.run(compare_statistics, (0, 1)) == [0] * 4

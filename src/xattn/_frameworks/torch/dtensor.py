@@ -82,6 +82,12 @@ class DistributedOps(DenseOps):
         super().__init__(like)
         self.mesh = like.device_mesh
 
+    def matmul(self, x: Tensor, y: Tensor) -> Tensor:
+        """Shard by shard, since PyTorch 2.11 cannot multiply with both batch and heads sharded."""
+        shards = _Shards(x)
+        product = super().matmul(shards.local(x), shards.local(y))
+        return shards.joined(product, (*x.shape[:-1], y.shape[-1]))
+
     def take(self, x: Tensor, box: Box) -> Tensor:
         return _distributed(x, self.mesh)
 
