@@ -10,7 +10,7 @@ from random import Random
 
 import numpy as np
 import pytest
-from array_api_compat import array_namespace
+from array_api_compat import array_namespace, is_torch_array
 from backends import need, rounded
 from variants import assert_results, attend, expected_results, results, seen_pairs
 
@@ -93,6 +93,8 @@ def by_name(name):
             x, y = x > 0, y > 0
         if name == "floor_divide" and hasattr(x, "detach"):  # PyTorch has no derivative for it
             x, y = x.detach(), y.detach()
+        if name == "nextafter" and is_torch_array(x):  # the reference: PyTorch 2.11 has none either
+            return x + (xp.nextafter(x.detach(), y.detach()) - x.detach())
         return getattr(xp, name)(*((x,) if name in (*UNARY, "logical_not") else (x, y)))
 
     return function
