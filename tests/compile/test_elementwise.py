@@ -62,11 +62,25 @@ def test_exp(precision):
 @pytest.mark.skipif(not target.host().has("avx512dq"), reason="it is made of AVX-512 instructions")
 def test_the_rough_exp_of_matrix_units():
     x = -magnitudes("float32", 16)
-    found = apply(elementwise.rough_exp, x, lanes=16)
+    found = apply(elementwise.ROUGH_FUNCTIONS["exp"], x, lanes=16)
     np.testing.assert_allclose(found, np.exp(x.astype(np.float64)), rtol=4e-6)
     special = np.float32([0, -0.0, -INF, -1e4, -3e38, 1e4, INF, NAN])
-    found = apply(elementwise.rough_exp, special, lanes=16)
+    found = apply(elementwise.ROUGH_FUNCTIONS["exp"], special, lanes=16)
     np.testing.assert_array_equal(found, [1, 1, 0, 0, 0, INF, INF, NAN])
+
+
+@pytest.mark.skipif(not target.host().has("fma"), reason="its last bits are those of FMAs")
+def test_the_rough_tanh_of_matrix_units():
+    """A score function may take the root of 1 - tanh**2, so try every float near saturation."""
+    tanh = elementwise.ROUGH_FUNCTIONS["tanh"]
+    near_1 = np.arange(*np.float32([6, 10]).view(np.int32), dtype=np.int32).view(np.float32)
+    x = np.concatenate([magnitudes("float32", 1e3), near_1])
+    found = apply(tanh, x)
+    np.testing.assert_allclose(found, np.tanh(x.astype(np.float64)), rtol=4e-7)
+    np.testing.assert_array_equal(apply(tanh, -x), -found)
+    assert found.max() == 1
+    special = np.float32([0, 40, -3e38, INF, -INF, NAN])
+    np.testing.assert_array_equal(apply(tanh, special), [0, 1, -1, 1, -1, NAN])
 
 
 @each_precision

@@ -85,6 +85,7 @@ def test_the_layout_and_the_strides():
         ((6, 1), 20, "float32", {}),
         ((4, 2), 32, "float32", SCORED),
         ((3, 1), 32, "bfloat16", {}),
+        ((7, 1), 48, "float32", {}),  # k and v are read twice
     ],
 )
 def test_a_decoded_row_equals_its_prefill_row(heads, depth, precision, options):

@@ -1,5 +1,6 @@
 """Every promise, on each matrix unit, at sizes that fill its panels and leave its groups ragged."""
 
+import dataclasses
 import sys
 from random import Random
 
@@ -10,7 +11,7 @@ from compile import cpu_units, guarded
 from compile.cpu_units import on_unit
 from compile.jobs import assert_same_bits, both_passes, in_new_process, watch_jobs
 from ml_dtypes import finfo
-from paging import make_step
+from paging import EIGHT_BITS, make_step
 
 import xattn
 
@@ -147,7 +148,13 @@ def test_same_bits_in_each_framework(unit, name):
 
 @pytest.mark.parametrize(
     ("heads", "depth", "options"),
-    [((1, 1), 64, {}), ((4, 1), 32, {"window": (1111, 0)}), ((6, 1), 20, WINDOW)],
+    [
+        ((1, 1), 64, {}),
+        ((4, 1), 32, {"window": (1111, 0)}),
+        ((6, 1), 20, WINDOW),
+        ((3, 1), 48, WINDOW),  # half a group, and half a vector of words, are left over
+        ((7, 1), 80, WINDOW),  # k and v are read twice
+    ],
 )
 def test_a_decoded_row_equals_its_prefill_row(unit, heads, depth, options):
     q, k, v, _ = unit.inputs(1300, 1300, heads, depth)
@@ -272,3 +279,15 @@ def test_scaled_pages(name):
     with on_unit(name):
         out = step.call(window=(150, 0))
     assert_close(out, step.expected(window=(150, 0))[0], "bfloat16")
+
+
+@pytest.mark.parametrize("name", cpu_units.EVERY)
+@pytest.mark.parametrize("stored", EIGHT_BITS)
+def test_a_row_decoded_from_scaled_pages_equals_its_prefill_row(name, stored):
+    """Heads of 80 fill one vector of words, and the rest is read number by number."""
+    step = make_step([(40, 217)], "bfloat16", stored, 5, heads=(6, 2), sizes=(80, 48))
+    last = dataclasses.replace(step, q=step.q[-1:], bounds=np.int32([0, 1]))
+    with on_unit(name):
+        (out, lse), (decoded, decoded_lse) = (x.call(return_lse=True) for x in (step, last))
+    assert_same_bits(decoded, out[-1:])
+    assert_same_bits(decoded_lse, lse[:, -1:])

@@ -172,7 +172,7 @@ def test_the_code_for_sapphire_rapids(monkeypatch, dtype, products, loads):
 def test_the_code_for_zen_4(monkeypatch):
     for code in routines("znver4", "avx512-bf16", "bfloat16", monkeypatch):
         assert not re.search("tmm|tile", "".join(code.values()))
-        products = "".join(x for name, x in code.items() if name.startswith(("by_", "few")))
+        products = code["by_broadcasts_float32"]
         loops = list(loops_with("vdpbf16ps", products))
         assert 16 in [loop.count("vdpbf16ps") for loop in loops]
         assert "vfmadd" not in products and not any(map(spills, loops))

@@ -56,6 +56,10 @@ class Tiles:
     def load(self, tile: int, address: Value, pitch: Value) -> None:
         self._instruction("tileloadd64", [tile], address, pitch)
 
+    def stream(self, tile: int, address: Value, pitch: Value) -> None:
+        """A load whose lines are the first to leave the L1 cache."""
+        self._instruction("tileloaddt164", [tile], address, pitch)
+
     def store(self, tile: int, address: Value, pitch: Value) -> None:
         self._instruction("tilestored64", [tile], address, pitch)
 
@@ -84,6 +88,8 @@ class SoftwareTiles(Tiles):
         with g.loop(0, SIDE) as line:
             tile.at(line * _LINE_BYTES).store(address.at(line * pitch).load(_WORDS))
 
+    _tileloaddt164 = _tileloadd64
+
     @staticmethod
     def _tilestored64(g: Function, tile: Value, address: Value, pitch: Value) -> None:
         with g.loop(0, SIDE) as line:
@@ -104,16 +110,15 @@ class SoftwareTiles(Tiles):
 
 def by_tiles(g: Function, p: Operands[Value], microkernel: Microkernel, stored: str) -> None:
     """Four tiles of sums at a time, or two for the last 16 of ``i``."""
-    unit = microkernel.unit
-    tiles = SoftwareTiles(g) if unit.in_software else Tiles(g)
+    tiles = SoftwareTiles(g) if microkernel.unit.in_software else Tiles(g)
     with g.when(p.start.equals(Start.SCALED.value)):
         _rescale(g, p)
     with g.loop(0, p.columns, 2 * SIDE) as j, g.loop(0, p.length, 2 * SIDE) as i:
         is_wide = p.length - i > SIDE
         with g.when(is_wide):
-            _tile_block(g, p, tiles, unit.terms, i, j, across=2)
+            _tile_block(g, p, tiles, microkernel, i, j, across=2)
         with g.when(~is_wide):
-            _tile_block(g, p, tiles, unit.terms, i, j, across=1)
+            _tile_block(g, p, tiles, microkernel, i, j, across=1)
 
 
 def _rescale(g: Function, p: Operands[Value]) -> None:
@@ -126,7 +131,13 @@ def _rescale(g: Function, p: Operands[Value]) -> None:
 
 
 def _tile_block(
-    g: Function, p: Operands[Value], tiles: Tiles, terms: int, i: Value, j: Value, across: int
+    g: Function,
+    p: Operands[Value],
+    tiles: Tiles,
+    microkernel: Microkernel,
+    i: Value,
+    j: Value,
+    across: int,
 ) -> None:
     """Two tiles of sums along ``j``, by ``across`` along ``i``."""
     sums = {
@@ -146,11 +157,13 @@ def _tile_block(
     def load(tile: int, term: int, address: Value, pitch: Value) -> int:
         if loaded.get(tile) != term:
             loaded[tile] = term
-            tiles.load(tile, address, pitch)
+            streams = microkernel.streams_b and tile < _A
+            (tiles.stream if streams else tiles.load)(tile, address, pitch)
         return tile
 
+    term_pairs = _TERM_PAIRS[microkernel.unit.terms]
     with g.loop(0, p.depth, SIDE) as t:
-        for (b_term, a_term), n, m in product(_TERM_PAIRS[terms], range(across), range(2)):
+        for (b_term, a_term), n, m in product(term_pairs, range(across), range(2)):
             b = p.b.at(p.b_term * b_term + (j + m * SIDE) * p.b_stride + t * 4)
             a = p.a.at(p.a_term * a_term + t * p.a_pitch + (i + n * SIDE) * 4)
             left, right = load(_B + m, b_term, b, p.b_stride), load(_A + n, a_term, a, p.a_pitch)

@@ -63,7 +63,7 @@ class CallerArrays:
         return Strided(address, strides, ref.dtype)
 
     def list_keys(self, matrix: Ref | Strided, count: Value) -> KeyList:
-        """Where each key, or pair of keys, lies. The list holds until the next is made."""
+        """Where each key lies. The list holds until the next is made."""
         f, header, found = self.f, self.job.header, self._key_list
         items = header.panel_items
         if isinstance(matrix, Strided):  # it is in the cache already

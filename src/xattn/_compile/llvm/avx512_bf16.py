@@ -11,8 +11,7 @@ def multiply_add(x: Value, y: Value, total: Value, unit: Unit) -> Value:
     if unit.in_software:
         (first_x, second_x), (first_y, second_y) = packing.halves(x), packing.halves(y)
         return first_x.intrinsic("fma", first_y, second_x.intrinsic("fma", second_y, total))
-    # Only the last operand can be broadcast from memory, which decoding needs of ``x``.
-    pairs = [z.bitcast(vector("bfloat", 2 * z.lanes)) for z in (y, x)]
+    pairs = [z.bitcast(vector("bfloat", 2 * z.lanes)) for z in (x, y)]
     return x.function.call(total.type, f"llvm.x86.avx512bf16.dpbf16ps.{x.bits}", total, *pairs)
 
 

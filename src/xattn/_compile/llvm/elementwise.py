@@ -33,6 +33,10 @@ _FORMATS = {"float": _Format("i32", 23, 127), "double": _Format("i64", 52, 1023)
 _LOG2_HIGH, _LOG2_LOW = 0.693145751953125, 1.4286068203094173e-06
 # The quartic through (0, 1) with the least relative error from 2**x on [0, 1].
 _POWER_OF_2 = 1.0, 0.69304484, 0.24128021, 0.05224247, 0.01342669
+# In x**2, the two quartics whose ratio is nearest to tanh(x) / x on [0, 9], by relative error.
+_TANH_ABOVE = 1.0, 0.133839804, 0.00349899617, 2.06612643e-05, 1.34198246e-08
+_TANH_BELOW = 1.0, 0.467173018, 0.0258902067, 0.000329103854, 7.80473042e-07
+_TANH_IS_1 = 8.019179  # the least float32 at which that, with its roundings, reaches 1
 
 
 def fma(x: Value, y: Value | float, z: Value | float) -> Value:
@@ -80,7 +84,7 @@ def _exp(x: Value) -> Value:
     return fma(series, r, 1.0) * power
 
 
-def rough_exp(x: Value) -> Value:
+def _rough_exp(x: Value) -> Value:
     """Within 3e-6, in seven instructions of AVX-512. It is exact at 0 and at -inf."""
     f, power = x.function, x * (1 / math.log(2))
     every_lane = x, f.constant("i16", -1), f.constant("i32", 4)  # and the usual rounding
@@ -95,6 +99,13 @@ def _tanh(x: Value) -> Value:
     power, r, series = _exp_parts(x.intrinsic("fabs") * -2.0, 5 if x.element == "float" else 11)
     expm1 = fma(series * r, power, power - 1.0)
     return (expm1 / (expm1 + 2.0)).intrinsic("copysign", x)
+
+
+def _rough_tanh(x: Value) -> Value:
+    """Within 4e-7, in two thirds of the instructions. With FMAs it never passes 1."""
+    x = x.max(-_TANH_IS_1).min(_TANH_IS_1)
+    square = x * x
+    return x * _polynomial(square, _TANH_ABOVE) / _polynomial(square, _TANH_BELOW)
 
 
 def _log(x: Value) -> Value:
@@ -152,6 +163,8 @@ FUNCTIONS: dict[str, Callable[..., Value]] = {
     "log": _log,
     "tanh": _tanh,
 }
+# For float32 beside a matrix unit, where these take as long as the products.
+ROUGH_FUNCTIONS: dict[str, Callable[[Value], Value]] = {"exp": _rough_exp, "tanh": _rough_tanh}
 
 
 def convert(x: Value, dtype: str) -> Value:

@@ -47,9 +47,7 @@ class Emitter:
         self.scratch = Scratch(job.header, self.cursor, plan.buffers + lists, microkernel)
         key_list = KeyList(*[self.scratch[x].address for x in lists])
         self.arrays = CallerArrays(self.f, job, self.cursor, self.lanes, key_list)
-        self.loops = Loops(
-            self.arrays, self.scratch, plan.rough_exps if target.has("avx512dq") else ()
-        )
+        self.loops = Loops(self.arrays, self.scratch, plan.rough if target.has("avx512dq") else ())
         self.is_done = [Variable(self.f.constant("i1", 0)) for _ in range(plan.shared_values)]
 
     def go_to_tile(self, tile: Keys) -> None:
@@ -121,9 +119,15 @@ class Emitter:
                     self.run(otherwise)
 
     def _list_keys(self, product: Product) -> KeyList:
-        if isinstance(product.b, Ref):
-            return self.arrays.list_keys(product.b, self.cursor.count[KEYS])
-        return self.arrays.list_keys(self._matrix_b(product), self._extent(product.b, KEYS))
+        if not isinstance(product.b, Ref):
+            return self.arrays.list_keys(self._matrix_b(product), self.cursor.count[KEYS])
+        listed = self.arrays.list_keys(product.b, self.cursor.count[KEYS])
+        if product.microkernel.packed:
+            # The tile may start early. Those keys are hidden, and the first needed stands for them.
+            early = self.cursor.first_needed_key - self.cursor.first[KEYS]
+            with self.f.loop(0, early) as n:
+                listed.keys.at(n * 8).store(listed.keys.at(early * 8).load("ptr"))
+        return listed
 
     def _shape(self, buffer: Buffer) -> tuple[Value, Value]:
         """Its lines, and their length."""
@@ -168,6 +172,7 @@ class Emitter:
         b, (lane, other, _) = self._matrix_b(product), c.layout
         b_term = 0 if isinstance(product.b, Ref) else self.scratch[product.b].term_size
         assert other
+        summed, packs_b = product.summed, product.microkernel.packs_b
         operands: products.Operands[Word] = products.Operands(
             c=c.address,
             a=a.address,
@@ -175,14 +180,14 @@ class Emitter:
             factors=self.scratch[product.factors or product.c].address,
             c_pitch=c.pitch,
             a_pitch=a.pitch,
-            b_step=b.strides[product.summed],
+            b_step=b.strides[summed],
             b_stride=b.strides[other],
             a_term=a.term_size,
             b_term=b_term,
             ahead=b.strides[KEYS] * KEYS_AHEAD if KEYS in b.strides else 0,
             length=count[lane],
             columns=count[other],
-            depth=self._extent(product.a, product.summed),
+            depth=packing.words(count[summed]) if packs_b else count[summed],
             start=product.start.value,
         )
         return operands, b.dtype

@@ -144,9 +144,10 @@ def sum_over_rows(write: Write) -> Node | None:
     return product if write.adds and product.op == "matmul" and product.detail == ROWS else None
 
 
-def last_exps(program: Program) -> set[Node]:
-    """The exponentials of whole tiles that feed no other, which would magnify their errors."""
+def may_be_rough(program: Program) -> set[Node]:
+    """Of whole tiles: each tanh, and each exp whose error no other exp would magnify."""
     steps = program.full, program.edge
     results = [x for step in steps for x in (*step.updates, *(w.value for w in step.writes))]
-    exps = [x for x in inputs_of(results) if x.op == "exp"]
-    return {x for x in exps if x.axes == (ROWS, KEYS)} - set(inputs_of(x.args[0] for x in exps))
+    calls = [x for x in inputs_of(results) if x.op in ("exp", "tanh")]
+    exponents = inputs_of(x.args[0] for x in calls if x.op == "exp")
+    return {x for x in calls if x.axes == (ROWS, KEYS)} - {x for x in exponents if x.op == "exp"}

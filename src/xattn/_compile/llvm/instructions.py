@@ -161,7 +161,7 @@ class WalkPlan(NamedTuple):
 class Plan(NamedTuple):
     buffers: list[Buffer]
     shared_values: int  # how many `Once` there are
-    rough_exps: set[Node]  # these need be no more exact than a packed factor
+    rough: set[Node]  # these may use `elementwise.ROUGH_FUNCTIONS`
     walk: WalkPlan
     begin_thread: Code
     begin_block: Code  # what does not depend on the keys, and the first value of `totals`

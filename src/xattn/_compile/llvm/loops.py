@@ -9,7 +9,7 @@ from xattn._compile.ir import KEYS, Node
 from xattn._compile.llvm import packing, tables
 from xattn._compile.llvm.arrays import CallerArrays
 from xattn._compile.llvm.builder import Value, Variable, vector
-from xattn._compile.llvm.elementwise import FUNCTIONS, TYPES, convert, rough_exp
+from xattn._compile.llvm.elementwise import FUNCTIONS, ROUGH_FUNCTIONS, TYPES, convert
 from xattn._compile.llvm.instructions import Body, Buffer, Dot, Query, Reduce
 from xattn._compile.llvm.routines import read_scratch, write_scratch
 from xattn._compile.llvm.scratch import Position, Scratch
@@ -36,8 +36,8 @@ _FOLDS = {
 
 
 class Loops:
-    def __init__(self, arrays: CallerArrays, scratch: Scratch, rough_exps: Container[Node]) -> None:
-        self.arrays, self.scratch, self.rough_exps = arrays, scratch, rough_exps
+    def __init__(self, arrays: CallerArrays, scratch: Scratch, rough: Container[Node]) -> None:
+        self.arrays, self.scratch, self.rough = arrays, scratch, rough
         self.f, self.lanes, self.count = arrays.f, arrays.lanes, arrays.cursor.count
         self.microkernel = scratch.microkernel
 
@@ -183,9 +183,7 @@ class Loops:
                 return self._indices(node.axes[0], lane, index)
             case "astype":
                 return convert(args[0], node.dtype)
-            case "exp" if node in self.rough_exps:
-                return rough_exp(*args)
-        return FUNCTIONS[node.op](*args)
+        return (ROUGH_FUNCTIONS if node in self.rough else FUNCTIONS)[node.op](*args)
 
     def _int32s(self, word: Value) -> Value:
         return word.cast("trunc", "i32").splat(self.lanes)

@@ -25,9 +25,10 @@ from xattn._core.passes import Schedule
 
 
 def plan(program: Program, microkernels: Microkernels) -> Plan:
-    # Only decoding has blocks of a few rows often enough to pay for their microkernels.
+    # Only decoding has blocks of a few rows often enough to pay for their microkernels. And in the
+    # backward pass, ``b`` is often a tile of scores, which is in the L1 cache already.
     if program.schedule is not Schedule.MERGE:
-        microkernels = microkernels._replace(for_few_rows=[])
+        microkernels = Microkernels([], microkernels.general._replace(streams_b=False))
     return _Planner(program, microkernels).plan()
 
 
@@ -70,7 +71,7 @@ class _Planner:
         return Plan(
             buffers=scopes.buffers,
             shared_values=scopes.shared_values,
-            rough_exps=fusion.last_exps(program) if self.values.packs else set(),
+            rough=fusion.may_be_rough(program) if self.values.packs else set(),
             walk=WalkPlan(before_queries, starts, stops, full_stops, *probes, masked, all_hidden),
             begin_thread=[Clear(x) for x in self.panel_sums.values()],
             begin_block=scopes.take_block_code() + clear_totals,

@@ -45,15 +45,15 @@ def prefetch(address: Value) -> None:
     address.function.call("void", "llvm.prefetch.p0", address, read, into_level_2, data)
 
 
-def transposed(square: list[Value], side: int) -> list[Value]:
-    """Transpose each block of ``side`` by ``side`` numbers, where each vector is a row.
+def transposed(rows: list[Value]) -> list[Value]:
+    """Transpose each square of numbers, of which wide vectors hold several side by side.
 
-    It swaps a block's off-diagonal quarters, then those of each quarter, down to single numbers.
+    It swaps a square's off-diagonal quarters, then those of each quarter, down to single numbers.
     """
-    square, lanes = list(square), len(square)
+    square, side, lanes = list(rows), len(rows), rows[0].lanes
     for half in (2**n for n in range(side.bit_length() - 1)):
         order = [n - half + lanes if n & half else n for n in range(lanes)]
-        for top in (n for n in range(lanes) if not n & half):
+        for top in (n for n in range(side) if not n & half):
             x, y = square[top], square[top + half]
             square[top] = x.shuffle(y, order)
             square[top + half] = x.shuffle(y, [n + half for n in order])
@@ -73,7 +73,7 @@ def transpose(
             corner = source.at(r * source_pitch + c * size)
             square = [corner.at(source_pitch * n).load(kind) for n in range(lanes)]
             corner = result.at(c * result_pitch + r * size)
-            for n, x in enumerate(transposed(square, lanes)):
+            for n, x in enumerate(transposed(square)):
                 corner.at(result_pitch * n).store(x)
 
     call_routine(f, f"transpose_{element}", define, *source, *result, *shape)

@@ -29,11 +29,10 @@ def choose_tiling(unit: Unit, schedule: Schedule) -> Tiling:
     """
     if unit.name == "vector":
         return Tiling(rows=64, keys=128, chunk_tiles=8)
-    if schedule is Schedule.ADD:
-        return Tiling(rows=64, keys=64, chunk_tiles=16, panel_blocks=8)
-    if unit.name == "amx":
-        return Tiling(rows=32, keys=128, chunk_tiles=8, panel_blocks=16)
-    return Tiling(rows=64, keys=128, chunk_tiles=8, panel_blocks=8)
+    adds = schedule is Schedule.ADD
+    rows = (128 if adds else 32) if unit.name == "amx" else 64
+    keys, chunk_tiles = (64, 16) if adds else (128, 8)
+    return Tiling(rows, keys, chunk_tiles, panel_blocks=512 // rows)
 
 
 _MOST_WORKSPACE = 2**24  # bytes

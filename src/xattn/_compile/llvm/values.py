@@ -171,14 +171,14 @@ class Values:
 
     def product(self, node: Node, c: Buffer, start: Start, factors: Buffer | None = None) -> None:
         """With the first microkernel that the call fits."""
-        (lane, other, _), summed = c.layout, node.detail
+        lane, summed = c.layout.lane, node.detail
         in_lanes, broadcast = node.args if lane in node.args[0].axes else node.args[::-1]
 
         def product(microkernel: Microkernel) -> Product:
             a = self.buffer(in_lanes, lane, summed if microkernel.packed else None)
             b: Buffer | Ref
-            if microkernel.packed:
-                b = self.buffer(broadcast, summed if microkernel.b_lane == "t" else other, summed)
+            if microkernel.packs_b:
+                b = self.buffer(broadcast, summed, summed)
             else:
                 b = self._factor(broadcast, microkernel)
             return Product(microkernel, a, b, c, summed, start, factors)

@@ -27,10 +27,6 @@ def dot(zero: Value, count: Value, read: ReadTerm, unit: Unit) -> Value:
     return total.get()
 
 
-def add_product(microkernel: Microkernel, total: Variable, x: Value, y: Value) -> None:
-    total.set(microkernel.multiply_add(x, y, total.get(), microkernel.unit))
-
-
 def by_broadcasts(g: Function, p: Operands[Value], microkernel: Microkernel, stored: str) -> None:
     """``i`` is in the lanes, and each number of ``b`` is broadcast, so it may have any strides."""
     block, element = microkernel.block, TYPES[microkernel.dtype]
@@ -72,7 +68,7 @@ def _register_block(
             for offset, line in zip(offsets, sums, strict=True):
                 y = b_row.get().at(offset).load(element).splat(lanes)
                 for x, total in zip(xs, line, strict=True):
-                    add_product(microkernel, total, x, y)
+                    total.set(microkernel.multiply_add(x, y, total.get(), microkernel.unit))
             a_row.set(a_row.get().at(p.a_pitch))
             b_row.set(b_row.get().at(p.b_step))
         for n in range(lines):

@@ -1,0 +1,99 @@
+"""Sums of products by FMAs, in the order of each unit, and so with its bits.
+
+Few rows would leave most of a matrix unit idle, and it needs k and v to be copied first.
+"""
+
+from collections.abc import Iterable, Iterator, Sequence
+from typing import NamedTuple
+
+from xattn._compile.llvm.builder import Value, Variable
+from xattn._compile.llvm.elementwise import fma
+from xattn._compile.llvm.packing import GROUP
+
+
+class Term(NamedTuple):
+    """Its number is ``start + offset``. On a matrix unit, ``start`` is even."""
+
+    start: Value
+    offset: int = 0
+
+
+class Chains:
+    """The vector unit's order: each sum takes its terms one after another."""
+
+    def __init__(self, starts: Sequence[Value]) -> None:
+        self.g, self.totals = starts[0].function, [Variable(x) for x in starts]
+
+    def loop(self, count: Value) -> Iterator[Term]:
+        """Emit a loop over the terms."""
+        with self.g.loop(0, count) as t:
+            yield Term(t)
+
+    def unrolled(self, start: Value, factors: Iterable[Value]) -> Iterator[tuple[Term, Value]]:
+        """Go through the terms from ``start``, given one factor of each."""
+        for n, y in enumerate(factors):
+            yield Term(start, n), y
+
+    def add(self, term: Term, factors: Iterable[tuple[Value, Value]]) -> None:
+        """This term of each sum."""
+        for total, (x, y) in zip(self._chain(term), factors, strict=True):
+            total.set(fma(x, y, total.get()))
+
+    def finish(self) -> list[Value]:
+        return [total.get() for total in self.totals]
+
+    def _chain(self, term: Term) -> list[Variable]:
+        return self.totals
+
+
+class SwappedPairs(Chains):
+    """The order of AVX512-BF16: the second of each two terms comes first."""
+
+    def loop(self, count: Value) -> Iterator[Term]:
+        with self.g.loop(0, count, 2) as t:
+            with self.g.when(t + 1 < count):
+                yield Term(t, 1)
+            yield Term(t, 0)
+
+    def unrolled(self, start: Value, factors: Iterable[Value]) -> Iterator[tuple[Term, Value]]:
+        terms = super().unrolled(start, factors)
+        for first in terms:
+            yield from (next(terms), first)
+
+
+class Groups(Chains):
+    """The order of AMX: a group's even terms make one chain from zero, and its odd ones another."""
+
+    def __init__(self, starts: Sequence[Value]) -> None:
+        super().__init__(starts)
+        self.chains = [[Variable(x.like(0.0)) for x in starts] for _ in range(2)]
+
+    def loop(self, count: Value) -> Iterator[Term]:
+        with self.g.loop(0, count, GROUP) as first:
+            for parity in 0, 1:
+                with self.g.loop(first, (first + GROUP).min(count - parity), 2) as t:
+                    yield Term(t, parity)
+            self._end_group()
+
+    def unrolled(self, start: Value, factors: Iterable[Value]) -> Iterator[tuple[Term, Value]]:
+        for term, y in super().unrolled(start, factors):
+            if term.offset % GROUP == 0:
+                with self.g.when((start % GROUP).equals(0)):
+                    self._end_group()
+            yield term, y
+
+    def finish(self) -> list[Value]:
+        self._end_group()
+        return super().finish()
+
+    def _chain(self, term: Term) -> list[Variable]:
+        return self.chains[term.offset % 2]
+
+    def _end_group(self) -> None:
+        for total, even, odd in zip(self.totals, *self.chains, strict=True):
+            total.set(total.get() + (even.get() + odd.get()))
+            for chain in even, odd:
+                chain.set(self.g.constant(chain.type, 0.0))
+
+
+BY_UNIT = {"vector": Chains, "avx512-bf16": SwappedPairs, "amx": Groups}
