@@ -58,8 +58,11 @@ def repeat_key_heads(
 
 def arrange(given: Call, sizes: Sizes, framework: Framework) -> Call:
     """Give the arrays that are still in the user's layout the axes of a `Call`."""
-    pairwise = sizes.growing[2:]
-    arrays = {name: framework.reshape(getattr(given, name), to) for name, (to, _) in pairwise}
+    arrays = {
+        name: framework.reshape(getattr(given, name), shape)
+        for name, (shape, _) in sizes.growing
+        if name not in ("k", "v")
+    }
     arrays["q"] = q = to_call(given.q, sizes, sizes.groups, framework)
     if sizes.broadcasts_q:
         arrays["q"] = framework.xp.broadcast_to(q, (*sizes.batch, *q.shape[-4:]))

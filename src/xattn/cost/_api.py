@@ -49,8 +49,8 @@ def layer_flops(
         itemsize: the bytes of one number in the KV cache and in the score matrix.
     """
     layer = make_layer(
-        heads, head_dim, kv_heads, model_dim, ffn_dim, gated, active_experts, shared_ffn_dim,
-        causal, window,
+        heads, head_dim, kv_heads=kv_heads, model_dim=model_dim, ffn_dim=ffn_dim, gated=gated,
+        active_experts=active_experts, shared_ffn_dim=shared_ffn_dim, causal=causal, window=window,
     )  # fmt: skip
     return layer.cost(_integer("seq_len", seq_len, least=0), _integer("itemsize", itemsize))
 
@@ -77,8 +77,8 @@ def crossover(
     The options are those of `layer_flops`.
     """
     layer = make_layer(
-        heads, head_dim, kv_heads, model_dim, ffn_dim, gated, active_experts, shared_ffn_dim,
-        causal, window,
+        heads, head_dim, kv_heads=kv_heads, model_dim=model_dim, ffn_dim=ffn_dim, gated=gated,
+        active_experts=active_experts, shared_ffn_dim=shared_ffn_dim, causal=causal, window=window,
     )  # fmt: skip
     return stack_crossover({layer: 1})
 
@@ -86,6 +86,7 @@ def crossover(
 def make_layer(
     heads: int,
     head_dim: int,
+    *,
     kv_heads: int | None = None,
     model_dim: int | None = None,
     ffn_dim: int | None = None,

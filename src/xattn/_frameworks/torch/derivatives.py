@@ -153,8 +153,9 @@ class _Backward(_Pullback):
         return [(shape, self.dtype or dtype) for shape, dtype in super().result_types(tensors)]
 
     def run(self, tensors: Tensors) -> Tensors:
-        call, result = Call(self.spec, *tensors[: len(ARRAYS)]), Result(*tensors[-3:])
-        d_out, _, d_log_sum = tensors[len(ARRAYS) : -3]
+        arrays, results = len(ARRAYS), len(Result._fields)
+        call, result = Call(self.spec, *tensors[:arrays]), Result(*tensors[-results:])
+        d_out, _, d_log_sum = tensors[arrays:-results]
         d_out = torch.zeros_like(result.out) if d_out is None else d_out
         pass_ = backward_pass([ARRAYS[n] for n in self.wanted])
         by_operator = traced() or is_wrapper(d_out) or is_wrapper(d_log_sum)  # which unwraps them

@@ -110,12 +110,13 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None
     call, ctx.request = FORWARD.unpack(inputs)
     ctx.spec = call.spec
     ctx.set_materialize_grads(False)
-    ctx.mark_non_differentiable(output[1])
+    ctx.mark_non_differentiable(Result(*output).row_max)
     ctx.save_for_backward(*call[1:], *output)
 
 
 def _differentiate(ctx: Any, d_out: Tensor, _: Tensor, d_log_sum: Tensor) -> tuple[Tensor, ...]:
-    call, result = Call(ctx.spec, *ctx.saved_tensors[:-3]), Result(*ctx.saved_tensors[-3:])
+    *arrays, out, row_max, log_sum = ctx.saved_tensors
+    call, result = Call(ctx.spec, *arrays), Result(out, row_max, log_sum)
     names = FORWARD.array_names()[: len(ctx.needs_input_grad)]
     needed = dict(zip(names, ctx.needs_input_grad, strict=True))
     wanted = [name for name in DIFFERENTIABLE if needed.get(name)]
