@@ -9,7 +9,8 @@ A page marks each table with the command that prints it:
     <!-- end of table -->
 
 The command prints a line that names the hardware, and then Markdown tables. Marks that share a
-command take its tables in order. Only the text between the marks changes.
+command take its tables in order. Only the text between the marks changes. A mark that ends with
+``(if AMD)`` is rewritten only when the line that names the hardware holds that text.
 """
 
 import argparse
@@ -18,9 +19,10 @@ import shlex
 import subprocess
 import sys
 from pathlib import Path
+from typing import NamedTuple
 
 ROOT = Path(__file__).resolve().parent.parent
-START = re.compile(r"^<!-- table: (.+) -->\n", re.MULTILINE)
+START = re.compile(r"^<!-- table: (.+?)(?: \(if (.+)\))? -->\n", re.MULTILINE)
 END = "<!-- end of table -->"
 HEADER = re.compile(r"^(?=\|.*\|\n\|[-:| ]+\|$)", re.MULTILINE)  # where a table begins
 
@@ -29,30 +31,38 @@ class TableError(Exception):
     """The page's marks, or what a command printed, do not fit."""
 
 
-def marked(page: str) -> list[tuple[str, slice]]:
-    """Each mark's command, and the part of the page that holds its table."""
+class Mark(NamedTuple):
+    command: str
+    hardware: str  # a part of its name, or "" for any
+    place: slice  # of the page, which holds the table
+
+
+def marked(page: str) -> list[Mark]:
     found = []
     for start in START.finditer(page):
         end = page.find(END, start.end())
         if end < 0 or START.search(page, start.end(), end):
             raise TableError(f"the table of {start[1]!r} has no line {END!r} after it")
-        found.append((start[1], slice(start.end(), end)))
+        found.append(Mark(start[1], start[2] or "", slice(start.end(), end)))
     return found
 
 
-def captioned_tables(command: str, output: str) -> list[str]:
-    """Each table of the output, with the notes that follow it, its command and its hardware."""
+def captioned_tables(command: str, output: str) -> tuple[str, list[str]]:
+    """The hardware, and each table with the notes that follow it and a caption."""
     preamble, *tables = HEADER.split(output)
     hardware = " ".join(preamble.split()).rstrip(".")
     if not hardware:
         raise TableError(f"{command!r} printed no line that names the hardware")
     caption = f"Measured by `python {command}` on {hardware}."
-    return [f"\n{table.strip()}\n\n{caption}\n\n" for table in tables]
+    return hardware, [f"\n{table.strip()}\n\n{caption}\n\n" for table in tables]
 
 
 def rewrite(page: str, command: str, output: str) -> str:
-    places = [place for own, place in marked(page) if own == command]
-    tables = captioned_tables(command, output)
+    hardware, tables = captioned_tables(command, output)
+    places = [x.place for x in marked(page) if x.command == command and x.hardware in hardware]
+    if not places:
+        print("The page has no table for this hardware, so it keeps the figures that it has.")
+        return page
     if len(tables) != len(places):
         raise TableError(
             f"{command!r} printed {len(tables)} tables, but the page marks {len(places)}"
@@ -76,7 +86,7 @@ def run(command: str) -> str:
 
 
 def commands_of(path: Path, only: str) -> list[str]:
-    commands = (command for command, _ in marked(path.read_text(encoding="utf-8")))
+    commands = (x.command for x in marked(path.read_text(encoding="utf-8")))
     return [command for command in dict.fromkeys(commands) if only in command]
 
 

@@ -56,6 +56,18 @@ def test_only_the_chosen_tables_change(script, page):
     assert page.read_text(encoding="utf-8") == around.format(*new)
 
 
+@pytest.mark.parametrize("has_own", [True, False])
+def test_a_table_of_another_cpu_is_kept(script, page, has_own):
+    command = f"{script} First"
+    other, own = mark(f"{command} (if Other CPU)"), mark(f"{command} (if Some CPU)")
+    page.write_text(other + own * has_own, encoding="utf-8")
+
+    result = run_tables(page)
+    assert result.returncode == 0 and ("no table for this hardware" in result.stdout) != has_own
+    new = measured(command, "First", "A note.\n\n").replace(" -->", " (if Some CPU) -->", 1)
+    assert page.read_text(encoding="utf-8") == other + new * has_own
+
+
 @pytest.mark.parametrize(
     ("text", "message"),
     [
