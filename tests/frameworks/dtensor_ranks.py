@@ -78,3 +78,15 @@ def compare_statistics(axes):
     assert all(x.placements == placed[0].placements for x in found)
     torch.testing.assert_close([x.full_tensor() for x in found], results(*whole))
     return traffic.get_total_counts()
+
+
+def compare_projected(x_axes, w_axes):
+    """Check `self_attention` against one process. Return the count of collectives."""
+    torch.manual_seed(0)
+    x, weights = torch.randn(16, 6, 16), torch.randn(3, 16, 16) / 4  # the batch is as long as w
+    placed = _place(x, x_axes), *(_place(w, w_axes) for w in weights)
+    with CommDebugMode() as traffic:
+        found = xattn.self_attention(*placed, heads=2, causal=True)
+    expected = xattn.self_attention(x, *weights, heads=2, causal=True)
+    torch.testing.assert_close(found.full_tensor(), expected)
+    return traffic.get_total_counts()

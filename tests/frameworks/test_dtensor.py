@@ -7,7 +7,7 @@ from scripts import implementations
 
 need("torch")
 
-from frameworks.dtensor_ranks import compare, compare_statistics  # noqa: E402
+from frameworks.dtensor_ranks import compare, compare_projected, compare_statistics  # noqa: E402
 
 pytestmark = pytest.mark.slow
 
@@ -53,9 +53,17 @@ def test_a_sharded_length_is_gathered(world):
     assert min(world.run(compare, "plain", (0, 2), (0, 2))) > 0
 
 
-@pytest.mark.parametrize(("q_axes", "kv_axes"), [((0, 1), (0, 1)), ((1, 1), (None, None))])
-def test_gradients_of_the_weights(world, q_axes, kv_axes):
-    world.run(compare, "weights", q_axes, kv_axes, 4 if 1 in kv_axes else 1)
+def test_gradients_of_the_weights(world):
+    assert world.run(compare, "weights", (0, 1), (0, 1)) == [0] * 4
+
+
+def test_weights_of_one_key_head_exchange_only_its_gradient(world):
+    assert world.run(compare, "weights", (1, None), (None, None), 1) == [1] * 4
+
+
+@pytest.mark.parametrize(("x_axes", "w_axes"), [((0, 0), (None, None)), ((None, None), (1, None))])
+def test_self_attention_by_batch_or_by_heads(world, x_axes, w_axes):
+    assert world.run(compare_projected, x_axes, w_axes) == [0] * 4
 
 
 def test_statistics_and_weights(world):

@@ -84,6 +84,8 @@ class DistributedOps(DenseOps):
 
     def matmul(self, x: Tensor, y: Tensor) -> Tensor:
         """Shard by shard, since PyTorch 2.11 cannot multiply with both batch and heads sharded."""
+        if y.ndim == 2 or any(p.is_shard(x.ndim - 2) for p in x.placements):
+            return super().matmul(x, y)  # a projection, or rows that hold a group's heads
         shards = _Shards(x)
         product = super().matmul(shards.local(x), shards.local(y))
         return shards.joined(product, (*x.shape[:-1], y.shape[-1]))
