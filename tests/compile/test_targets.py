@@ -58,6 +58,17 @@ def test_each_width_decodes_the_bits_of_prefill(lanes):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("lanes", [4], indirect=True)
+@pytest.mark.parametrize("unit", ["software-amx", "software-avx512-bf16"])
+def test_decoding_keeps_a_units_tiny_products_on_a_cpu_without_fma(lanes, unit):
+    """Two weights times v are denormal numbers, which count only within a fused sum."""
+    q, k, v = np.zeros((3, 16, 16), numpy_dtype("bfloat16"))
+    q[:, 0], k[4:6, 0], k[6:, 0], v[:6] = 4, -1, -50, 2e-38
+    with on_unit(unit):
+        assert_same_bits(xattn.attention(q[-1:], k, v), xattn.attention(q, k, v)[-1:])
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("lanes", [8], indirect=True)
 def test_a_block_adds_only_to_its_own_keys_of_a_shared_tile(lanes):
     """AVX2's register block has six lines. The first 64 rows end at key 96, within a tile."""

@@ -34,8 +34,8 @@ _LOG2_HIGH, _LOG2_LOW = 0.693145751953125, 1.4286068203094173e-06
 # The quartic through (0, 1) with the least relative error from 2**x on [0, 1].
 _POWER_OF_2 = 1.0, 0.69304484, 0.24128021, 0.05224247, 0.01342669
 # In x**2, the two quartics whose ratio is nearest to tanh(x) / x on [0, 9], by relative error.
-_TANH_ABOVE = 1.0, 0.133839804, 0.00349899617, 2.06612643e-05, 1.34198246e-08
-_TANH_BELOW = 1.0, 0.467173018, 0.0258902067, 0.000329103854, 7.80473042e-07
+_TANH_NUMERATOR = 1.0, 0.133839804, 0.00349899617, 2.06612643e-05, 1.34198246e-08
+_TANH_DENOMINATOR = 1.0, 0.467173018, 0.0258902067, 0.000329103854, 7.80473042e-07
 _TANH_IS_1 = 8.019179  # the least float32 at which that, with its roundings, reaches 1
 
 
@@ -102,10 +102,10 @@ def _tanh(x: Value) -> Value:
 
 
 def _rough_tanh(x: Value) -> Value:
-    """Within 4e-7, in two thirds of the instructions. With FMAs it never passes 1."""
+    """Its relative error is under 4e-7, in two thirds of the steps. With FMAs it never passes 1."""
     x = x.max(-_TANH_IS_1).min(_TANH_IS_1)
     square = x * x
-    return x * _polynomial(square, _TANH_ABOVE) / _polynomial(square, _TANH_BELOW)
+    return x * _polynomial(square, _TANH_NUMERATOR) / _polynomial(square, _TANH_DENOMINATOR)
 
 
 def _log(x: Value) -> Value:

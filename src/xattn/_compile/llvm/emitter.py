@@ -122,8 +122,9 @@ class Emitter:
         if not isinstance(product.b, Ref):
             return self.arrays.list_keys(self._matrix_b(product), self.cursor.count[KEYS])
         listed = self.arrays.list_keys(product.b, self.cursor.count[KEYS])
-        if product.microkernel.packed:
-            # The tile may start early. Those keys are hidden, and the first needed stands for them.
+        if product.microkernel.on_matrix_unit:
+            # The first tile starts with its group, maybe in a freed page. A needed key stands in
+            # for the early ones, whose scores are masked. On later tiles this loop is empty.
             early = self.cursor.first_needed_key - self.cursor.first[KEYS]
             with self.f.loop(0, early) as n:
                 listed.keys.at(n * 8).store(listed.keys.at(early * 8).load("ptr"))

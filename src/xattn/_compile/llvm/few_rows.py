@@ -1,7 +1,7 @@
 """The microkernels for the few rows of decoding, which spend the lanes on keys or on values.
 
-They read k and v where they lie, through a list of addresses, and multiply by FMAs on every unit.
-`sums` gives each unit's order, and `products` explains the letters.
+They read k and v through a list of addresses, so they need no copy of them, and multiply by FMAs on
+every unit. `sums` gives each unit's order, and `products` explains the letters.
 """
 
 from collections.abc import Iterator
@@ -18,7 +18,7 @@ _IN_WORDS = "bfloat16", "int8"
 
 
 def by_squares(g: Function, p: Operands[Value], microkernel: Microkernel, stored: str) -> None:
-    """Few rows against k: squares of ``b`` are transposed in registers. Sums start from zero."""
+    """Few rows against k, which is transposed in registers by half squares. Sums start at zero."""
     with g.when(p.length.equals(1)):
         _FewRows(g, p, microkernel, stored, rows=1).by_squares()
     with g.when(p.length > 1):
@@ -69,7 +69,7 @@ class _FewRows:
         self, g: Function, p: Operands[Value], microkernel: Microkernel, stored: str, rows: int
     ) -> None:
         self.g, self.p, self.stored, self.rows = g, p, stored, rows
-        self.new_sums, self.is_packed = BY_UNIT[microkernel.unit.name], microkernel.packed
+        self.new_sums, self.is_packed = BY_UNIT[microkernel.unit.name], microkernel.on_matrix_unit
         self.dtype, self.element = microkernel.dtype, TYPES[microkernel.dtype]
         self.lanes = microkernel.block.lanes
         self.kind = vector(self.element, self.lanes)
@@ -81,7 +81,7 @@ class _FewRows:
         return from_stored(x, self.stored, self.dtype)
 
     def _broadcasts(self, i: Value, term: Term) -> Iterator[Value]:
-        """This term's number of ``a``, for each row from ``i``. Read sooner, they would spill."""
+        """This term's number of ``a``, for each row from ``i``. It is lazy, to spare registers."""
         start, offset = term
         line = (start >> 1) + offset // 2 if self.is_packed else start + offset
         first = self.p.a.at(line * self.p.a_pitch + i * self.size)
@@ -114,9 +114,9 @@ class _FewRows:
             parts = [(g.word(0), in_words, per_word)]
             if per_word > 1:  # what fills no vector of words is read one number to a lane
                 parts.append((in_words, p.depth, 1))
-            for start, stop, numbers in parts:
-                with g.loop(start, stop, lanes // 2 * numbers) as t:
-                    for term, y in sums.unrolled(t, self._half_square(j, t, numbers)):
+            for start, stop, per_lane in parts:
+                with g.loop(start, stop, lanes // 2 * per_lane) as t:
+                    for term, y in sums.unrolled(t, self._half_square(j, t, per_lane)):
                         ahead.advance(lanes * self.stored_size)
                         sums.add(term, ((x, y) for x in self._broadcasts(i, term)))
             for row, total in zip(staging, sums.finish(), strict=True):
@@ -124,17 +124,17 @@ class _FewRows:
             for _, in_c, staged in self._each_sum(staging, i, j, lanes):
                 in_c.store(staged.load(self.element))
 
-    def _half_square(self, j: Value, t: Value, numbers: int) -> list[Value]:
-        """A vector over the keys from ``j``, for each of ``lanes / 2 * numbers`` places from ``t``.
+    def _half_square(self, j: Value, t: Value, per_lane: int) -> list[Value]:
+        """For each of ``lanes / 2 * per_lane`` places from ``t``, a vector of the keys from ``j``.
 
         A whole square would not leave AVX2 enough registers.
         """
         half, lines = self.lanes // 2, [_listed(self.p.b, j + n) for n in range(self.lanes)]
-        kind = vector(STORED_AS[self.stored] if numbers == 1 else "i32", half)
+        kind = vector(STORED_AS[self.stored] if per_lane == 1 else "i32", half)
         parts = [line.at(t * self.stored_size).load(kind) for line in lines]
         # A vector holds the parts of two keys, which does the first swap of the transposition.
         ys = [parts[n].join(parts[n + half]) for n in range(half)]
-        if numbers == 1:
+        if per_lane == 1:
             return transposed([from_stored(y, self.stored, self.dtype) for y in ys])
         return [y for words in transposed(ys) for y in from_words(words, self.stored)]
 

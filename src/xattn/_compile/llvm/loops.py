@@ -102,7 +102,11 @@ class Loops:
         A matrix unit has narrow blocks and pairs lines, so even and odd lines are folded apart.
         """
         body, value, op, result = reduction
-        step, count, lines = _FOLDS[op].step, self._lines(body), 2 if self.microkernel.packed else 1
+        step, count, lines = (
+            _FOLDS[op].step,
+            self._lines(body),
+            2 if self.microkernel.on_matrix_unit else 1,
+        )
         starts = [first + n * self.lanes for n in range(vectors)]
         totals = {at: [self._total(op, value.dtype) for _ in range(lines)] for at in starts}
         before_last = {at: self._total(op, value.dtype) for at in starts}

@@ -18,7 +18,8 @@ def microkernels(target: Target, dtype: str) -> Microkernels:
         return Microkernels([], general)
     lanes = target.lanes(dtype)
     for_few = general._replace(
-        reads=_EXACT_IN_BFLOAT16 if general.packed else _STORED,
+        reads=_EXACT_IN_BFLOAT16 if general.on_matrix_unit else _STORED,
+        # Beyond this many, the general one is the faster, though it leaves lanes idle.
         most_rows=_FEW if target.unit.name == "amx" else max(_FEW, lanes // 2),
     )
     by_squares = for_few._replace(
@@ -44,7 +45,6 @@ def _general(target: Target, dtype: str) -> Microkernel:
         target.unit,
         dtype,
         block,
-        b_lane="t",
         reads=[dtype],
         multiply_add=vector_products.multiply_add,
         dot=vector_products.dot,
@@ -60,7 +60,7 @@ def _general(target: Target, dtype: str) -> Microkernel:
         )
     if target.unit.name == "avx512-bf16":
         return plain._replace(
-            # Lines past a block's last group of keys belong to other blocks, so 4 divides a group.
+            # The lines must divide a group of keys: those past a block's last are another block's.
             block=block._replace(lines=4),
             reads=(),
             multiply_add=avx512_bf16.multiply_add,

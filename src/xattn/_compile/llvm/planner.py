@@ -35,7 +35,7 @@ def plan(program: Program, microkernels: Microkernels) -> Plan:
 class _Planner:
     def __init__(self, program: Program, microkernels: Microkernels) -> None:
         self.program = program
-        self.scopes = Scopes(shares_tiles=microkernels.general.packed)
+        self.scopes = Scopes(shares_tiles=microkernels.general.on_matrix_unit)
         self.values = Values(self.scopes, microkernels)
         self.panel_sums: dict[Ref, Buffer] = {}
         self.end_tile: Code = []

@@ -62,21 +62,21 @@ class Microkernel(NamedTuple):
     unit: Unit
     dtype: str  # of the sums
     block: RegisterBlock
-    b_lane: Literal["t", "j"]  # the axis of ``b`` that must run along memory, for few rows
     reads: Collection[str]  # the dtypes of ``b`` that it reads in place; none if it packs ``b``
     multiply_add: Callable[[Value, Value, Value, Unit], Value]  # a step of a sum in a vector
     dot: Callable[[Value, Value, ReadTerm, Unit], Value]  # a sum in its order, from zero and count
     most_rows: int | None = None  # if it spends the lanes on ``j``, for so few of ``i``
+    b_lane: Literal["t", "j"] | None = None  # for few rows, the axis of ``b`` that is along memory
     streams_b: bool = False  # whether it keeps k and v from pushing the scores out of the L1 cache
 
     @property
-    def packed(self) -> bool:
-        """Whether ``a`` is packed along ``t``."""
+    def on_matrix_unit(self) -> bool:
+        """If so, ``a`` is packed along ``t``, and sums are made in whole groups of terms."""
         return self.unit.name != "vector"
 
     @property
     def packs_b(self) -> bool:
-        """Whether ``b`` is too. ``t`` then counts words."""
+        """Whether it takes ``b`` packed along ``t``, which then counts words."""
         return not self.reads
 
     def takes(self, lane: str, summed: str, start: Start) -> bool:

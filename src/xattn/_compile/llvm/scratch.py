@@ -77,7 +77,7 @@ class Scratch:
         f, self.cursor, self.microkernel = cursor.block.function, cursor, microkernel
         most = {ROWS: header.block_rows, KEYS: header.tile_keys}
         most |= {DEPTH: header.depth, WIDTH: header.width}
-        multiple = packing.GROUP if microkernel.packed else MOST_LANES
+        multiple = packing.GROUP if microkernel.on_matrix_unit else MOST_LANES
         self._room = {axis: count.round_up(multiple) for axis, count in most.items()}
 
         self._block_size, shared_size = f.word(CACHE_LINE), f.word(0)

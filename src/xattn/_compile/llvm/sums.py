@@ -1,6 +1,6 @@
 """Sums of products by FMAs, in the order of each unit, and so with its bits.
 
-Few rows would leave most of a matrix unit idle, and it needs k and v to be copied first.
+Few rows would leave most of a matrix unit idle, and k and v would have to be packed for it.
 """
 
 from collections.abc import Iterable, Iterator, Sequence
@@ -21,6 +21,8 @@ class Term(NamedTuple):
 class Chains:
     """The vector unit's order: each sum takes its terms one after another."""
 
+    _multiply_add = staticmethod(fma)
+
     def __init__(self, starts: Sequence[Value]) -> None:
         self.g, self.totals = starts[0].function, [Variable(x) for x in starts]
 
@@ -37,7 +39,7 @@ class Chains:
     def add(self, term: Term, factors: Iterable[tuple[Value, Value]]) -> None:
         """This term of each sum."""
         for total, (x, y) in zip(self._chain(term), factors, strict=True):
-            total.set(fma(x, y, total.get()))
+            total.set(self._multiply_add(x, y, total.get()))
 
     def finish(self) -> list[Value]:
         return [total.get() for total in self.totals]
@@ -46,8 +48,18 @@ class Chains:
         return self.totals
 
 
+def _fused(x: Value, y: Value | float, z: Value | float) -> Value:
+    """With one rounding, as on a matrix unit, even on a CPU that has no FMA."""
+    return x.intrinsic("fma", y, z)
+
+
 class SwappedPairs(Chains):
-    """The order of AVX512-BF16: the second of each two terms comes first."""
+    """The order of AVX512-BF16: the second of each two terms comes first.
+
+    `unrolled` takes whole pairs.
+    """
+
+    _multiply_add = staticmethod(_fused)
 
     def loop(self, count: Value) -> Iterator[Term]:
         with self.g.loop(0, count, 2) as t:
@@ -62,7 +74,12 @@ class SwappedPairs(Chains):
 
 
 class Groups(Chains):
-    """The order of AMX: a group's even terms make one chain from zero, and its odd ones another."""
+    """The order of AMX: a group's even terms make one chain from zero, and its odd ones another.
+
+    `unrolled` must start at each group's first term, so its steps must divide a group.
+    """
+
+    _multiply_add = staticmethod(_fused)
 
     def __init__(self, starts: Sequence[Value]) -> None:
         super().__init__(starts)

@@ -30,7 +30,7 @@ _MOST_LOOPS = 8  # for a loop's columns. LLVM's time grows with the square of a 
 class Values:
     def __init__(self, scopes: Scopes, microkernels: Microkernels) -> None:
         self.scopes, self.microkernels = scopes, microkernels
-        self.packs = microkernels.general.packed
+        self.packs = microkernels.general.on_matrix_unit
 
     def add(self, instruction: Instruction) -> None:
         self.scopes.current.code.append(instruction)
@@ -175,7 +175,7 @@ class Values:
         in_lanes, broadcast = node.args if lane in node.args[0].axes else node.args[::-1]
 
         def product(microkernel: Microkernel) -> Product:
-            a = self.buffer(in_lanes, lane, summed if microkernel.packed else None)
+            a = self.buffer(in_lanes, lane, summed if microkernel.on_matrix_unit else None)
             b: Buffer | Ref
             if microkernel.packs_b:
                 b = self.buffer(broadcast, summed, summed)

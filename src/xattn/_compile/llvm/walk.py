@@ -152,7 +152,7 @@ class Walker:
         """Packing does too little to hide the wait for memory, so each block fetches some ahead."""
         header = self.header
         blocks = header.panel_rows // header.block_rows
-        if self.emitter.scratch.microkernel.packed:
+        if self.emitter.scratch.microkernel.on_matrix_unit:
             with self.f.when(blocks > 1):
                 share = header.tile_keys.divide_up(blocks)
                 start = self.grid_start + tile * header.tile_keys + self.cursor.block * share
@@ -160,7 +160,7 @@ class Walker:
 
     def _trimmed(self, tile: Keys, reach: Keys) -> Keys:
         """A matrix unit sums keys in groups, which must not move: it loses only whole ones."""
-        group = packing.GROUP if self.emitter.scratch.microkernel.packed else 1
+        group = packing.GROUP if self.emitter.scratch.microkernel.on_matrix_unit else 1
         start = tile.start + ((reach.start - tile.start).max(0) & -group)
         return Keys(start, (tile.start + (reach.stop - tile.start).round_up(group)).min(tile.stop))
 
