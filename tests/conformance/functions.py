@@ -342,8 +342,8 @@ UNLISTED = {
     "faint leak": (formula(weights=lambda w: w + 1e-12), "mask-finite", "weight 1e-12"),
     "leak of values": (
         lambda q, k, v: correct(q, k, v - v.mean(2, keepdims=True)) + v.mean(2, keepdims=True),
-        "mask-finite",
-        "instead of minus infinity",
+        "leak",
+        "by rounding",
     ),
     "leak through a norm of q": (
         lambda q, k, v: correct(q * (1 + 1e-6 * q.std(2, keepdims=True)), k, v),

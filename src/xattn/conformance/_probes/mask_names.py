@@ -78,6 +78,13 @@ class Guess(NamedTuple):
 
 def name_mask(case: Case, notes: Notes, found: Recovered) -> tuple[str, str]:
     """The cause, and a summary of it, for the head in which the first mistake lies."""
+    stray = found.weights[found.wrong]
+    # No mask gives a negative weight. Which of these is first, and its sign, depends on the CPU.
+    if (stray < 0).any() and (stray != 0).all() and np.abs(stray).max() < case.tolerance:
+        return "leak", (
+            "hidden values reach the output by rounding, "
+            "as when a mean of v is taken off and added back"
+        )
     ratio = found.hidden_ratio()
     if ratio and ratio < 0.9:
         if abs(math.log(ratio) + 1) < 0.05:
