@@ -2,6 +2,7 @@
 
 import copy
 import json
+import sys
 
 import pytest
 from backends import need
@@ -85,7 +86,12 @@ def test_the_built_model_reads_as_the_formula_does(model_type):
     from xattn.cost._built import read as built
 
     config = small_config(model_type)
-    assert built.read(config, Request()).stack == read(config, Request()).stack
+    model = transformers.MODEL_MAPPING[transformers.CONFIG_MAPPING[model_type]]
+    if hasattr(sys.modules[model.__module__], f"{model_type.upper()}_ATTENTION_CLASSES"):
+        with pytest.raises(ConfigError, match="in its own code"):  # Falcon and GPT-J, in 5.17
+            built.read(config, Request())
+    else:
+        assert built.read(config, Request()).stack == read(config, Request()).stack
 
 
 @pytest.mark.parametrize(
