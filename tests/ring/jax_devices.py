@@ -80,7 +80,45 @@ def attend(x, **options):
     return xattn.ring_attention(x, x, x, axis_name="tokens", **options)
 
 
-def main(port, process):
+def wait_for_the_other(name):
+    jax._src.distributed.global_state.client.wait_at_barrier(name, 300_000)
+
+
+def print_error(name, ring, rows):
+    """Both compile first, so that neither waits long for the other in a collective."""
+    program = jax.jit(lambda: ring(jnp.ones((rows, 4)))).lower().compile()
+    wait_for_the_other(name)
+    try:
+        program().block_until_ready()
+    except (jax.errors.JaxRuntimeError, ValueError) as error:
+        print(error, flush=True)
+
+
+def one_program(mesh, process):
+    case = make_case(EVERYTHING, "float32")
+    train = trainer(case, mesh, "zigzag")
+    assert_matches(train(case), case)
+    print("matches")
+
+    def with_own_seed(x):
+        return attend(x, dropout=0.1, seed=jax.lax.axis_index("tokens"))
+
+    print_error("seed", on_ring(with_own_seed, mesh), 8)
+    wait_for_the_other("last words")
+    if process == 0:
+        try:
+            train(case)
+        except (jax.errors.JaxRuntimeError, ValueError):
+            print("noticed the death", flush=True)
+
+
+def different_programs(mesh, process):
+    print_error("causal", on_ring(functools.partial(attend, causal=process == 1), mesh), 8)
+    print_error("rows", on_ring(functools.partial(attend, causal=True), mesh), 8 + 4 * process)
+    wait_for_the_other("last words")
+
+
+def main(work, port, process):
     # JAX would have Gloo listen on the machine's own address.
     module = jax._src.xla_bridge._jax
     module.make_gloo_tcp_collectives = functools.partial(
@@ -88,27 +126,11 @@ def main(port, process):
     )
     address = f"127.0.0.1:{port}"
     jax.distributed.initialize(address, 2, process, coordinator_bind_address=address)
-    mesh, case = ring_of(2), make_case(EVERYTHING, "float32")
+    mesh = ring_of(2)
     assert [device.process_index for device in mesh.devices] == [0, 1]
-    train = trainer(case, mesh, "zigzag")
-    assert_matches(train(case), case)
-    print("matches")
-
-    for rows, causal in [(8, process == 1), (8 + 4 * process, True)]:
-        ring = on_ring(functools.partial(attend, causal=causal), mesh)
-        try:
-            jax.jit(lambda: ring(jnp.ones((rows, 4))))().block_until_ready()  # noqa: B023
-        except (jax.errors.JaxRuntimeError, ValueError) as error:
-            print(error, flush=True)
-
-    jax._src.distributed.global_state.client.wait_at_barrier("last words", 300_000)
-    if process == 0:
-        try:
-            train(case)
-        except (jax.errors.JaxRuntimeError, ValueError):
-            print("noticed the death", flush=True)
+    work(mesh, process)
     os._exit(0)
 
 
 if __name__ == "__main__":
-    main(*map(int, sys.argv[1:]))
+    main(globals()[sys.argv[1]], *map(int, sys.argv[2:]))

@@ -190,10 +190,11 @@ def test_bad_arguments(options, kind, words):
         jax.eval_shape(on_ring(call, ring_of(2)), jnp.ones((8, 4)))
 
 
-def test_two_processes():
-    environment = os.environ | {"JAX_PLATFORMS": "cpu", "XLA_FLAGS": ""}
+def in_two_processes(work, flags=""):
+    """What each printed."""
+    environment = os.environ | {"JAX_PLATFORMS": "cpu", "XLA_FLAGS": flags}
     environment = {name: x for name, x in environment.items() if "proxy" not in name.lower()}
-    command = [sys.executable, "-m", "ring.jax_devices", str(free_port())]
+    command = [sys.executable, "-m", "ring.jax_devices", work, str(free_port())]
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
     processes = [
         subprocess.Popen([*command, n], cwd=ROOT / "tests", env=environment, **pipes) for n in "01"
@@ -204,12 +205,26 @@ def test_two_processes():
         for process in processes:
             process.kill()
             process.communicate()
-    for process, (printed, errors) in zip(processes, outputs, strict=True):
+    for process, (_, errors) in zip(processes, outputs, strict=True):
         assert process.returncode == 0, errors
-        assert "matches" in printed
-        assert "disagree on causal (rank 0: False; rank 1: True)" in printed
-        assert "disagree on q (rank 0: float32 of shape (4, 4); rank 1: " in printed
-    assert "noticed the death" in outputs[0][0]
+    return [printed for printed, _ in outputs]
+
+
+def test_two_processes():
+    outputs = in_two_processes("one_program")
+    for printed in outputs:
+        assert "matches" in printed and "disagree on seed (rank 0: " in printed
+    assert "noticed the death" in outputs[0]
+
+
+def test_two_processes_that_trace_different_programs():
+    flags = "--xla_cpu_collective_timeout_seconds=10"
+    for printed in in_two_processes("different_programs", flags):
+        if jax.__version_info__ >= (0, 12, 1):  # no collective passes between different programs
+            assert printed.count("Gloo AllGather failed") == 2
+        else:
+            assert "disagree on causal (rank 0: False; rank 1: True)" in printed
+            assert "disagree on q (rank 0: float32 of shape (4, 4); rank 1: " in printed
 
 
 def test_a_long_ring_that_jumps_over_its_far_side():
