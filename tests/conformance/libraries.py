@@ -77,12 +77,12 @@ def jax_nn():
 
 def flax():
     import jax
-    from flax import nnx
+    from flax import linen
 
     def attention(q, k, v, mask=True, bias=None):
         k, v = (x.repeat(q.shape[2] // x.shape[2], axis=2) for x in (k, v))
         causal = jax.numpy.tri(q.shape[1], k.shape[1], k.shape[1] - q.shape[1], dtype=bool)
-        return nnx.dot_product_attention(q, k, v, bias, causal[None, None] & mask)
+        return linen.dot_product_attention(q, k, v, bias, causal[None, None] & mask)
 
     return jax.jit(attention), {"backend": "jax", "layout": "bshd", "features": ("mask", "bias")}
 

@@ -6,7 +6,7 @@ import tomllib
 import types
 
 import pytest
-from backends import need
+from backends import need, need_nnx
 from scripts import ROOT
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -36,6 +36,8 @@ def test_python_blocks_run(page, tmp_path, monkeypatch):
     for code in python_blocks(page):
         for package in OPTIONAL.findall(code):
             need(package)
+        if "from flax import nnx" in code:
+            need_nnx()
         exec(compile(code, str(page), "exec"), vars(module))
 
 
