@@ -30,9 +30,7 @@ def ratios_by_cpu(page: str) -> dict[str, dict[str, float]]:
         if row in ROWS:
             ratios[ROWS[row]] = float(re.search(r"\*\*([\d.]+)x\*\*", line)[1])
         elif caption := re.match(r"Measured by `python benchmarks/speed\.py.*` on ([^;]+)", line):
-            older = re.search(r"; (xattn [\d.]+),", line)  # a table that is kept from a release
-            cpu = caption[1].replace("(R)", "") + (f" ({older[1]})" if older else "")
-            found[cpu], ratios = ratios, {}
+            found[caption[1].replace("(R)", "")], ratios = ratios, {}
     return found
 
 
