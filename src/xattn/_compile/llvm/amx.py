@@ -6,12 +6,11 @@ to each of 16 by 16 sums. `products` explains the letters.
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import reduce
 from itertools import product
 
 from xattn._compile.llvm import packing
 from xattn._compile.llvm.builder import Function, Value, Variable, Word, vector
-from xattn._compile.llvm.products import Microkernel, Operands, ReadTerm, Start
+from xattn._compile.llvm.products import Microkernel, Operands, Start
 from xattn._compile.llvm.routines import call_routine
 from xattn._compile.llvm.target import Unit
 
@@ -19,8 +18,6 @@ SIDE = 16
 _LINE_BYTES = 64
 _FLOATS, _WORDS = vector("float", SIDE), vector("i32", SIDE)
 _SUMS, _B, _A = 0, 4, 6  # the first of four registers, of two, and of two
-# The terms of b and of a that are multiplied, by the number of terms. Low times low is dropped.
-_TERM_PAIRS = {1: [(0, 0)], 2: [(0, 1), (0, 0), (1, 0)]}
 
 
 @contextmanager
@@ -161,7 +158,7 @@ def _tile_block(
             (tiles.stream if streams else tiles.load)(tile, address, pitch)
         return tile
 
-    term_pairs = _TERM_PAIRS[microkernel.unit.terms]
+    term_pairs = packing.TERM_PAIRS[microkernel.unit.terms]
     with g.loop(0, p.depth, SIDE) as t:
         for (b_term, a_term), n, m in product(term_pairs, range(across), range(2)):
             b = p.b.at(p.b_term * b_term + (j + m * SIDE) * p.b_stride + t * 4)
@@ -170,18 +167,3 @@ def _tile_block(
             tiles.multiply(_SUMS + 2 * m + n, left, right)
     for tile, address in sums.items():
         tiles.store(tile, address, p.c_pitch)
-
-
-def dot(zero: Value, count: Value, read: ReadTerm, unit: Unit) -> Value:
-    """A sum of products in the order of `by_tiles`."""
-    f, total, pairs = zero.function, Variable(zero), _TERM_PAIRS[unit.terms]
-    with f.loop(0, count, packing.GROUP) as first:
-        chains = {pair: (Variable(zero), Variable(zero)) for pair in pairs}
-        for parity in 0, 1:
-            with f.loop(first + parity, (first + packing.GROUP).min(count), 2) as t:
-                a, b = (packing.terms(x, unit) for x in read(t))
-                for (b_term, a_term), both in chains.items():
-                    both[parity].set(b[b_term].intrinsic("fma", a[a_term], both[parity].get()))
-        groups = [even.get() + odd.get() for even, odd in chains.values()]
-        total.set(reduce(Value.__add__, groups, total.get()))
-    return total.get()

@@ -1,8 +1,7 @@
 """AVX512-BF16: one instruction adds a word's two products to each lane, as two FMAs would."""
 
 from xattn._compile.llvm import packing
-from xattn._compile.llvm.builder import Value, Variable, vector
-from xattn._compile.llvm.products import ReadTerm
+from xattn._compile.llvm.builder import Value, vector
 from xattn._compile.llvm.target import Unit
 
 
@@ -13,12 +12,3 @@ def multiply_add(x: Value, y: Value, total: Value, unit: Unit) -> Value:
         return first_x.intrinsic("fma", first_y, second_x.intrinsic("fma", second_y, total))
     pairs = [z.bitcast(vector("bfloat", 2 * z.lanes)) for z in (x, y)]
     return x.function.call(total.type, f"llvm.x86.avx512bf16.dpbf16ps.{x.bits}", total, *pairs)
-
-
-def dot(zero: Value, count: Value, read: ReadTerm, unit: Unit) -> Value:
-    """A sum of products in the order of `multiply_add`."""
-    f, total = zero.function, Variable(zero)
-    with f.loop(0, count.round_up(2)) as n, f.when((n ^ 1) < count):
-        x, y = read(n ^ 1)
-        total.set(x.intrinsic("fma", y, total.get()))
-    return total.get()

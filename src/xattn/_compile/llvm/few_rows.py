@@ -110,7 +110,7 @@ class _FewRows:
         in_words = p.depth & -(lanes * per_word)
         with g.loop(0, p.columns, lanes) as unclamped, g.loop(0, p.length, self.rows) as i:
             j = unclamped.min(p.columns - lanes)  # the last square repeats some columns
-            sums = self.new_sums([g.constant(self.kind, 0.0)] * self.rows)
+            sums = self.new_sums(g, [Variable(g.constant(self.kind, 0.0)) for _ in staging])
             parts = [(g.word(0), in_words, per_word)]
             if per_word > 1:  # what fills no vector of words is read one number to a lane
                 parts.append((in_words, p.depth, 1))
@@ -150,7 +150,7 @@ class _FewRows:
                 factor = start_factor(p, row * self.size, self.element)
                 staged.store(in_c.load(self.element) * factor)
             places = [row.at(m * lanes * self.size) for row in staging for m in range(vectors)]
-            sums = self.new_sums([place.load(self.kind) for place in places])
+            sums = self.new_sums(g, [Variable(place.load(self.kind)) for place in places])
             for term in sums.loop(p.depth):
                 line = _listed(p.b, term.start + term.offset)
                 ahead.advance(vectors * lanes * self.stored_size)

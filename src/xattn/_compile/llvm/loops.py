@@ -6,7 +6,7 @@ from collections.abc import Callable, Container
 from typing import NamedTuple
 
 from xattn._compile.ir import KEYS, Node
-from xattn._compile.llvm import packing, tables
+from xattn._compile.llvm import packing, sums, tables
 from xattn._compile.llvm.arrays import CallerArrays
 from xattn._compile.llvm.builder import Value, Variable, vector
 from xattn._compile.llvm.elementwise import FUNCTIONS, ROUGH_FUNCTIONS, TYPES, convert
@@ -78,7 +78,7 @@ class Loops:
         return [_FOLDS[op].across_lanes(total.get()) for op, total in totals.items()]
 
     def dot(self, dot: Dot) -> None:
-        f, (lane, summed, _), microkernel = self.f, dot.x.layout, self.microkernel
+        f, (lane, summed, _) = self.f, dot.x.layout
         assert summed
         zero = f.constant(vector(TYPES[dot.result.dtype], self.lanes), 0.0)
         with f.loop(0, self.count[lane], self.lanes) as at:
@@ -87,7 +87,7 @@ class Loops:
                 index: Position = {lane: at, summed: line}
                 return self._read(dot.x, lane, index), self._read(dot.y, lane, index)
 
-            total = microkernel.dot(zero, self.count[summed], read, microkernel.unit)
+            total = sums.dot(zero, self.count[summed], read, self.microkernel.unit)
             write_scratch(self.scratch[dot.result].at({lane: at}), total)
 
     def _lines(self, body: Body) -> Value:
@@ -102,11 +102,8 @@ class Loops:
         A matrix unit has narrow blocks and pairs lines, so even and odd lines are folded apart.
         """
         body, value, op, result = reduction
-        step, count, lines = (
-            _FOLDS[op].step,
-            self._lines(body),
-            2 if self.microkernel.on_matrix_unit else 1,
-        )
+        step, count = _FOLDS[op].step, self._lines(body)
+        lines = 2 if self.microkernel.on_matrix_unit else 1
         starts = [first + n * self.lanes for n in range(vectors)]
         totals = {at: [self._total(op, value.dtype) for _ in range(lines)] for at in starts}
         before_last = {at: self._total(op, value.dtype) for at in starts}

@@ -47,7 +47,6 @@ def _general(target: Target, dtype: str) -> Microkernel:
         block,
         reads=[dtype],
         multiply_add=vector_products.multiply_add,
-        dot=vector_products.dot,
     )
     if target.unit.name == "amx":
         return plain._replace(
@@ -55,7 +54,6 @@ def _general(target: Target, dtype: str) -> Microkernel:
             define=amx.by_tiles,
             block=RegisterBlock(amx.SIDE, vectors=2, lines=2 * amx.SIDE),
             reads=(),
-            dot=amx.dot,
             streams_b=True,
         )
     if target.unit.name == "avx512-bf16":
@@ -64,6 +62,5 @@ def _general(target: Target, dtype: str) -> Microkernel:
             block=block._replace(lines=4),
             reads=(),
             multiply_add=avx512_bf16.multiply_add,
-            dot=avx512_bf16.dot,
         )
     return plain

@@ -13,6 +13,8 @@ from xattn._compile.llvm.routines import Lines, call_routine
 from xattn._compile.llvm.target import Unit
 
 GROUP = 32
+# The terms of b and of a that are multiplied, by the number of terms. Low times low is dropped.
+TERM_PAIRS = {1: [(0, 0)], 2: [(0, 1), (0, 0), (1, 0)]}
 _LARGEST = (2 - 2**-7) * 2.0**127  # bfloat16
 
 

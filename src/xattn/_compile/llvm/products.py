@@ -5,7 +5,7 @@ In ``a`` and ``c``, which are scratch memory, ``i`` runs along memory. `microker
 
 from collections.abc import Callable, Collection
 from enum import IntEnum
-from typing import Generic, Literal, NamedTuple, TypeAlias
+from typing import Generic, Literal, NamedTuple
 
 from xattn._compile.ir import KEYS, ROWS
 from xattn._compile.llvm.builder import Function, Value, W, Word
@@ -53,9 +53,6 @@ class RegisterBlock(NamedTuple):
     lines: int
 
 
-ReadTerm: TypeAlias = Callable[[Value], tuple[Value, Value]]  # the numbers of a and b at a t
-
-
 class Microkernel(NamedTuple):
     name: str
     define: Callable[[Function, Operands[Value], "Microkernel", str], None]  # given b's dtype
@@ -64,7 +61,6 @@ class Microkernel(NamedTuple):
     block: RegisterBlock
     reads: Collection[str]  # the dtypes of ``b`` that it reads in place; none if it packs ``b``
     multiply_add: Callable[[Value, Value, Value, Unit], Value]  # a step of a sum in a vector
-    dot: Callable[[Value, Value, ReadTerm, Unit], Value]  # a sum in its order, from zero and count
     most_rows: int | None = None  # if it spends the lanes on ``j``, for so few of ``i``
     b_lane: Literal["t", "j"] | None = None  # for few rows, the axis of ``b`` that is along memory
     streams_b: bool = False  # whether it keeps k and v from pushing the scores out of the L1 cache

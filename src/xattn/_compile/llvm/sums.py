@@ -1,14 +1,15 @@
 """Sums of products by FMAs, in the order of each unit, and so with its bits.
 
-Few rows would leave most of a matrix unit idle, and k and v would have to be packed for it.
+They serve work that would leave most of a matrix unit idle: a dot product, or a few rows.
 """
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
-from xattn._compile.llvm.builder import Value, Variable
+from xattn._compile.llvm.builder import Function, Value, Variable
 from xattn._compile.llvm.elementwise import fma
-from xattn._compile.llvm.packing import GROUP
+from xattn._compile.llvm.packing import GROUP, TERM_PAIRS, terms
+from xattn._compile.llvm.target import Unit
 
 
 class Term(NamedTuple):
@@ -23,8 +24,8 @@ class Chains:
 
     _multiply_add = staticmethod(fma)
 
-    def __init__(self, starts: Sequence[Value]) -> None:
-        self.g, self.totals = starts[0].function, [Variable(x) for x in starts]
+    def __init__(self, g: Function, totals: list[Variable]) -> None:
+        self.g, self.totals = g, totals
 
     def loop(self, count: Value) -> Iterator[Term]:
         """Emit a loop over the terms."""
@@ -68,9 +69,9 @@ class SwappedPairs(Chains):
             yield Term(t, 0)
 
     def unrolled(self, start: Value, factors: Iterable[Value]) -> Iterator[tuple[Term, Value]]:
-        terms = super().unrolled(start, factors)
-        for first in terms:
-            yield from (next(terms), first)
+        in_order = super().unrolled(start, factors)
+        for first in in_order:
+            yield from (next(in_order), first)
 
 
 class Groups(Chains):
@@ -81,9 +82,9 @@ class Groups(Chains):
 
     _multiply_add = staticmethod(_fused)
 
-    def __init__(self, starts: Sequence[Value]) -> None:
-        super().__init__(starts)
-        self.chains = [[Variable(x.like(0.0)) for x in starts] for _ in range(2)]
+    def __init__(self, g: Function, totals: list[Variable]) -> None:
+        super().__init__(g, totals)
+        self.chains = [[Variable(g.constant(x.type, 0.0)) for x in totals] for _ in range(2)]
 
     def loop(self, count: Value) -> Iterator[Term]:
         with self.g.loop(0, count, GROUP) as first:
@@ -114,3 +115,16 @@ class Groups(Chains):
 
 
 BY_UNIT = {"vector": Chains, "avx512-bf16": SwappedPairs, "amx": Groups}
+
+
+def dot(
+    zero: Value, count: Value, read: Callable[[Value], tuple[Value, Value]], unit: Unit
+) -> Value:
+    """One sum of ``count`` products. ``read`` gives the two factors of each."""
+    total, pairs = Variable(zero), TERM_PAIRS[unit.terms]
+    # Factors that are split make several products, which all go to the one total.
+    sums = BY_UNIT[unit.name](zero.function, [total] * len(pairs))
+    for term in sums.loop(count):
+        a, b = (terms(x, unit) for x in read(term.start + term.offset))
+        sums.add(term, [(a[a_term], b[b_term]) for b_term, a_term in pairs])
+    return total.get()

@@ -6,7 +6,6 @@ from xattn._compile.llvm.products import (
     SPARE_LINES,
     Microkernel,
     Operands,
-    ReadTerm,
     RegisterBlock,
     Start,
     start_factor,
@@ -17,14 +16,6 @@ from xattn._compile.llvm.target import Unit
 
 def multiply_add(x: Value, y: Value, total: Value, unit: Unit) -> Value:
     return fma(x, y, total)
-
-
-def dot(zero: Value, count: Value, read: ReadTerm, unit: Unit) -> Value:
-    """A sum of products as one chain."""
-    total = Variable(zero)
-    with zero.function.loop(0, count) as t:
-        total.set(fma(*read(t), total.get()))
-    return total.get()
 
 
 def by_broadcasts(g: Function, p: Operands[Value], microkernel: Microkernel, stored: str) -> None:
