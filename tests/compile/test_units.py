@@ -176,3 +176,13 @@ def test_the_code_for_zen_4(monkeypatch):
         loops = list(loops_with("vdpbf16ps", products))
         assert 16 in [loop.count("vdpbf16ps") for loop in loops]
         assert "vfmadd" not in products and not any(map(spills, loops))
+
+
+@pytest.mark.slow
+def test_the_code_that_decodes_on_zen_4(monkeypatch):
+    """Four rows against k, with 32 or 64 FMAs in a loop, spill a few vectors. Nothing else may."""
+    code = next(routines("znver4", "avx512-bf16", "bfloat16", monkeypatch))
+    decoding = code["few_rows_by_squares_bfloat16"] + code["few_rows_by_lines_bfloat16"]
+    blocks = [x for x in re.split(r"^\.LBB|^# %bb", decoding, flags=re.M) if "vfmadd" in x]
+    assert {x.count("vfmadd") for x in blocks if not spills(x)} >= {4, 8, 16}
+    assert {x.count("vfmadd") for x in blocks if spills(x)} <= {32, 64}
